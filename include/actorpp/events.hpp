@@ -1,0 +1,88 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "actorpp/schedule.hpp"
+
+namespace actorpp {
+
+/// One layer's seconds in a step, summed over its microbatches. Recomputing counts as B.
+struct LayerSeconds {
+  int layer = 0;
+  double forward = 0;
+  double backward_input = 0;  // all of a fused backward
+  double backward_weight = 0;
+};
+
+/// What one worker measured in one step.
+struct WorkerProfile {
+  double compute_seconds = 0;     // F, B and W
+  double transfer_seconds = 0;    // idle while its next input was on its way
+  double update_seconds = 0;      // the optimizer. The rest of the step is waiting
+  int64_t peak_memory_bytes = 0;  // of its rank
+  std::vector<LayerSeconds> layers;
+  std::vector<Span> spans;  // only in traced steps, the first measured step and the last
+};
+
+struct StartEvent {
+  int ranks = 1;
+  std::vector<int64_t> pids;
+  int stages = 1;
+  int replicas = 1;
+  std::vector<int> layers;
+};
+
+struct ResumeEvent {
+  int64_t step = 0;
+};
+
+struct StepEvent {
+  int64_t step = 0;
+  double loss = 0;  // NaN if no token was scored
+  double grad_norm = 0;
+  double lr = 0;
+  int64_t tokens = 0;        // scored
+  int64_t input_tokens = 0;  // computed on
+  double seconds = 0;
+  bool skipped = false;
+  std::vector<WorkerProfile> workers;
+};
+
+struct EvalEvent {
+  int64_t step = 0;
+  double loss = 0;
+  double perplexity = 0;
+  double accuracy = 0;
+  int64_t tokens = 0;
+};
+
+struct RebalanceEvent {
+  int64_t step = 0;
+  std::vector<int> from;
+  std::vector<int> to;
+  double seconds = 0;
+};
+
+/// Sent once the checkpoint is published. `seconds` is how long training stalled for it.
+struct CheckpointEvent {
+  int64_t step = 0;
+  double seconds = 0;
+};
+
+struct EndEvent {
+  int64_t step = 0;
+  bool interrupted = false;                // by a signal
+  std::vector<int64_t> peak_memory_bytes;  // by rank
+};
+
+using Event = std::variant<StartEvent, ResumeEvent, StepEvent, EvalEvent, RebalanceEvent,
+                           CheckpointEvent, EndEvent>;
+
+/// Where library code sends a line that the user should see.
+using Notify = std::function<void(const std::string& line)>;
+
+}  // namespace actorpp

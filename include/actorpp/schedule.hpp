@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace actorpp {
+
+enum class ActionKind : uint8_t {
+  Forward,
+  BackwardInput,   // B: the gradient of the piece's input
+  BackwardWeight,  // W: the gradients of its weights
+  Backward,        // both at once; the input's gradient leaves at the end
+};
+
+/// One microbatch through one piece, a consecutive run of the model's layers.
+struct Action {
+  ActionKind kind = ActionKind::Forward;
+  int piece = 0;
+  int microbatch = 0;
+  bool operator==(const Action&) const = default;
+};
+
+/// What every stage does in one step, in order.
+struct Schedule {
+  std::string name;
+  int chunks = 0;
+  std::vector<int> stage_of_piece;           // in model order
+  std::vector<std::vector<Action>> actions;  // by stage
+
+  int stages() const { return static_cast<int>(actions.size()); }
+  int pieces() const { return static_cast<int>(stage_of_piece.size()); }
+};
+
+/// What one microbatch costs in one piece. Any units will do, if all pieces share them.
+struct PieceCost {
+  double forward = 1;
+  double backward_input = 1;
+  double backward_weight = 1;
+  double transfer = 0;  // to or from the next piece, if that is on another stage
+  double memory = 1;    // held from F's start to W's end
+};
+
+struct ScheduleRequest {
+  int stages = 1;
+  int chunks = 1;
+  std::optional<int> virtual_stages;   // empty: the schedule's own default
+  std::vector<PieceCost> costs;        // by piece, for schedules that search; empty: all alike
+  std::optional<double> memory_limit;  // a stage; empty: the most that 1F1B would hold
+};
+
+/// A verified schedule, by name or from a .csv file. Throws InputError.
+Schedule make_schedule(const std::string& name, const ScheduleRequest& request);
+
+/// Throws InputError for a missing, repeated or misordered action, or a deadlock.
+void verify(const Schedule& schedule);
+
+/// Makes `name` known to make_schedule, and so to topologies.
+using ScheduleGenerator = std::function<Schedule(const ScheduleRequest&)>;
+void add_schedule(const std::string& name, ScheduleGenerator generator);
+
+/// "2F0", "2I0", "2W0" or "2B0": piece, kind and microbatch, as PyTorch writes them.
+std::string to_string(const Action& action);
+
+/// An action as it ran or was simulated, in seconds on a clock that all workers share.
+struct Span {
+  Action action;
+  double begin = 0;
+  double end = 0;
+};
+
+}  // namespace actorpp

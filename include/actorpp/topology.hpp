@@ -1,0 +1,122 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+namespace actorpp {
+
+inline constexpr int max_stages = 4096;
+inline constexpr int max_chunks = 65536;
+
+/// A topology file, checked as far as is possible without the model. An empty optional is "auto".
+/// Paths are absolute. docs/topology.md describes every key.
+struct Topology {
+  struct Lora {
+    int rank = 8;
+    double alpha = 16;
+    double dropout = 0;
+    std::vector<std::string> targets;  // empty: PEFT's default for the family
+  };
+  struct Model {
+    std::string source;              // an absolute folder, a hub name, or empty
+    bool random_init = false;        // true as well when there is no source
+    std::string config_json = "{}";  // [model.config]
+    std::optional<Lora> lora;
+  };
+  struct Data {
+    bool random = false;  // train = "random"
+    std::vector<std::filesystem::path> train;
+    std::vector<std::filesystem::path> eval;
+    int64_t seq_len = 512;
+    bool shuffle = true;
+    std::string tokenizer = "auto";             // or "bytes", an absolute folder, a hub name
+    std::map<std::string, std::string> fields;  // our name -> the file's name
+  };
+  enum class Split { ByCost, Even };
+  struct Pipeline {
+    int stages = 1;
+    std::optional<int> chunks;
+    std::string schedule = "1f1b";  // a name, or the absolute path of a .csv
+    std::optional<int> virtual_stages;
+    std::variant<Split, std::vector<int>> layers = Split::ByCost;
+    std::variant<bool, std::vector<int>> recompute = false;
+    std::string device = "auto";
+    std::vector<std::string> devices;  // device_map as a list: one a worker
+    std::vector<int> ordinals;         // device_map as ranges: one a stage; it sets `layers` too
+  };
+  struct Parallel {
+    std::optional<int> replicas;
+  };
+  struct Train {
+    int64_t steps = 100;
+    std::optional<double> epochs;  // if given, it decides the steps
+    int64_t batch_size = 32;
+    uint64_t seed = 0;
+    int64_t eval_every = 0;
+    std::optional<int> threads;
+  };
+  enum class Algorithm { AdamW, Sgd };
+  enum class RateSchedule { Constant, Linear, Cosine, Step };
+  struct Optimizer {
+    Algorithm algorithm = Algorithm::AdamW;
+    double lr = 3e-4;
+    std::array<double, 2> betas = {0.9, 0.999};
+    double eps = 1e-8;
+    double momentum = 0;
+    double weight_decay = 0;
+    bool decay_vectors = false;
+    double clip_norm = 1;
+    RateSchedule schedule = RateSchedule::Constant;
+    int64_t warmup_steps = 0;
+    int64_t step_size = 0;  // required by the step schedule
+    double gamma = 0.1;
+  };
+  struct Checkpoint {
+    int64_t every = 100;
+    int keep = 2;
+  };
+  struct Supervisor {
+    std::optional<bool> rebalance;
+    double timeout_seconds = 60;
+  };
+  struct Output {
+    std::filesystem::path dir;
+    bool export_model = true;
+    std::optional<std::array<int64_t, 2>> trace;  // first and last step; true is {1, INT64_MAX}
+    int64_t ignore_steps = 1;
+  };
+
+  Model model;
+  Data data;
+  Pipeline pipeline;
+  Parallel parallel;
+  Train train;
+  Optimizer optimizer;
+  Checkpoint checkpoint;
+  Supervisor supervisor;
+  Output output;
+
+  std::filesystem::path file;                  // as the user named it
+  std::map<std::string, std::string> origins;  // "pipeline.stages" -> "a.toml:12" or "--set"
+
+  /// `overrides` are "table.key=VALUE". Both throw InputError.
+  static Topology load(const std::filesystem::path& file,
+                       const std::vector<std::string>& overrides = {});
+  static Topology parse(std::string_view text, const std::filesystem::path& file,
+                        const std::vector<std::string>& overrides = {});
+
+  /// Every key, in a form that `parse` reads back to the same topology.
+  std::string to_toml() const;
+
+  /// Throws an InputError "ORIGIN: KEY: problem", for checks that need more than the file.
+  [[noreturn]] void refuse(const std::string& key, const std::string& problem) const;
+};
+
+}  // namespace actorpp

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+// The values that a microbatch starts with, and those that the head ends it with. Samples are
+// packed end to end. All start on the CPU, and are int64 unless it says otherwise.
+namespace actorpp::value_names {
+
+inline constexpr std::string_view tokens = "tokens";    // [tokens]; an encoder's, if there is one
+inline constexpr std::string_view lengths = "lengths";  // [samples], each at least 1
+inline constexpr std::string_view decoder_tokens = "decoder_tokens";  // only with an encoder
+inline constexpr std::string_view decoder_lengths = "decoder_lengths";
+inline constexpr std::string_view targets = "targets";  // what each output row should predict
+inline constexpr std::string_view samples = "samples";  // [samples]: places in the global order
+inline constexpr std::string_view loss_scale =
+    "loss_scale";  // float64: 1 / the step's scored tokens
+
+inline constexpr std::string_view loss = "loss";        // float64 sum over scored rows, unscaled
+inline constexpr std::string_view scored = "scored";    // how many rows that was
+inline constexpr std::string_view correct = "correct";  // evaluating: rows whose argmax is right
+inline constexpr std::string_view logits = "logits";    // decoding: [vocabulary], the last row's
+
+inline constexpr int64_t unscored = -100;  // in targets
+
+}  // namespace actorpp::value_names

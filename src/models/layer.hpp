@@ -1,0 +1,70 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "actorpp/values.hpp"
+#include "spec/model_spec.hpp"
+
+namespace actorpp {
+
+/// A layer's view of one bucket, both flat. `gradient` is this layer's own, even where the weights
+/// are shared, and undefined if they are frozen.
+struct BucketView {
+  at::Tensor weights;
+  at::Tensor gradient;
+};
+
+enum class Mode {
+  Train,
+  Evaluate,  // no dropout and no backward
+  Decode,    // likewise; one sample, whose new tokens follow those in the cache
+};
+
+/// What a layer keeps from one Decode call to the next. It starts empty. With an encoder, only the
+/// first call has `tokens` and `lengths`.
+struct DecodeCache {
+  int64_t position = 0;
+  std::vector<at::Tensor> tensors;
+};
+
+struct Context {
+  Mode mode = Mode::Train;
+  uint64_t seed = 0;
+  int64_t step = 0;
+  DecodeCache* cache = nullptr;
+};
+
+/// Work that adds to weights' gradients, and owns the tensors that it needs.
+using WeightWork = std::vector<std::function<void()>>;
+
+/// What one microbatch left in one layer.
+class Backward {
+ public:
+  virtual ~Backward() = default;
+  /// From the outputs' gradients to the inputs', once. An absent gradient is zero, and the head
+  /// takes none. With `deferred`, every write to a weight's gradient goes there and none is made.
+  virtual Values run(const Values& gradients, WeightWork* deferred) = 0;
+};
+
+struct ForwardResult {
+  Values outputs;                      // with the inputs that later layers need
+  std::unique_ptr<Backward> backward;  // null unless training, or if nothing here needs one
+};
+
+class Layer {
+ public:
+  virtual ~Layer() = default;
+  /// The same inputs and context give the same bits, which is what recomputing relies on.
+  virtual ForwardResult forward(const Values& inputs, const Context& context) const = 0;
+};
+
+/// `buckets` match `model.layers[layer].buckets`, and decide the device.
+std::unique_ptr<Layer> make_layer(const ModelSpec& model, int layer,
+                                  const std::vector<BucketView>& buckets);
+
+}  // namespace actorpp

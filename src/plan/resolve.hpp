@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include "actorpp/topology.hpp"
+#include "protocol/layout.hpp"
+#include "spec/model_spec.hpp"
+
+namespace actorpp {
+
+/// Resolves every `auto` from estimated costs, so that all ranks agree. Throws InputError.
+Layout resolve_layout(const Topology& topology, const ModelSpec& model, int ranks);
+
+/// The topology with the layout's choices written in.
+Topology with_layout(Topology topology, const Layout& layout);
+
+/// The mode and the device map, as `check` and `run` print them.
+std::string describe_layout(const Topology& topology, const ModelSpec& model, const Layout& layout);
+
+}  // namespace actorpp

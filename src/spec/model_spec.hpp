@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "actorpp/topology.hpp"
+
+namespace actorpp {
+
+struct Initializer {
+  enum class Kind { Constant, Normal, Uniform };
+  Kind kind = Kind::Constant;
+  double value = 0;                 // the constant, the standard deviation, or the bound
+  std::optional<int64_t> zero_row;  // an embedding's padding row
+};
+
+/// A parameter with the name and shape that transformers or PEFT stores.
+struct ParameterSpec {
+  std::string name;
+  std::vector<int64_t> shape;
+  Initializer initializer;
+  std::vector<std::string> aliases;  // other names that folders store it under
+  bool adapter = false;              // LoRA's: "MODULE.lora_A.weight" or "MODULE.lora_B.weight"
+  int64_t offset = 0;                // in its bucket, in elements
+
+  int64_t elements() const;
+};
+
+/// Parameters that lie end to end in one flat buffer, and are reduced, saved and moved together:
+/// a layer's trained ones, its frozen ones, or one that several layers share. Parts of a fused
+/// linear are neighbours. No bucket is empty.
+struct BucketSpec {
+  std::vector<ParameterSpec> parameters;
+  std::vector<int> layers;  // its users, ascending
+  bool trainable = true;
+  int64_t elements = 0;
+};
+
+/// What one sample of `data.seq_len` tokens costs in a layer, in fp32.
+struct LayerLoad {
+  double forward_flops = 0;
+  double backward_input_flops = 0;
+  double backward_weight_flops = 0;
+  int64_t saved_bytes = 0;   // held from F to B
+  int64_t queued_bytes = 0;  // held from B to W, when the backward is split
+  int64_t output_bytes = 0;  // handed to the next layer
+};
+
+/// A bridge is the encoder's last norm and the decoder's embedding.
+enum class LayerKind { Embedding, Block, Bridge, Head };
+
+struct LayerSpec {
+  std::string name;
+  LayerKind kind = LayerKind::Block;
+  std::vector<int> buckets;
+  LayerLoad load;
+  int twin = 0;  // the first layer that does the same work as this one
+};
+
+struct Architecture;  // spec/architecture.hpp
+
+struct ModelSpec {
+  std::string family;       // config.json's model_type
+  std::string config_json;  // the source's config with the overrides, as an export writes it
+  int64_t vocab_size = 0;
+  bool encoder_decoder = false;
+  int64_t decoder_start_token = 0;
+  std::vector<int64_t> eos_tokens;       // generation_config.json's, or else the config's
+  std::optional<int64_t> max_positions;  // only where longer input cannot work
+  std::optional<Topology::Lora> lora;    // with its targets resolved
+  bool transposed_linears = false;       // GPT-2 stores a block's linears as [in, out]
+  std::vector<LayerSpec> layers;
+  std::vector<BucketSpec> buckets;
+  std::shared_ptr<const Architecture> architecture;
+
+  int blocks() const;
+  int64_t parameters() const;
+
+  /// The first layer of each piece, then the number of layers. The embedding is in the first
+  /// piece, the head in the last, and a bridge goes with the block after it.
+  std::vector<int> piece_bounds(const std::vector<int>& blocks_per_piece) const;
+};
+
+/// The model of `folder`/config.json (none if `folder` is empty) with the topology's overrides and
+/// adapters. `separate_head` says whether the stored head differs from the stored embedding, where
+/// the caller has looked. Throws InputError.
+ModelSpec describe_model(const Topology& topology, const std::filesystem::path& folder,
+                         std::optional<bool> separate_head = std::nullopt);
+
+}  // namespace actorpp

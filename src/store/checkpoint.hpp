@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "actorpp/events.hpp"
+#include "store/model_folder.hpp"
+#include "store/tensor_source.hpp"
+
+namespace actorpp {
+
+/// All of a run's state that is not a tensor.
+struct CheckpointState {
+  int64_t step = 0;
+  int64_t updates = 0;  // steps that were not skipped
+  int64_t cursor = 0;   // samples taken
+  std::string topology_toml;
+  std::string config_json;
+  std::string data_fingerprint;
+};
+
+/// Writes one worker's part durably, where no reader looks. Returns a receipt for
+/// `publish_checkpoint`. Throws RunError.
+std::string write_checkpoint_part(const std::filesystem::path& run_dir, int64_t step, int part,
+                                  const std::vector<TensorSlice>& slices);
+
+/// Adds the manifest and the tokenizer, renames the folder to checkpoints/step-N, and only then
+/// deletes all but the newest `keep`. Throws RunError.
+void publish_checkpoint(const std::filesystem::path& run_dir, const CheckpointState& state,
+                        const std::vector<std::string>& receipts, const ExportSources& sources,
+                        int keep);
+
+/// The newest checkpoint whose checksums hold, after naming each damaged one; empty if there are
+/// none. Throws InputError if all are damaged. It changes nothing on disk.
+std::optional<std::filesystem::path> newest_checkpoint(const std::filesystem::path& run_dir,
+                                                       const Notify& notify);
+
+/// Removes what a dead run left half written, and sets aside damaged checkpoints after `step`.
+void tidy_checkpoints(const std::filesystem::path& run_dir, int64_t step);
+
+struct OpenCheckpoint {
+  CheckpointState state;
+  std::shared_ptr<const TensorSource> tensors;
+};
+/// Reads the manifest and headers only. Throws InputError.
+OpenCheckpoint open_checkpoint(const std::filesystem::path& folder);
+
+}  // namespace actorpp

@@ -1,0 +1,13 @@
+#pragma once
+
+// Include this last: c10 and doctest both define CHECK.
+#include <ATen/core/Tensor.h>
+
+#undef CHECK
+#undef CHECK_EQ
+#undef CHECK_NE
+#undef CHECK_LT
+#undef CHECK_LE
+#undef CHECK_GT
+#undef CHECK_GE
+#include <doctest/doctest.h>
