@@ -6,16 +6,18 @@ sim_tests = []
 foreach room : ['dsl', 'spec', 'schedule', 'protocol', 'plan']
   subdir(room)
 endforeach
-test('sim', timeout: 600, executable('sim-tests', sim_tests,
+test('sim', executable('sim-tests', sim_tests,
   dependencies: [actorpp_sim_dep, doctest_dep], link_whole: doctest_main,
-  cpp_pch: '../src/pch/sim.hpp', override_options: ['optimization=0'], build_by_default: false))
+  cpp_pch: '../src/pch/sim.hpp', override_options: ['optimization=0'], build_by_default: false),
+  timeout: 600)
 
 if not get_option('sim_only')
   runtime_tests = []
   foreach room : ['comm', 'ops', 'store', 'data', 'models', 'engine', 'report', 'actors']
     subdir(room)
   endforeach
-  test('runtime', timeout: 600, executable('runtime-tests', runtime_tests,
+  test('runtime', executable('runtime-tests', runtime_tests,
     dependencies: [actorpp_dep, doctest_dep], link_whole: doctest_main,
-    cpp_pch: '../src/pch/runtime.hpp', override_options: ['optimization=0'], build_by_default: false))
+    cpp_pch: '../src/pch/runtime.hpp', override_options: ['optimization=0'], build_by_default: false),
+  timeout: 600)
 endif

@@ -1,4 +1,4 @@
-project('libtorch', 'cpp')
+project('libtorch', 'cpp', meson_version: '>=1.3')
 
 root = get_option('root')
 if root == ''
