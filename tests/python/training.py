@@ -1,0 +1,130 @@
+"""Trains an unsplit model with torch.optim, and compares two trainings."""
+
+import math
+from dataclasses import dataclass
+
+import pytest
+import torch
+import transformers
+
+from samples import IGNORED
+
+TOLERANCE = 1e-4
+
+
+@dataclass
+class Training:
+    steps: list  # as in metrics.jsonl
+    weights: dict  # at the end
+
+
+def weights_of(model):
+    return {name: weight.detach().clone() for name, weight in model.state_dict().items()}
+
+
+def score(model, sample):
+    """One sample's summed loss, scored tokens and right guesses. Alone, it needs no padding."""
+    ids = torch.tensor([sample["input_ids"]])
+    labels = torch.tensor([sample.get("labels", sample["input_ids"])])
+    shift = 0 if model.config.is_encoder_decoder else 1
+    targets = labels[0, shift:]
+    count = int((targets != IGNORED).sum())
+    if count == 0:
+        return torch.zeros(()), 0, 0
+    output = model(input_ids=ids, labels=labels, use_cache=False)
+    right = int((output.logits[0, : len(targets)].argmax(-1) == targets).sum())
+    return output.loss * count, count, right
+
+
+def evaluate(model, samples):
+    with torch.no_grad():
+        scores = [score(model, sample) for sample in samples]
+    loss, tokens, right = (float(sum(column)) for column in zip(*scores, strict=True))
+    loss /= tokens
+    return {
+        "loss": loss,
+        "perplexity": math.exp(loss),
+        "accuracy": right / tokens,
+        "tokens": tokens,
+    }
+
+
+def make_optimizer(parameters, option):
+    decay = option("weight_decay", 0.0)
+    vector_decay = decay if option("decay_vectors", False) else 0.0
+    groups = [
+        {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": decay},
+        {"params": [p for p in parameters if p.dim() < 2], "weight_decay": vector_decay},
+    ]
+    if option("name", "adamw") == "sgd":
+        return torch.optim.SGD(groups, option("lr", 3e-4), momentum=option("momentum", 0.0))
+    betas = tuple(option("betas", (0.9, 0.999)))
+    return torch.optim.AdamW(groups, option("lr", 3e-4), betas, option("eps", 1e-8))
+
+
+def make_scheduler(optimizer, option, steps):
+    name, warmup = option("schedule", "constant"), option("warmup_steps", 0)
+    if name in ("linear", "cosine"):
+        return transformers.get_scheduler(name, optimizer, warmup, steps)
+    ramp = transformers.get_constant_schedule_with_warmup(optimizer, warmup)
+    if name == "constant":
+        return ramp
+    stairs = torch.optim.lr_scheduler.StepLR(
+        optimizer, option("step_size", 0), option("gamma", 0.1)
+    )
+    if warmup == 0:
+        return stairs
+    return torch.optim.lr_scheduler.SequentialLR(optimizer, [ramp, stairs], [warmup])
+
+
+def train(model, samples, settings):
+    """Follows the topology's [train] and [optimizer], on the samples in file order."""
+
+    def option(key, default):
+        return settings.get(f"optimizer.{key}", default)
+
+    parameters = [p for p in model.parameters() if p.requires_grad]
+    optimizer = make_optimizer(parameters, option)
+    scheduler = make_scheduler(optimizer, option, settings["train.steps"])
+    size, steps = settings["train.batch_size"], []
+    for step in range(settings["train.steps"]):
+        batch = [samples[(step * size + index) % len(samples)] for index in range(size)]
+        losses, counts, _ = zip(*(score(model, sample) for sample in batch), strict=True)
+        event = {"step": step + 1, "lr": scheduler.get_last_lr()[0], "tokens": sum(counts)}
+        norm = torch.tensor(math.nan)
+        if event["tokens"]:
+            loss = sum(losses) / event["tokens"]
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(parameters, option("clip_norm", 1.0) or math.inf)
+        if norm.isfinite():
+            optimizer.step()
+            event |= {"loss": loss.item(), "grad_norm": norm.item()}
+        else:
+            event["skipped"] = True
+        optimizer.zero_grad()
+        scheduler.step()
+        steps.append(event)
+    return Training(steps, weights_of(model))
+
+
+def assert_same_training(actual, expected, start):
+    """Every step's figures, and every parameter's update from `start`."""
+    assert len(actual.steps) == len(expected.steps)
+    for ours, theirs in zip(actual.steps, expected.steps, strict=True):
+        assert ours.get("skipped", False) == theirs.get("skipped", False), ours
+        keys = ["step", "tokens", "lr", *([] if ours.get("skipped") else ["loss", "grad_norm"])]
+        figures = {key: theirs[key] for key in keys}
+        assert {key: ours[key] for key in keys} == pytest.approx(figures, rel=TOLERANCE)
+
+    assert actual.weights.keys() == expected.weights.keys()
+    wrong = {}
+    for name, weight in expected.weights.items():
+        finite = start[name].isfinite()
+        assert torch.equal(actual.weights[name].isfinite(), finite), name
+        update = (weight - start[name])[finite].norm()
+        error = (actual.weights[name] - weight)[finite].norm()
+        # Storing a weight rounds it, however exact its update is.
+        rounding = torch.finfo(weight.dtype).eps * weight[finite].norm() if update else 0
+        if error > TOLERANCE * update + rounding:
+            wrong[name] = float(error / update)
+    assert not wrong, f"relative errors of the updates: {wrong}"
