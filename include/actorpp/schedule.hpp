@@ -1,12 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace actorpp {
+
+/// The most pieces x chunks that a schedule may have. Every rank holds the whole schedule.
+inline constexpr int64_t max_schedule_forwards = int64_t{1} << 24;
 
 enum class ActionKind : uint8_t {
   Forward,
@@ -41,7 +45,12 @@ struct PieceCost {
   double backward_weight = 1;
   double transfer = 0;  // to or from the next piece, if that is on another stage
   double memory = 1;    // held from F's start to W's end
+  std::optional<double> memory_until_weight;  // what is held from B's end on, if that differs
 };
+
+/// `whole_share` is one microbatch through all of a stage's pieces, which share it equally.
+std::vector<PieceCost> equal_piece_costs(const std::vector<int>& stage_of_piece,
+                                         const PieceCost& whole_share = {});
 
 struct ScheduleRequest {
   int stages = 1;
@@ -49,15 +58,32 @@ struct ScheduleRequest {
   std::optional<int> virtual_stages;   // empty: the schedule's own default
   std::vector<PieceCost> costs;        // by piece, for schedules that search; empty: all alike
   std::optional<double> memory_limit;  // a stage; empty: the most that 1F1B would hold
+  std::vector<int> stage_of_piece;     // for schedules that search; empty: theirs to choose
+  PieceCost whole_share;               // without `costs`: see equal_piece_costs
 };
 
 /// A verified schedule, by name or from a .csv file. Throws InputError.
 Schedule make_schedule(const std::string& name, const ScheduleRequest& request);
 
+/// A verified schedule from PyTorch's compute-only format, with the stages, pieces and chunks that
+/// the file has. Throws InputError.
+Schedule read_schedule_csv(const std::filesystem::path& file);
+
+/// Whether make_schedule would take `name` for a file.
+bool is_schedule_file(const std::string& name);
+
+/// The built-in names, then the added ones.
+std::vector<std::string> schedule_names();
+
+/// Each `stage_of_piece` that make_schedule may return for these arguments, so that a model can be
+/// cut first. Only `auto` has several. Throws InputError.
+std::vector<std::vector<int>> piece_placements(const std::string& name, int stages,
+                                               std::optional<int> virtual_stages = {});
+
 /// Throws InputError for a missing, repeated or misordered action, or a deadlock.
 void verify(const Schedule& schedule);
 
-/// Makes `name` known to make_schedule, and so to topologies.
+/// Makes `name` known to make_schedule, and so to topologies. A built-in name is refused.
 using ScheduleGenerator = std::function<Schedule(const ScheduleRequest&)>;
 void add_schedule(const std::string& name, ScheduleGenerator generator);
 
