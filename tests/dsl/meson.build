@@ -1,1 +1,1 @@
-sim_tests += files()
+sim_tests += files('device_map_test.cpp', 'refusal_test.cpp', 'topology_test.cpp')

@@ -1,0 +1,192 @@
+#include "dsl/device_map.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <charconv>
+#include <optional>
+#include <set>
+#include <sstream>
+#include <utility>
+
+#include "dsl/given.hpp"
+#include "dsl/nearest.hpp"
+#include "dsl/toml_text.hpp"
+
+namespace actorpp::dsl {
+namespace {
+
+/// A device with the blocks from `begin` up to, but without, `end`.
+struct Share {
+  int ordinal = 0;
+  int begin = 0;
+  int end = 0;
+};
+
+std::optional<int> count_in(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
+  text = text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
+  int count = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
+  const bool valid = error == std::errc() && end == text.data() + text.size();
+  return valid && count >= 0 && count <= max_blocks ? std::optional(count) : std::nullopt;
+}
+
+std::optional<Share> share_in(std::string_view text) {
+  const size_t colon = text.find(':');
+  const size_t dash = text.find('-', colon);
+  if (dash == std::string_view::npos) return std::nullopt;
+  const auto ordinal = count_in(text.substr(0, colon));
+  const auto begin = count_in(text.substr(colon + 1, dash - colon - 1));
+  const auto end = count_in(text.substr(dash + 1));
+  if (!ordinal || !begin || !end || *end < *begin) return std::nullopt;
+  return Share{*ordinal, *begin, *end};
+}
+
+std::string ranges_text(const std::vector<Share>& shares) {
+  std::vector<std::string> parts;
+  parts.reserve(shares.size());
+  for (const auto& [ordinal, begin, end] : shares) {
+    parts.push_back(fmt::format("{}:{}-{}", ordinal, begin, end));
+  }
+  return fmt::format("\"{}\"", fmt::join(parts, ","));
+}
+
+/// The shares in model order.
+std::vector<Share> read_shares(const Given& given) {
+  std::vector<Share> shares;
+  std::set<int> ordinals;
+  std::istringstream parts(given.text());
+  for (std::string part; std::getline(parts, part, ',');) {
+    const std::optional<Share> share = share_in(part);
+    if (!share) {
+      given.refuse(
+          fmt::format(R"(cannot read "{}"; write DEVICE:FIRST-END for each stage, as in )"
+                      R"("0:0-3,1:3-12", or a list of devices, as in ["cuda:0", "cuda:1"])",
+                      excerpt(part)));
+    }
+    if (!ordinals.insert(share->ordinal).second) {
+      given.refuse(
+          fmt::format("device {} appears twice; give each device one range, or use "
+                      "pipeline.virtual_stages and pipeline.layers for several",
+                      share->ordinal));
+    }
+    shares.push_back(*share);
+    if (shares.size() > max_stages) {
+      given.refuse(fmt::format("more than {} stages; use fewer devices", max_stages));
+    }
+  }
+  std::ranges::stable_sort(shares, {},
+                           [](const Share& share) { return std::pair(share.begin, share.end); });
+  return shares;
+}
+
+/// Each range starts where the one before it ends.
+std::vector<Share> mended(std::vector<Share> shares) {
+  int next = 0;
+  for (Share& share : shares) {
+    share.begin = next;
+    next = share.end = std::max(share.end, next);
+  }
+  return shares;
+}
+
+void check_cover(const Given& given, const std::vector<Share>& shares) {
+  const auto blocks = [](int begin, int end) {
+    return end == begin + 1 ? fmt::format("block {} is", begin)
+                            : fmt::format("blocks {} to {} are", begin, end - 1);
+  };
+  int next = 0;
+  for (const Share& share : shares) {
+    if (share.begin != next) {
+      const std::string problem =
+          share.begin > next
+              ? fmt::format("a gap: {} on no device", blocks(next, share.begin))
+              : fmt::format("an overlap: {} on two devices",
+                            blocks(share.begin, std::clamp(share.end, share.begin + 1, next)));
+      given.refuse(fmt::format("{}. A range leaves out its end, where the next one starts: try {}",
+                               problem, excerpt(ranges_text(mended(shares)))));
+    }
+    next = share.end;
+  }
+}
+
+[[noreturn]] void refuse_conflict(const Given& given, const Topology& topology,
+                                  const std::string& key, const std::string& meaning) {
+  given.refuse(fmt::format("this map means {}, but {} ({}) says otherwise; remove one of them",
+                           excerpt(meaning), key, topology.origins.at(key)));
+}
+
+void read_ranges(const Given& given, Topology& topology) {
+  const std::vector<Share> shares = read_shares(given);
+  check_cover(given, shares);
+  Topology::Pipeline& pipeline = topology.pipeline;
+  std::vector<int> counts;
+  for (const Share& share : shares) {
+    pipeline.ordinals.push_back(share.ordinal);
+    counts.push_back(share.end - share.begin);
+  }
+
+  using Layers = decltype(pipeline.layers);
+  const int stages = static_cast<int>(shares.size());
+  if (topology.origins.contains("pipeline.stages") && pipeline.stages != stages) {
+    refuse_conflict(given, topology, "pipeline.stages", fmt::format("stages = {}", stages));
+  }
+  if (pipeline.layers != Layers(Topology::Split::ByCost) && pipeline.layers != Layers(counts)) {
+    refuse_conflict(given, topology, "pipeline.layers", "layers = " + toml_list(counts));
+  }
+  if (pipeline.virtual_stages.value_or(1) != 1) {
+    refuse_conflict(given, topology, "pipeline.virtual_stages", "one piece on each device");
+  }
+  pipeline.stages = stages;
+  pipeline.layers = counts;
+  const std::string origin = topology.origins.at("pipeline.device_map");
+  topology.origins["pipeline.stages"] = topology.origins["pipeline.layers"] = origin;
+}
+
+void read_devices(const Given& given, Topology& topology) {
+  Topology::Pipeline& pipeline = topology.pipeline;
+  for (const Given& item : given.items()) {
+    std::string device = lower_case(item.text());
+    const std::string kind = device.substr(0, device.find(':'));
+    if (device != "cpu" && device != "cuda") {
+      const auto ordinal = device.starts_with("cuda:") ? count_in(device.substr(5)) : std::nullopt;
+      if (!ordinal) {
+        item.refuse(fmt::format(R"("{}" is no device; write "cpu" or "cuda:N")", excerpt(device)));
+      }
+      device = fmt::format("cuda:{}", *ordinal);
+    }
+    if (pipeline.device != "auto" && pipeline.device != kind) {
+      refuse_conflict(given, topology, "pipeline.device", "device = " + toml_text(kind));
+    }
+    pipeline.devices.push_back(device);
+  }
+  if (pipeline.devices.empty()) given.mismatch();
+}
+
+}  // namespace
+
+void read_device_map(const Given& given, Topology& topology) {
+  if (given.is_list()) {
+    read_devices(given, topology);
+  } else if (!given.is_word("auto")) {
+    read_ranges(given, topology);
+  }
+}
+
+std::string device_map_text(const Topology& topology) {
+  const Topology::Pipeline& pipeline = topology.pipeline;
+  if (!pipeline.devices.empty()) return toml_list(pipeline.devices);
+  const auto* counts = std::get_if<std::vector<int>>(&pipeline.layers);
+  if (counts == nullptr || counts->size() != pipeline.ordinals.size()) return "\"auto\"";
+  std::vector<Share> shares;
+  int next = 0;
+  for (size_t stage = 0; stage < counts->size(); ++stage) {
+    shares.push_back({pipeline.ordinals[stage], next, next + (*counts)[stage]});
+    next = shares.back().end;
+  }
+  return ranges_text(shares);
+}
+
+}  // namespace actorpp::dsl

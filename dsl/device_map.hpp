@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+
+#include "actorpp/topology.hpp"
+
+namespace actorpp::dsl {
+
+class Given;
+
+inline constexpr int max_blocks = 1'000'000;
+
+/// Reads either form of pipeline.device_map, once the other keys of [pipeline] are in `topology`.
+void read_device_map(const Given& given, Topology& topology);
+
+std::string device_map_text(const Topology& topology);
+
+}  // namespace actorpp::dsl

@@ -1,0 +1,271 @@
+#include "dsl/keys.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "dsl/device_map.hpp"
+#include "dsl/forms.hpp"
+#include "dsl/nearest.hpp"
+
+namespace actorpp::dsl {
+namespace {
+
+using Text = std::optional<std::string>;
+
+constexpr int64_t max_steps = 1'000'000'000'000;
+constexpr int64_t max_size = 1 << 24;
+constexpr int64_t endless = std::numeric_limits<int64_t>::max();
+
+/// Adds the keys of one table, which fill one part of a Topology.
+template <class Part>
+struct Table {
+  std::vector<Key>& keys;
+  std::string table;
+  Part Topology::* part;
+
+  template <class T>
+  void add(const std::string& name, T Part::* field, const Form<T>& form) const {
+    add(
+        name, form.expected,
+        [field, form](const Given& given, Part& into) { into.*field = form.read(given); },
+        [field, form](const Part& from) { return form.write(from.*field); });
+  }
+
+  void add(const std::string& name, const std::string& expected,
+           const std::function<void(const Given&, Part&)>& read,
+           const std::function<Text(const Part&)>& write) const {
+    keys.push_back(
+        {table, name, expected,
+         [read, part = part](const Given& given, Topology& into) { read(given, into.*part); },
+         [write, part = part](const Topology& from) { return write(from.*part); }});
+  }
+};
+
+Text text_if(bool set, const std::string& text) { return set ? Text(text) : std::nullopt; }
+
+std::vector<Given> pair_of(const Given& given) {
+  std::vector<Given> items = given.items();
+  if (items.size() != 2) given.mismatch();
+  return items;
+}
+
+std::vector<int> block_counts(const Given& given) {
+  std::vector<int> counts;
+  for (const Given& item : given.items()) counts.push_back(item.whole(0, max_blocks));
+  if (counts.empty()) given.mismatch();
+  return counts;
+}
+
+void add_model_keys(std::vector<Key>& keys) {
+  using Model = Topology::Model;
+  const Table<Model> model{keys, "model", &Topology::model};
+  model.add(
+      "source", "a Hugging Face folder or hub name",
+      [](const Given& given, Model& into) { into.source = given.folder_or_hub_name(); },
+      [](const Model& from) { return text_if(!from.source.empty(), toml_text(from.source)); });
+  model.add("init", &Model::random_init, choice<bool>({"pretrained", "random"}));
+
+  using Lora = Topology::Lora;
+  const Table<Model> lora{keys, "model.lora", &Topology::model};
+  const auto add = [&]<class T>(const std::string& name, T Lora::* field, const Form<T>& form) {
+    lora.add(
+        name, form.expected,
+        [=](const Given& given, Model& into) { into.lora.value().*field = form.read(given); },
+        [=](const Model& from) {
+          return from.lora ? Text(form.write(*from.lora.*field)) : Text();
+        });
+  };
+  add("rank", &Lora::rank, whole<int>(1, 65536));
+  add("alpha", &Lora::alpha, positive());
+  add("dropout", &Lora::dropout, fraction());
+  add("targets", &Lora::targets, list_of(R"(a list of names, such as ["q_proj"])", &Given::text));
+}
+
+void add_data_keys(std::vector<Key>& keys) {
+  using Data = Topology::Data;
+  const Table<Data> data{keys, "data", &Topology::data};
+  const auto files = list_of("a file or a list of files", &Given::path);
+  data.add(
+      "train", R"(a file, a list of files, or "random")",
+      [=](const Given& given, Data& into) {
+        into.random = given.is_word("random");
+        if (!into.random) into.train = files.read(given);
+        if (!into.random && into.train.empty()) given.mismatch();
+      },
+      [=](const Data& from) {
+        return from.random ? "\"random\"" : text_if(!from.train.empty(), files.write(from.train));
+      });
+  data.add("eval", &Data::eval, files);
+  data.add("seq_len", &Data::seq_len, whole<int64_t>(1, max_size));
+  data.add("shuffle", &Data::shuffle, flag());
+  data.add("tokenizer", &Data::tokenizer,
+           {R"("auto", "bytes", a folder or a hub name)", [](const Given& given) {
+              const bool word = given.is_word("auto") || given.is_word("bytes");
+              return word ? lower_case(given.text()) : given.folder_or_hub_name();
+            }});
+
+  const Table<Data> fields{keys, "data.fields", &Topology::data};
+  for (const char* name : {"text", "prompt", "completion", "messages", "input_ids", "labels"}) {
+    fields.add(
+        name, "the name of a field in the data",
+        [=](const Given& given, Data& into) { into.fields[name] = given.text(); },
+        [=](const Data& from) {
+          return from.fields.contains(name) ? Text(toml_text(from.fields.at(name))) : Text();
+        });
+  }
+}
+
+void add_layout_keys(std::vector<Key>& keys) {
+  using Pipeline = Topology::Pipeline;
+  const Table<Pipeline> pipeline{keys, "pipeline", &Topology::pipeline};
+  pipeline.add("stages", &Pipeline::stages, whole<int>(1, max_stages));
+  pipeline.add("chunks", &Pipeline::chunks, or_auto(whole<int>(1, max_chunks)));
+  pipeline.add("schedule", &Pipeline::schedule,
+               {R"(a schedule's name, such as "1f1b", or a .csv file)", [](const Given& given) {
+                  const std::string name = lower_case(given.text());
+                  return name.ends_with(".csv") ? given.path().string() : name;
+                }});
+  pipeline.add("virtual_stages", &Pipeline::virtual_stages, or_auto(whole<int>(1, max_stages)));
+  const auto split = choice<Topology::Split>({"auto", "even"});
+  pipeline.add(
+      "layers", R"("auto", "even", or a list of the blocks in each piece, such as [3, 3, 2])",
+      [=](const Given& given, Pipeline& into) {
+        if (given.is_list()) into.layers = block_counts(given);
+        if (!given.is_list()) into.layers = split.read(given);
+      },
+      [=](const Pipeline& from) {
+        const auto* counts = std::get_if<std::vector<int>>(&from.layers);
+        return counts ? toml_list(*counts) : split.write(std::get<Topology::Split>(from.layers));
+      });
+  pipeline.add(
+      "recompute", "true, false, or a list of the recomputed blocks in each piece",
+      [](const Given& given, Pipeline& into) {
+        if (given.is_list()) into.recompute = block_counts(given);
+        if (!given.is_list()) into.recompute = given.flag();
+      },
+      [](const Pipeline& from) {
+        const auto* counts = std::get_if<std::vector<int>>(&from.recompute);
+        return counts ? toml_list(*counts) : toml_text(std::get<bool>(from.recompute));
+      });
+  pipeline.add("device", &Pipeline::device, {R"("auto", "cpu" or "cuda")", [](const Given& given) {
+                                               given.choice({"auto", "cpu", "cuda"});
+                                               return lower_case(given.text());
+                                             }});
+  // It comes last, to be checked against the keys above.
+  keys.push_back({"pipeline", "device_map",
+                  R"("auto", a device for each worker as in ["cuda:0", "cuda:1"], or devices )"
+                  R"(with their blocks as in "0:0-3,1:3-12")",
+                  read_device_map, device_map_text});
+
+  const Table<Topology::Parallel> parallel{keys, "parallel", &Topology::parallel};
+  parallel.add("replicas", &Topology::Parallel::replicas, or_auto(whole<int>(1, 65536)));
+}
+
+void add_train_keys(std::vector<Key>& keys) {
+  using Train = Topology::Train;
+  const Table<Train> train{keys, "train", &Topology::train};
+  const auto steps = whole<int64_t>(1, max_steps);
+  train.add(
+      "steps", steps.expected,
+      [=](const Given& given, Train& into) { into.steps = steps.read(given); },
+      [](const Train& from) { return text_if(!from.epochs, toml_text(from.steps)); });
+  train.add(
+      "epochs", "a number above 0, at most 1000000",
+      [](const Given& given, Train& into) {
+        into.epochs = given.number({.high = 1e6, .without_low = true});
+      },
+      [](const Train& from) { return from.epochs ? Text(toml_text(*from.epochs)) : Text(); });
+  train.add("batch_size", &Train::batch_size, whole<int64_t>(1, max_size));
+  train.add("seed", &Train::seed, whole<uint64_t>(0, endless));
+  train.add("eval_every", &Train::eval_every, whole<int64_t>(0, max_steps));
+  train.add("threads", &Train::threads, or_auto(whole<int>(1, 1024)));
+}
+
+void add_optimizer_keys(std::vector<Key>& keys) {
+  using Optimizer = Topology::Optimizer;
+  const Table<Optimizer> optimizer{keys, "optimizer", &Topology::optimizer};
+  optimizer.add("name", &Optimizer::algorithm, choice<Topology::Algorithm>({"adamw", "sgd"}));
+  optimizer.add("lr", &Optimizer::lr, not_negative());
+  optimizer.add("betas", &Optimizer::betas,
+                {"two numbers from 0 to below 1, such as [0.9, 0.999]",
+                 [](const Given& given) {
+                   const std::vector<Given> betas = pair_of(given);
+                   return std::array{fraction().read(betas[0]), fraction().read(betas[1])};
+                 },
+                 toml_list<std::array<double, 2>>});
+  optimizer.add("eps", &Optimizer::eps, positive());
+  optimizer.add("momentum", &Optimizer::momentum, fraction());
+  optimizer.add("weight_decay", &Optimizer::weight_decay, not_negative());
+  optimizer.add("decay_vectors", &Optimizer::decay_vectors, flag());
+  optimizer.add("clip_norm", &Optimizer::clip_norm, not_negative());
+  optimizer.add("schedule", &Optimizer::schedule,
+                choice<Topology::RateSchedule>({"constant", "linear", "cosine", "step"}));
+  optimizer.add("warmup_steps", &Optimizer::warmup_steps, whole<int64_t>(0, max_steps));
+  optimizer.add("step_size", &Optimizer::step_size, whole<int64_t>(0, max_steps));
+  optimizer.add("gamma", &Optimizer::gamma, not_negative());
+}
+
+void add_operation_keys(std::vector<Key>& keys) {
+  using Checkpoint = Topology::Checkpoint;
+  const Table<Checkpoint> checkpoint{keys, "checkpoint", &Topology::checkpoint};
+  checkpoint.add("every", &Checkpoint::every, whole<int64_t>(0, max_steps));
+  checkpoint.add("keep", &Checkpoint::keep, whole<int>(1, 1'000'000));
+
+  using Supervisor = Topology::Supervisor;
+  const Table<Supervisor> supervisor{keys, "supervisor", &Topology::supervisor};
+  supervisor.add("rebalance", &Supervisor::rebalance, or_auto(flag()));
+  supervisor.add(
+      "timeout", &Supervisor::timeout_seconds,
+      number("seconds, above 0 and at most 1000000", {.high = 1e6, .without_low = true}));
+
+  using Output = Topology::Output;
+  const Table<Output> output{keys, "output", &Topology::output};
+  output.add(
+      "dir", "a folder", [](const Given& given, Output& into) { into.dir = given.path(); },
+      [](const Output& from) { return text_if(!from.dir.empty(), toml_text(from.dir)); });
+  output.add("export", &Output::export_model, flag());
+  static constexpr std::array<int64_t, 2> every_step = {1, endless};
+  output.add(
+      "trace", "true, false, or [first_step, last_step] with 1 <= first_step <= last_step",
+      [](const Given& given, Output& into) {
+        if (given.is_list()) {
+          const std::vector<Given> steps = pair_of(given);
+          const int64_t first = steps[0].whole(1, endless);
+          into.trace = {first, steps[1].whole(first, endless)};
+        } else if (given.flag()) {
+          into.trace = every_step;
+        }
+      },
+      [](const Output& from) {
+        const bool some = from.trace && from.trace != every_step;
+        return some ? toml_list(*from.trace) : toml_text(from.trace.has_value());
+      });
+  output.add("ignore_steps", &Output::ignore_steps, whole<int64_t>(0, max_steps));
+}
+
+}  // namespace
+
+const std::vector<Key>& keys() {
+  static const std::vector<Key> all = [] {
+    std::vector<Key> keys;
+    add_model_keys(keys);
+    add_data_keys(keys);
+    add_layout_keys(keys);
+    add_train_keys(keys);
+    add_optimizer_keys(keys);
+    add_operation_keys(keys);
+    return keys;
+  }();
+  return all;
+}
+
+std::vector<std::string> tables() {
+  std::vector<std::string> names = {"model", config_table};
+  for (const Key& key : keys()) {
+    if (std::ranges::find(names, key.table) == names.end()) names.push_back(key.table);
+  }
+  return names;
+}
+
+}  // namespace actorpp::dsl

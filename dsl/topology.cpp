@@ -1,0 +1,97 @@
+#include "actorpp/topology.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "actorpp/error.hpp"
+#include "dsl/document.hpp"
+#include "dsl/given.hpp"
+#include "dsl/keys.hpp"
+#include "dsl/model_config.hpp"
+#include "dsl/nearest.hpp"
+#include "dsl/toml_text.hpp"
+#include "dsl/unknown_key.hpp"
+
+namespace actorpp {
+namespace {
+
+/// Notes where each key under `table` was given, and refuses a name that the language lacks.
+void locate_keys(const dsl::Document& document, const toml::table& entries,
+                 const std::string& table, Topology& topology) {
+  const std::vector<std::string> tables = dsl::tables();
+  for (const auto& [key, node] : entries) {
+    const std::string name(key.str());
+    const std::string dotted = (table.empty() ? "" : table + ".") + dsl::toml_key(name);
+    topology.origins[dotted] = document.origin(node);
+    if (table.starts_with(dsl::config_table)) {
+      if (node.is_table()) locate_keys(document, *node.as_table(), dotted, topology);
+      continue;
+    }
+    const dsl::Given given(document, node, excerpt(dotted),
+                           fmt::format("a table, with its keys under [{}]", excerpt(dotted)));
+    if (std::ranges::find(tables, dotted) != tables.end()) {
+      if (!node.is_table()) given.mismatch();
+      locate_keys(document, *node.as_table(), dotted, topology);
+    } else if (std::ranges::find(dsl::keys(), dotted, &dsl::Key::dotted) == dsl::keys().end()) {
+      given.refuse(node.is_table() && table.empty() ? dsl::unknown_table_problem(dotted)
+                                                    : dsl::unknown_key_problem(table, name));
+    }
+  }
+}
+
+void check_combinations(const Topology& topology) {
+  const auto given = [&](const char* key) { return topology.origins.contains(key); };
+  if (given("train.steps") && given("train.epochs")) {
+    topology.refuse("train.epochs", fmt::format("train.steps is given too ({}); remove one of them",
+                                                topology.origins.at("train.steps")));
+  }
+  if (given("model.init") && !topology.model.random_init && topology.model.source.empty()) {
+    topology.refuse("model.init", R"("pretrained" needs weights; give model.source, or set )"
+                                  R"(init = "random" for a new model)");
+  }
+  const Topology::Optimizer& optimizer = topology.optimizer;
+  if (optimizer.schedule == Topology::RateSchedule::Step && optimizer.step_size == 0) {
+    topology.refuse("optimizer.schedule",
+                    R"("step" needs optimizer.step_size, the steps between decays: 1 or more)");
+  }
+  if (optimizer.algorithm == Topology::Algorithm::AdamW && optimizer.momentum != 0) {
+    topology.refuse("optimizer.momentum",
+                    R"(AdamW has none; use optimizer.betas, or set name = "sgd")");
+  }
+}
+
+}  // namespace
+
+Topology Topology::load(const std::filesystem::path& file,
+                        const std::vector<std::string>& overrides) {
+  return parse(dsl::read_topology_file(file), file, overrides);
+}
+
+Topology Topology::parse(std::string_view text, const std::filesystem::path& file,
+                         const std::vector<std::string>& overrides) {
+  const dsl::Document document(text, file, overrides);
+  Topology topology;
+  topology.file = file;
+  locate_keys(document, document.root(), "", topology);
+
+  topology.output.dir = std::filesystem::current_path() / "runs" / file.stem();
+  topology.model.config_json = dsl::read_model_config(document);
+  if (topology.origins.contains("model.lora")) topology.model.lora.emplace();
+  for (const dsl::Key& key : dsl::keys()) {
+    if (const toml::node* node = document.root().at_path(key.dotted()).node()) {
+      key.read(dsl::Given(document, *node, key.dotted(), key.expected), topology);
+    }
+  }
+  check_combinations(topology);
+  topology.model.random_init |= topology.model.source.empty();
+  return topology;
+}
+
+void Topology::refuse(const std::string& key, const std::string& problem) const {
+  const auto origin = origins.find(key);
+  const std::string where = origin == origins.end() ? file.string() : origin->second;
+  throw InputError(fmt::format("{}{}{}: {}", where, where.empty() ? "" : ": ", key, problem));
+}
+
+}  // namespace actorpp

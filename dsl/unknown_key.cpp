@@ -1,0 +1,119 @@
+#include "dsl/unknown_key.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "dsl/keys.hpp"
+#include "dsl/nearest.hpp"
+
+namespace actorpp::dsl {
+namespace {
+
+struct ForeignNames {
+  std::string_view advice;
+  std::vector<std::string_view> names;
+};
+
+/// What other trainers call our keys.
+const std::vector<ForeignNames>& foreign_names() {
+  static const std::vector<ForeignNames> all = {
+      {"use pipeline.chunks",
+       {"num_microbatches", "n_microbatches", "microbatches", "micro_batches", "n_chunks",
+        "num_chunks", "gradient_accumulation_steps"}},
+      {"use pipeline.virtual_stages",
+       {"num_model_chunks", "vpp", "virtual_pipeline_model_parallel_size"}},
+      {"use pipeline.stages",
+       {"pp", "pp_size", "num_stages", "n_stages", "pipeline_parallel_size",
+        "pipeline_model_parallel_size", "pipeline_parallel_degree"}},
+      {"use parallel.replicas", {"dp", "dp_size", "data_parallel_size"}},
+      {"there is no tensor parallelism; use pipeline.stages and parallel.replicas",
+       {"tp", "tp_size", "tensor_parallel_size", "tensor_model_parallel_size"}},
+      {"use train.batch_size and pipeline.chunks: a microbatch is batch_size / replicas / chunks",
+       {"mbs", "micro_batch_size", "microbatch_size", "per_device_train_batch_size"}},
+      {"use train.batch_size", {"gbs", "global_batch_size", "train_batch_size"}},
+      {"use pipeline.layers", {"balance", "partition_method", "split_points"}},
+      {"use pipeline.recompute", {"gradient_checkpointing", "activation_checkpointing"}},
+      {"use model.source", {"model_name", "model_name_or_path", "pretrained_model_name_or_path"}},
+      {"use model.lora.rank", {"r", "lora_r"}},
+      {"use model.lora.targets", {"target_modules"}},
+      {"use data.seq_len",
+       {"seq_length", "sequence_length", "max_length", "max_seq_length", "block_size"}},
+      {"use train.steps", {"max_steps", "num_steps", "train_iters"}},
+      {"use train.epochs", {"num_epochs", "num_train_epochs"}},
+      {"use train.eval_every", {"eval_steps", "eval_interval"}},
+      {"use optimizer.lr", {"learning_rate"}},
+      {"use optimizer.clip_norm", {"max_grad_norm", "clip_grad", "grad_clip", "gradient_clipping"}},
+      {"use optimizer.schedule", {"lr_scheduler", "lr_scheduler_type", "lr_decay_style"}},
+      {"use checkpoint.every", {"save_steps", "save_interval"}},
+      {"use checkpoint.keep", {"save_total_limit"}},
+      {"use output.dir", {"output_dir"}},
+      {"put it in [model.config]",
+       {"model_type", "hidden_size", "intermediate_size", "num_hidden_layers",
+        "num_attention_heads", "num_key_value_heads", "vocab_size"}},
+  };
+  return all;
+}
+
+/// The names of the keys in `table`, or in all tables.
+std::vector<std::string> key_names(const std::optional<std::string>& table) {
+  std::vector<std::string> names;
+  for (const Key& key : keys()) {
+    if (!table || key.table == *table) names.push_back(key.name);
+  }
+  for (const std::string& inner : tables()) {
+    if (table && inner.starts_with(*table + ".")) names.push_back(inner.substr(table->size() + 1));
+  }
+  return names;
+}
+
+/// "pipeline.schedule or optimizer.schedule"; empty if no key has this name.
+std::string homes_of(const std::string& name) {
+  std::vector<std::string> homes;
+  for (const Key& key : keys()) {
+    if (key.name == name) homes.push_back(key.dotted());
+  }
+  return fmt::format("{}", fmt::join(homes, " or "));
+}
+
+std::string advice_for(const std::string& table, const std::string& name) {
+  const std::string lower = lower_case(name);
+  const std::vector<std::string> siblings = key_names(table);
+  if (std::ranges::find(siblings, lower) != siblings.end()) {
+    return fmt::format("keys are lower case: write {}", lower);
+  }
+  if (const std::string homes = homes_of(lower); !homes.empty()) {
+    return fmt::format("it belongs in another table: {}", homes);
+  }
+  for (const auto& [advice, names] : foreign_names()) {
+    if (std::ranges::find(names, lower) != names.end()) return std::string(advice);
+  }
+  if (const auto sibling = nearest_name(name, siblings)) {
+    return fmt::format("did you mean {}.{}?", table, *sibling);
+  }
+  if (const auto other = nearest_name(name, key_names(std::nullopt))) {
+    return fmt::format("did you mean {}?", homes_of(*other));
+  }
+  if (table.empty()) return fmt::format("keys go in a table: [{}]", fmt::join(tables(), "], ["));
+  return fmt::format("[{}] has {}", table, fmt::join(siblings, ", "));
+}
+
+}  // namespace
+
+std::string unknown_key_problem(const std::string& table, const std::string& name) {
+  return "unknown key; " + advice_for(table, name);
+}
+
+std::string unknown_table_problem(const std::string& table) {
+  const std::vector<std::string> known = tables();
+  if (const auto nearest = nearest_name(table, known)) {
+    return fmt::format("unknown table; did you mean [{}]?", *nearest);
+  }
+  return fmt::format("unknown table; there are [{}]", fmt::join(known, "], ["));
+}
+
+}  // namespace actorpp::dsl
