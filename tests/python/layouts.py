@@ -1,0 +1,16 @@
+"""Short ways to state a layout in a test."""
+
+import pytest
+
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-h2", "zbv", "auto"]
+
+
+def layout(stages=1, replicas=1, **pipeline):
+    settings = {f"pipeline.{key}": value for key, value in pipeline.items()}
+    return {"pipeline.stages": stages, "parallel.replicas": replicas} | settings
+
+
+def on_ranks(ranks, **keys):
+    """A (settings, ranks) pair for pytest. None is one process, without mpirun."""
+    name = "-".join(f"{key}={value}" for key, value in (keys | {"ranks": ranks}).items())
+    return pytest.param(layout(**keys), ranks, id=name.replace(" ", ""))

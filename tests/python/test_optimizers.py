@@ -1,0 +1,46 @@
+"""The optimizers and rate schedules compute what torch.optim and transformers compute."""
+
+import pytest
+
+from layouts import layout
+
+ADAMW = {"name": "adamw", "lr": 0.01}
+
+
+def optimizer(options):
+    return {f"optimizer.{key}": value for key, value in options.items()}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"momentum": 0.9},
+        {"weight_decay": 0.1},
+        {"weight_decay": 0.1, "decay_vectors": True, "momentum": 0.5},
+        {"clip_norm": 1.0},
+        {"clip_norm": 4.2},  # clips some steps and not others
+        # Adam divides by the gradient's size. Eps keeps one that is only rounding from counting.
+        ADAMW | {"eps": 1e-5},
+        ADAMW | {"eps": 1e-3, "betas": [0.5, 0.8], "weight_decay": 0.3},
+        ADAMW | {"eps": 1e-5, "weight_decay": 0.3, "decay_vectors": True, "clip_norm": 1.0},
+    ],
+    ids=str,
+)
+def test_update_rule(oracle, workspace, options):
+    oracle.check(workspace, "llama-tied", layout(2, 2) | optimizer(options), ranks=2)
+
+
+@pytest.mark.parametrize("warmup_steps", [0, 2])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"schedule": "constant"},
+        {"schedule": "linear"},
+        {"schedule": "cosine"},
+        {"schedule": "step", "step_size": 2, "gamma": 0.5},
+    ],
+    ids=lambda options: options["schedule"],
+)
+def test_rate_schedule(oracle, workspace, options, warmup_steps):
+    settings = optimizer(options | {"warmup_steps": warmup_steps})
+    oracle.check(workspace, "llama-tied", settings | {"train.steps": 7, "train.batch_size": 2})

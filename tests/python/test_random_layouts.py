@@ -1,0 +1,65 @@
+"""Features in combinations that nobody chose. ACTORPP_TEST_SEEDS=FIRST-LAST draws others."""
+
+import itertools
+import os
+import random
+
+import pytest
+
+from layouts import SCHEDULES, layout
+
+FIRST, LAST = map(int, os.environ.get("ACTORPP_TEST_SEEDS", "1-24").split("-"))
+MODELS = ["llama", "llama-pad-tied", "llama-biases", "qwen2", "gpt2", "t5", "t5-gated", "t5-flan"]
+OPTIMIZERS = [
+    {},
+    {},
+    {"optimizer.momentum": 0.8, "optimizer.weight_decay": 0.1, "optimizer.clip_norm": 0.4},
+    {"optimizer.name": "adamw", "optimizer.lr": 0.01, "optimizer.eps": 1e-3},
+    {"optimizer.schedule": "cosine", "optimizer.warmup_steps": 1},
+]
+
+
+def draw_split(draw, blocks, pieces):
+    """Only the first and the last piece may be without a block."""
+    cuts = [0, *sorted(draw.sample(range(blocks + 1), pieces - 1)), blocks]
+    return [end - begin for begin, end in itertools.pairwise(cuts)]
+
+
+def draw_layout(draw, blocks):
+    schedule = draw.choice(SCHEDULES)
+    virtual = {"interleaved": draw.randint(2, 3), "zbv": 2, "auto": draw.randint(1, 2)}
+    virtual_stages = virtual.get(schedule, 1)
+    stages = draw.randint(1, min(4, (blocks + 2) // virtual_stages))
+    pieces = stages * virtual_stages
+    layers = draw_split(draw, blocks, pieces)
+    recompute = draw.choice([False, True, [draw.randint(0, count) for count in layers]])
+    if isinstance(recompute, bool) and pieces <= blocks:
+        layers = draw.choice([layers, "auto", "even"])
+    return layout(
+        stages,
+        draw.randint(1, 3),
+        schedule=schedule,
+        virtual_stages=virtual_stages,
+        chunks=draw.choice(["auto", draw.randint(1, 9)]),
+        layers=layers,
+        recompute=recompute,
+    )
+
+
+@pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
+def test_random_layout(oracle, workspace, seed):
+    draw = random.Random(seed)
+    model = draw.choice(MODELS)
+    settings = draw_layout(draw, oracle.blocks(model)) | draw.choice(OPTIMIZERS)
+    settings |= draw.choice([{}, {}, {"model.lora.rank": 2}])
+    settings |= draw.choice([{}, {"data.eval": "train.jsonl", "train.eval_every": 1}])
+    settings |= {
+        "train.batch_size": draw.choice([3, 8]),
+        "checkpoint.every": draw.randint(0, 2),
+        "supervisor.rebalance": draw.choice([False, True, "auto"]),
+        "output.trace": draw.choice([False, True]),
+    }
+    workers = settings["pipeline.stages"] * settings["parallel.replicas"]
+    ranks = draw.choice([None, *(count for count in range(2, 7) if workers % count == 0)])
+    print(f"ACTORPP_TEST_SEEDS={seed}-{seed}: {model} on {ranks} ranks with {settings}")
+    oracle.check(workspace, model, settings, ranks=ranks)
