@@ -1,1 +1,2 @@
 sim_sources += files()
+sim_sources += files('timeline.cpp')

@@ -10,6 +10,8 @@
 namespace actorpp {
 namespace {
 
+constexpr double max_cost = 1e100;  // so that no sum overflows
+
 // Calls visit(stage, span) for every action that can run, and counts them by stage. A stage is
 // taken up again only when something is sent to it, which keeps the time linear in the actions.
 template <class Visit>
@@ -75,31 +77,52 @@ std::vector<PieceCost> equal_piece_costs(const std::vector<int>& stage_of_piece,
   return costs;
 }
 
+TimingRecorder::TimingRecorder(const Schedule& schedule, std::span<const PieceCost> costs,
+                               KeepSpans keep_spans)
+    : costs_(costs), first_begin_(schedule.stages(), -1), held_(schedule.stages()) {
+  check_costs(costs, schedule.pieces());
+  timing_.busy.resize(schedule.stages());
+  timing_.peak_memory.resize(schedule.stages());
+  if (keep_spans == KeepSpans::Yes) timing_.spans.resize(schedule.stages());
+}
+
+void TimingRecorder::add(int stage, const Span& span) {
+  if (first_begin_[stage] < 0) first_begin_[stage] = span.begin;
+  held_[stage] += memory_change(span.action.kind, costs_[span.action.piece]);
+  timing_.peak_memory[stage] = std::max(timing_.peak_memory[stage], held_[stage]);
+  timing_.busy[stage] += span.end - span.begin;
+  timing_.makespan = std::max(timing_.makespan, span.end);
+  timing_.span = std::max(timing_.span, span.end - first_begin_[stage]);
+  if (!timing_.spans.empty()) timing_.spans[stage].push_back(span);
+}
+
+Timing TimingRecorder::finish() && {
+  const double mean_busy = std::accumulate(timing_.busy.begin(), timing_.busy.end(), 0.0) /
+                           static_cast<double>(timing_.busy.size());
+  if (timing_.makespan > 0) timing_.bubble = std::max(0.0, 1 - mean_busy / timing_.makespan);
+  return std::move(timing_);
+}
+
 Timing time_schedule(const Schedule& schedule, std::span<const PieceCost> costs,
                      KeepSpans keep_spans) {
-  if (std::ssize(costs) != schedule.pieces()) {
-    throw InputError(fmt::format("schedule {} has {} pieces, but {} costs were given",
-                                 schedule.name, schedule.pieces(), costs.size()));
+  TimingRecorder recorder(schedule, costs, keep_spans);
+  run_actions(schedule, costs, [&](int stage, const Span& span) { recorder.add(stage, span); });
+  return std::move(recorder).finish();
+}
+
+void check_costs(std::span<const PieceCost> costs, int pieces) {
+  if (std::ssize(costs) != pieces) {
+    throw InputError(fmt::format("{} costs were given for {} pieces; give one for each piece",
+                                 costs.size(), pieces));
   }
-  Timing timing;
-  timing.busy.resize(schedule.stages());
-  if (keep_spans == KeepSpans::Yes) timing.spans.resize(schedule.stages());
-  std::vector<double> first_begin(schedule.stages(), -1);
-  run_actions(schedule, costs, [&](int stage, const Span& span) {
-    if (first_begin[stage] < 0) first_begin[stage] = span.begin;
-    timing.busy[stage] += span.end - span.begin;
-    timing.makespan = std::max(timing.makespan, span.end);
-    timing.span = std::max(timing.span, span.end - first_begin[stage]);
-    if (keep_spans == KeepSpans::Yes) timing.spans[stage].push_back(span);
-  });
-  for (const auto& actions : schedule.actions) {
-    timing.peak_memory.push_back(peak_memory(actions, costs));
+  for (const PieceCost& cost : costs) {
+    for (const double value : {cost.forward, cost.backward_input, cost.backward_weight,
+                               cost.transfer, cost.memory, cost.memory_until_weight.value_or(0)}) {
+      if (value >= 0 && value <= max_cost) continue;
+      throw InputError(fmt::format("piece {} has a cost of {}; costs are from 0 to {}",
+                                   &cost - costs.data(), value, max_cost));
+    }
   }
-  const double busy = std::accumulate(timing.busy.begin(), timing.busy.end(), 0.0);
-  if (timing.makespan > 0) {
-    timing.bubble = std::max(0.0, 1 - busy / schedule.stages() / timing.makespan);
-  }
-  return timing;
 }
 
 double peak_memory(std::span<const Action> actions, std::span<const PieceCost> costs) {

@@ -4,24 +4,35 @@
 #include <vector>
 
 #include "actorpp/schedule.hpp"
+#include "actorpp/simulate.hpp"
 
 namespace actorpp {
 
-struct Timing {
-  double makespan = 0;
-  double span = 0;                       // the longest stage, from its first start to its last end
-  double bubble = 0;                     // 1 - the stages' mean busy time / makespan
-  std::vector<double> busy;              // by stage
-  std::vector<double> peak_memory;       // by stage
-  std::vector<std::vector<Span>> spans;  // by stage, if asked for
-};
-
 enum class KeepSpans : bool { No, Yes };
+
+/// Sums up the spans of a step that starts at 0. It refers to `costs`, which is by piece.
+class TimingRecorder {
+ public:
+  TimingRecorder(const Schedule& schedule, std::span<const PieceCost> costs, KeepSpans keep_spans);
+
+  /// Each stage's spans come in order.
+  void add(int stage, const Span& span);
+  Timing finish() &&;
+
+ private:
+  std::span<const PieceCost> costs_;
+  std::vector<double> first_begin_;  // by stage
+  std::vector<double> held_;         // by stage
+  Timing timing_;
+};
 
 /// An action starts when its stage is free and its input has ended, plus the transfer if that came
 /// from another stage. Transfers occupy nobody. `schedule` is verified, and `costs` is by piece.
 Timing time_schedule(const Schedule& schedule, std::span<const PieceCost> costs,
                      KeepSpans keep_spans = KeepSpans::No);
+
+/// Throws InputError unless each piece has a cost, none negative or absurd.
+void check_costs(std::span<const PieceCost> costs, int pieces);
 
 /// The most that one stage holds, which its order alone decides.
 double peak_memory(std::span<const Action> actions, std::span<const PieceCost> costs);
