@@ -1,1 +1,8 @@
-runtime_sources += files()
+runtime_sources += files(
+  'ops.cpp',
+  'random_key.cpp',
+  'reference/attention.cpp',
+  'reference/layers.cpp',
+  'reference/optimizers.cpp',
+  'reference/random.cpp',
+)

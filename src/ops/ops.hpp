@@ -63,7 +63,7 @@ struct Dropout {
   double probability = 0;
   std::vector<uint64_t> keys;  // by sequence
 };
-/// x: [tokens, width]. It is its own backward.
+/// x: [tokens, width]. It is its own backward. At probability 0 the result is `x` itself.
 at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const Dropout& dropout);
 
 struct AttentionShape {

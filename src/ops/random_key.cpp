@@ -1,0 +1,15 @@
+#include <xxhash.h>
+
+#include "ops/ops.hpp"
+
+namespace actorpp::ops {
+
+uint64_t random_key(std::initializer_list<uint64_t> parts) {
+  return XXH3_64bits(parts.begin(), parts.size() * sizeof(uint64_t));
+}
+
+uint64_t random_key(uint64_t seed, std::string_view name) {
+  return random_key({seed, XXH3_64bits(name.data(), name.size())});
+}
+
+}  // namespace actorpp::ops

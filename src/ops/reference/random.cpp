@@ -1,0 +1,88 @@
+#include <ATen/ops/arange.h>
+
+#include <algorithm>
+#include <numbers>
+
+#include "ops/random_bits.hpp"
+#include "ops/reference/reference.hpp"
+
+namespace actorpp::ops::reference {
+namespace {
+
+constexpr int64_t low_half = 0xffffffff;
+
+at::Tensor xorshift(const at::Tensor& x, int bits) {
+  return x.bitwise_right_shift(bits).bitwise_xor_(x);
+}
+
+at::Tensor scramble(at::Tensor x) {
+  x = xorshift(x, 16).mul_(int64_t{first_multiplier}).bitwise_and_(low_half);
+  x = xorshift(x, 15).mul_(int64_t{second_multiplier}).bitwise_and_(low_half);
+  return xorshift(x, 15);
+}
+
+/// [rows, columns] in fp32, each in (0, 1).
+at::Tensor fractions(int64_t first_row, int64_t rows, int64_t columns, uint64_t key,
+                     at::Device device) {
+  const auto counters = [&](int64_t count, uint64_t start) {
+    const at::Tensor indices = at::arange(count, at::TensorOptions(device).dtype(at::kLong));
+    return scramble(indices.add_(static_cast<int64_t>(start & low_half)).bitwise_and_(low_half));
+  };
+  const at::Tensor bits = scramble(
+      counters(rows, (key >> 32) + first_row).unsqueeze(1).bitwise_xor(counters(columns, key)));
+  return bits.bitwise_right_shift_(32 - fraction_bits)
+      .to(at::kFloat)
+      .add_(0.5)
+      .div_(1 << fraction_bits);
+}
+
+/// Fills a few rows at a time, since the integers behind them take several times their memory.
+template <class MakeRows>
+void fill_rows(const at::Tensor& out, const MakeRows& make_rows) {
+  constexpr int64_t block = 64 * fill_row_length;
+  const at::Tensor flat = out.view(-1);
+  for (int64_t start = 0; start < flat.numel(); start += block) {
+    const int64_t count = std::min(block, flat.numel() - start);
+    const int64_t rows = (count + fill_row_length - 1) / fill_row_length;
+    flat.narrow(0, start, count)
+        .copy_(make_rows(start / fill_row_length, rows).flatten().narrow(0, 0, count));
+  }
+}
+
+}  // namespace
+
+void fill_normal(const at::Tensor& out, uint64_t key, double deviation) {
+  // Box and Muller's method: a row's first half of fractions gives radii, its second half angles.
+  fill_rows(out, [&](int64_t first_row, int64_t rows) {
+    const auto halves =
+        fractions(first_row, rows, 2 * fill_row_length, key, out.device()).chunk(2, 1);
+    const at::Tensor radius = halves[0].log().mul_(-2).sqrt_();
+    return halves[1].sub(0.5).mul_(std::numbers::pi).sin_().mul_(radius).mul_(deviation);
+  });
+}
+
+void fill_uniform(const at::Tensor& out, uint64_t key, double bound) {
+  fill_rows(out, [&](int64_t first_row, int64_t rows) {
+    return fractions(first_row, rows, fill_row_length, key, out.device()).sub_(0.5).mul_(2 * bound);
+  });
+}
+
+at::Tensor dropout_factors(int64_t rows, int64_t columns, uint64_t key, double probability,
+                           const at::TensorOptions& options) {
+  const at::Tensor kept =
+      fractions(0, rows, columns, key, options.device()).gt(static_cast<float>(probability));
+  return kept.to(options).mul_(probability < 1 ? 1 / (1 - probability) : 0);
+}
+
+at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const Dropout& dropout) {
+  at::Tensor result = x.clone(at::MemoryFormat::Contiguous);
+  int64_t start = 0;
+  for (size_t sequence = 0; sequence < lengths.size(); start += lengths[sequence++]) {
+    result.narrow(0, start, lengths[sequence])
+        .mul_(dropout_factors(lengths[sequence], x.size(1), dropout.keys[sequence],
+                              dropout.probability, x.options()));
+  }
+  return result;
+}
+
+}  // namespace actorpp::ops::reference
