@@ -1,0 +1,140 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "actorpp/events.hpp"
+
+// Everything that actors say to each other. The protocol needs no order of delivery: the supervisor
+// gives one order at a time, and a message that overtakes its order waits for it.
+namespace actorpp::protocol {
+
+/// Tensors in a real run, anything in a simulation.
+using Payload = std::shared_ptr<void>;
+
+enum class Role : uint8_t { Stage, Group, Supervisor, Host };
+
+struct Address {
+  Role role = Role::Supervisor;
+  int index = 0;  // a worker; for a host, a rank
+};
+
+// Orders, from the supervisor to every stage. Groups get Train and Move as well.
+
+struct Prepare {};
+struct Train {
+  int64_t step = 0;
+  int64_t first_sample = 0;
+  bool with_spans = false;
+};
+struct Update {
+  int64_t update = 0;  // counts from 1
+  double lr = 0;
+  double gradient_scale = 1;
+  bool skip = false;  // only clear the gradients
+};
+struct Evaluate {
+  int64_t first_sample = 0;
+  int64_t samples = 0;
+};
+struct Decode {
+  std::vector<int64_t> tokens;  // the prompt, and after that the token last chosen
+  int64_t generated = 0;
+};
+struct Save {
+  int64_t step = 0;
+};
+struct Move {
+  std::vector<int> blocks;
+  std::vector<int> recompute;
+};
+struct Export {};
+using Order = std::variant<Prepare, Train, Update, Evaluate, Decode, Save, Move, Export>;
+
+// From stage to stage, with a payload.
+
+/// A microbatch's activations, or their gradients, for `piece` to take.
+struct Carry {
+  int piece = 0;
+  int microbatch = 0;
+  bool backward = false;
+};
+/// A bucket's weights and optimizer state.
+struct Handover {
+  int bucket = 0;
+};
+
+// To a replica group's member, with a payload. Holder i sums shard i of a bucket's gradient.
+
+struct GradientReady {
+  int bucket = 0;
+  int holder = 0;
+};
+struct Contribution {
+  int bucket = 0;
+  int from = 0;
+  int holder = 0;
+};
+struct Reduced {
+  int bucket = 0;
+  int from = 0;
+  int holder = 0;
+};
+
+// To the supervisor.
+
+struct Tally {
+  double loss = 0;  // summed
+  int64_t scored = 0;
+  int64_t correct = 0;
+  int64_t input_tokens = 0;
+  int64_t next_token = -1;  // from the worker that chose one
+};
+/// A stage has carried out the order.
+struct Done {
+  int worker = 0;
+  Tally tally;
+  WorkerProfile profile;
+};
+struct ShardSquares {
+  int bucket = 0;
+  int shard = 0;
+  double sum = 0;
+};
+/// A group's member has carried out the order.
+struct GroupDone {
+  std::vector<ShardSquares> squares;
+};
+/// A stage's part of the checkpoint is durable. It may come before or long after its Done.
+struct Saved {
+  int worker = 0;
+  std::string receipt;
+};
+struct Published {};
+struct Interrupt {};
+struct Failure {
+  bool bad_input = false;
+  std::string text;
+};
+
+/// From the supervisor to every host: the job is over.
+struct Stop {
+  enum class Reason : uint8_t { Finished, Interrupted, BadInput, Failed };
+  Reason reason = Reason::Finished;
+  std::string text;
+};
+
+using Message = std::variant<Order, Carry, Handover, GradientReady, Contribution, Reduced, Done,
+                             GroupDone, Saved, Published, Interrupt, Failure, Stop>;
+
+struct Envelope {
+  Address to;
+  Message message;
+  Payload payload;
+  double sent_at = 0;  // on the clock that all ranks share
+};
+
+}  // namespace actorpp::protocol

@@ -1,0 +1,280 @@
+#include "protocol/supervisor_machine.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <stdexcept>
+#include <utility>
+
+#include "protocol/learning_rate.hpp"
+#include "protocol/overloaded.hpp"
+
+namespace actorpp::protocol {
+namespace {
+
+double per_token(double sum, int64_t tokens) {
+  return tokens > 0 ? sum / static_cast<double>(tokens) : std::numeric_limits<double>::quiet_NaN();
+}
+
+bool due(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
+
+void add(Tally& to, const Tally& tally) {
+  to.loss += tally.loss;
+  to.scored += tally.scored;
+  to.correct += tally.correct;
+  to.input_tokens += tally.input_tokens;
+  to.next_token = std::max(to.next_token, tally.next_token);
+}
+
+// Sorted, so that neither the cuts nor the order of arrival change a bit.
+double norm_of(std::vector<ShardSquares> squares) {
+  std::ranges::sort(squares, {},
+                    [](const ShardSquares& part) { return std::pair(part.bucket, part.shard); });
+  double sum = 0;
+  for (const ShardSquares& part : squares) sum += part.sum;
+  return std::sqrt(sum);
+}
+
+}  // namespace
+
+SupervisorMachine::SupervisorMachine(Topology topology, Layout layout, Job job)
+    : topology_(std::move(topology)),
+      layout_(std::move(layout)),
+      job_(std::move(job)),
+      progress_(job_.start),
+      answers_(layout_.workers()),
+      saved_step_(job_.start.step) {}
+
+std::vector<Command> SupervisorMachine::start(double now) {
+  now_ = now;
+  give(Prepare{});
+  return std::exchange(commands_, {});
+}
+
+std::vector<Command> SupervisorMachine::receive(Message message, double now) {
+  if (stopped_) return {};
+  now_ = now;
+  std::visit(
+      Overloaded{[&](Done& done) {
+                   Done& answer = answers_.at(done.worker);
+                   answer = std::move(done);
+                   answered();
+                 },
+                 [&](GroupDone& done) {
+                   squares_.insert(squares_.end(), done.squares.begin(), done.squares.end());
+                   answered();
+                 },
+                 [&](Saved& saved) {
+                   checkpoint_.value().publish.receipts.at(saved.worker) = std::move(saved.receipt);
+                   ++checkpoint_->parts;
+                   publish_if_whole();
+                 },
+                 [&](Published&) {
+                   commands_.emplace_back(Event(CheckpointEvent{
+                       checkpoint_.value().publish.progress.step, *checkpoint_->stall_seconds}));
+                   checkpoint_.reset();
+                   advance();
+                 },
+                 [&](Interrupt&) { signalled_ = true; },
+                 [&](Failure& failure) {
+                   stop(failure.bad_input ? Stop::Reason::BadInput : Stop::Reason::Failed,
+                        failure.text);
+                 },
+                 [](auto&) { throw std::logic_error("the supervisor got another's message"); }},
+      message);
+  return std::exchange(commands_, {});
+}
+
+void SupervisorMachine::give(Order order) {
+  if (std::holds_alternative<Export>(order)) commands_.emplace_back(BeginExport{});
+  if (std::holds_alternative<Save>(order)) {
+    // Weights that give non-finite steps must not push out a checkpoint that may be good.
+    checkpoint_ = PendingCheckpoint{
+        {progress_, std::vector<std::string>(layout_.workers()), non_finite_steps_ == 0}};
+    saved_step_ = progress_.step;
+  }
+  const bool groups = std::holds_alternative<Train>(order) || std::holds_alternative<Move>(order);
+  for (const Role role : {Role::Stage, Role::Group}) {
+    if (role == Role::Group && !groups) continue;
+    for (int worker = 0; worker < layout_.workers(); ++worker, ++unanswered_) {
+      commands_.emplace_back(Envelope{{role, worker}, order});
+    }
+  }
+  order_ = std::move(order);
+}
+
+void SupervisorMachine::answered() {
+  if (--unanswered_ > 0) return;
+  const Order order = std::exchange(order_, std::nullopt).value();
+  std::visit([&](const auto& finished) { conclude(finished); }, order);
+  order_given_at_ = now_;
+  advance();
+}
+
+void SupervisorMachine::advance() {
+  if (order_ || stopped_) return;
+  if (agenda_.empty() && !closing_) {
+    if (progress_.step < topology_.train.steps && !signalled_) {
+      const int64_t step = progress_.step + 1;
+      agenda_.emplace_back(Train{step, progress_.cursor, wants_spans(step)});
+    } else {
+      plan_closing();
+    }
+  }
+  // One checkpoint at a time bounds the memory that a slow disk can take.
+  if (checkpoint_ && (agenda_.empty() || std::holds_alternative<Save>(agenda_.front()))) return;
+  if (!agenda_.empty()) {
+    give(std::move(agenda_.front()));
+    agenda_.pop_front();
+    return;
+  }
+  EndEvent end{progress_.step, interrupted(), std::vector<int64_t>(layout_.ranks)};
+  for (const Done& answer : answers_) {
+    int64_t& peak = end.peak_memory_bytes[layout_.rank_of(answer.worker)];
+    peak = std::max(peak, answer.profile.peak_memory_bytes);
+  }
+  commands_.emplace_back(Event(std::move(end)));
+  stop(job_.kind == Job::Kind::Train && interrupted() ? Stop::Reason::Interrupted
+                                                      : Stop::Reason::Finished);
+}
+
+// The export comes first, so that a checkpoint of the last step proves that it was made.
+void SupervisorMachine::plan_closing() {
+  closing_ = true;
+  const bool checkpoints = topology_.checkpoint.every > 0;
+  if (topology_.output.export_model && (!interrupted() || !checkpoints)) {
+    agenda_.emplace_back(Export{});
+  }
+  if (checkpoints && saved_step_ != progress_.step) agenda_.emplace_back(Save{progress_.step});
+  if (job_.eval_samples > 0 && !interrupted()) agenda_.emplace_back(evaluation_from(0));
+}
+
+void SupervisorMachine::conclude(const Prepare& /*prepare*/) {
+  last_step_ended_at_ = now_;
+  closing_ = job_.kind != Job::Kind::Train;
+  if (job_.kind == Job::Kind::Evaluate) agenda_.emplace_back(evaluation_from(0));
+  if (job_.kind == Job::Kind::Generate && job_.max_new_tokens > 0) {
+    agenda_.emplace_back(Decode{job_.prompt});
+  }
+}
+
+void SupervisorMachine::conclude(const Train& train) {
+  const Tally tally = total();
+  const double norm = norm_of(std::exchange(squares_, {}));
+  const double limit = topology_.optimizer.clip_norm;
+  step_ = {.step = train.step,
+           .loss = per_token(tally.loss, tally.scored),
+           .grad_norm = norm,
+           .lr = learning_rate(topology_.optimizer, train.step, topology_.train.steps),
+           .tokens = tally.scored,
+           .input_tokens = tally.input_tokens,
+           .skipped = tally.scored == 0 || !std::isfinite(norm)};
+  for (Done& answer : answers_) step_.workers.push_back(std::move(answer.profile));
+  if (tally.scored > 0) non_finite_steps_ = step_.skipped ? non_finite_steps_ + 1 : 0;
+  // The 1e-6 is clip_grad_norm_'s.
+  const double scale = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1.0;
+  agenda_.emplace_front(Update{progress_.updates + 1, step_.lr, scale, step_.skipped});
+}
+
+void SupervisorMachine::conclude(const Update& update) {
+  progress_ = {step_.step, progress_.updates + (update.skip ? 0 : 1),
+               progress_.cursor + topology_.train.batch_size};
+  step_.seconds = now_ - std::exchange(last_step_ended_at_, now_);
+  for (const Done& answer : answers_) {
+    step_.workers[answer.worker].update_seconds = answer.profile.update_seconds;
+    step_.workers[answer.worker].peak_memory_bytes = answer.profile.peak_memory_bytes;
+  }
+  commands_.emplace_back(Event(step_));
+
+  if (non_finite_steps_ >= max_non_finite_steps) {
+    stop(Stop::Reason::Failed,
+         fmt::format("the gradient norm was not finite in steps {} to {}, so the run has diverged; "
+                     "lower optimizer.lr, or check the data and the weights",
+                     progress_.step - non_finite_steps_ + 1, progress_.step));
+    return;
+  }
+  const int64_t steps_left = topology_.train.steps - progress_.step;
+  if (steps_left == 0 || signalled_) return;
+  if (due(progress_.step, topology_.checkpoint.every) && non_finite_steps_ == 0) {
+    agenda_.emplace_back(Save{progress_.step});
+  }
+  if (due(progress_.step, topology_.train.eval_every) && job_.eval_samples > 0) {
+    agenda_.emplace_back(evaluation_from(0));
+  }
+  if (const auto better =
+          job_.rebalance ? job_.rebalance(layout_, step_, steps_left) : std::nullopt) {
+    agenda_.emplace_back(Move{better->blocks, better->recompute});
+  }
+}
+
+void SupervisorMachine::conclude(const Evaluate& evaluate) {
+  add(evaluated_, total());
+  if (const int64_t next = evaluate.first_sample + evaluate.samples; next < job_.eval_samples) {
+    // After a signal the checkpoint is urgent, and the rest of an evaluation is not.
+    if (closing_ || !signalled_) agenda_.emplace_front(evaluation_from(next));
+    return;
+  }
+  const Tally tally = std::exchange(evaluated_, {});
+  const double loss = per_token(tally.loss, tally.scored);
+  commands_.emplace_back(
+      Event(EvalEvent{progress_.step, loss, std::exp(loss),
+                      per_token(static_cast<double>(tally.correct), tally.scored), tally.scored}));
+}
+
+void SupervisorMachine::conclude(const Decode& decode) {
+  const int64_t token = total().next_token;
+  commands_.emplace_back(Generated{token});
+  const bool ends = std::ranges::find(job_.stop_tokens, token) != job_.stop_tokens.end();
+  if (!ends && decode.generated + 1 < job_.max_new_tokens) {
+    agenda_.emplace_back(Decode{{token}, decode.generated + 1});
+  }
+}
+
+void SupervisorMachine::conclude(const Save& /*save*/) {
+  checkpoint_->stall_seconds = now_ - order_given_at_;
+  publish_if_whole();
+}
+
+void SupervisorMachine::conclude(const Move& move) {
+  commands_.emplace_back(
+      Event(RebalanceEvent{progress_.step, layout_.blocks, move.blocks, now_ - order_given_at_}));
+  layout_.blocks = move.blocks;
+  layout_.recompute = move.recompute;
+}
+
+void SupervisorMachine::conclude(const Export& /*order*/) {
+  commands_.emplace_back(FinishExport{});
+}
+
+void SupervisorMachine::publish_if_whole() {
+  if (checkpoint_->stall_seconds && checkpoint_->parts == layout_.workers()) {
+    commands_.emplace_back(checkpoint_->publish);
+  }
+}
+
+void SupervisorMachine::stop(Stop::Reason reason, const std::string& text) {
+  stopped_ = true;
+  for (int rank = 0; rank < layout_.ranks; ++rank) {
+    commands_.emplace_back(Envelope{{Role::Host, rank}, Stop{reason, text}});
+  }
+}
+
+Tally SupervisorMachine::total() const {
+  Tally sum;
+  for (const Done& answer : answers_) add(sum, answer.tally);
+  return sum;
+}
+
+Evaluate SupervisorMachine::evaluation_from(int64_t sample) const {
+  return {sample, std::min(topology_.train.batch_size, job_.eval_samples - sample)};
+}
+
+bool SupervisorMachine::wants_spans(int64_t step) const {
+  const auto& trace = topology_.output.trace;
+  return (trace && step >= (*trace)[0] && step <= (*trace)[1]) || step == topology_.train.steps ||
+         step == job_.start.step + topology_.output.ignore_steps + 1;
+}
+
+}  // namespace actorpp::protocol

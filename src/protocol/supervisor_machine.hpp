@@ -1,0 +1,127 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "actorpp/events.hpp"
+#include "actorpp/topology.hpp"
+#include "protocol/layout.hpp"
+#include "protocol/messages.hpp"
+
+namespace actorpp {
+
+/// Sees every step. Answers with the layout to move to, in which only `blocks` and `recompute`
+/// differ, when the gain over the steps left repays the move.
+using RebalancePolicy = std::function<std::optional<Layout>(const Layout& current, const StepEvent&,
+                                                            int64_t steps_left)>;
+
+}  // namespace actorpp
+
+namespace actorpp::protocol {
+
+/// This many non-finite steps in a row end a run.
+inline constexpr int max_non_finite_steps = 20;
+
+struct Progress {
+  int64_t step = 0;
+  int64_t updates = 0;  // steps that were not skipped
+  int64_t cursor = 0;   // samples taken
+};
+
+struct Job {
+  enum class Kind { Train, Evaluate, Generate };
+  Kind kind = Kind::Train;
+  Progress start;
+  int64_t eval_samples = 0;
+  RebalancePolicy rebalance;  // may be empty
+
+  std::vector<int64_t> prompt;
+  std::vector<int64_t> stop_tokens;
+  int64_t max_new_tokens = 0;
+};
+
+// What the supervisor's shell does, besides sending envelopes and passing on events.
+
+/// Make the saved parts a checkpoint, at leisure, and then send the supervisor Published.
+struct Publish {
+  Progress progress;
+  std::vector<std::string> receipts;  // by worker
+  bool delete_old = true;
+};
+struct BeginExport {};
+struct FinishExport {};
+struct Generated {
+  int64_t token = 0;
+};
+using Command = std::variant<Envelope, Event, Publish, BeginExport, FinishExport, Generated>;
+
+/// Runs a job as a sequence of orders, each of which every worker answers before the next is
+/// given. Carry out the commands in the order in which they come.
+class SupervisorMachine {
+ public:
+  /// `topology.train.steps` is resolved.
+  SupervisorMachine(Topology topology, Layout layout, Job job);
+
+  std::vector<Command> start(double now);
+  std::vector<Command> receive(Message message, double now);
+
+ private:
+  struct PendingCheckpoint {
+    Publish publish;
+    int parts = 0;
+    std::optional<double> stall_seconds;  // known once every stage has its copy
+  };
+
+  void give(Order order);
+  void answered();
+  void advance();
+  void plan_closing();
+  void publish_if_whole();
+  void stop(Stop::Reason reason, const std::string& text = {});
+
+  void conclude(const Prepare&);
+  void conclude(const Train& train);
+  void conclude(const Update& update);
+  void conclude(const Evaluate& evaluate);
+  void conclude(const Decode& decode);
+  void conclude(const Save&);
+  void conclude(const Move& move);
+  void conclude(const Export&);
+
+  Tally total() const;
+  Evaluate evaluation_from(int64_t sample) const;
+  bool wants_spans(int64_t step) const;
+  bool interrupted() const { return signalled_ && progress_.step < topology_.train.steps; }
+
+  Topology topology_;
+  Layout layout_;
+  Job job_;
+  Progress progress_;
+
+  std::deque<Order> agenda_;
+  std::optional<Order> order_;  // the one that is being carried out
+  int unanswered_ = 0;
+  std::vector<Done> answers_;  // by worker
+  std::vector<ShardSquares> squares_;
+  std::vector<Command> commands_;
+
+  StepEvent step_;
+  Tally evaluated_;
+  std::optional<PendingCheckpoint> checkpoint_;
+  int64_t saved_step_;
+  int non_finite_steps_ = 0;
+  bool signalled_ = false;
+  bool closing_ = false;
+  bool stopped_ = false;
+
+  double now_ = 0;
+  double order_given_at_ = 0;
+  double last_step_ended_at_ = 0;
+};
+
+}  // namespace actorpp::protocol
