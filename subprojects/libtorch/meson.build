@@ -10,7 +10,8 @@ endif
 
 cpp = meson.get_compiler('cpp')
 meson.override_dependency('libtorch', declare_dependency(
-  compile_args: ['-isystem', root / 'include'],
+  # Searched last, because the wheel bundles the headers of another fmt than the one we link.
+  compile_args: ['-idirafter', root / 'include'],
   link_args: ['-Wl,-rpath,' + root / 'lib'],
   dependencies: [
     cpp.find_library('torch_cpu', dirs: root / 'lib'),
