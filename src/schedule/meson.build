@@ -7,6 +7,8 @@ sim_sources += files(
   'one_f_one_b.cpp',
   'registry.cpp',
   'search.cpp',
+  'search_greedy.cpp',
+  'search_refine.cpp',
   'timing.cpp',
   'verify.cpp',
   'zero_bubble_h.cpp',

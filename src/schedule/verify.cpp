@@ -23,7 +23,6 @@ class Verifier {
         weight_gradients_(schedule.pieces()) {}
 
   void run() {
-    check_placement();
     for (int stage = 0; stage < schedule_.stages(); ++stage) {
       for (size_t index = 0; index < schedule_.actions[stage].size(); ++index) {
         check_action(stage, index);
@@ -44,22 +43,6 @@ class Verifier {
 
   Progress& progress(int piece, int microbatch) {
     return progress_[static_cast<size_t>(piece) * schedule_.chunks + microbatch];
-  }
-
-  void check_placement() const {
-    std::vector<bool> has_piece(schedule_.stages());
-    for (int piece = 0; piece < schedule_.pieces(); ++piece) {
-      const int stage = schedule_.stage_of_piece[piece];
-      if (stage < 0 || stage >= schedule_.stages()) {
-        refuse(fmt::format("piece {} is placed on stage {}, but the stages are 0 to {}", piece,
-                           stage, schedule_.stages() - 1));
-      }
-      has_piece[stage] = true;
-    }
-    if (const auto idle = std::find(has_piece.begin(), has_piece.end(), false);
-        idle != has_piece.end()) {
-      refuse(fmt::format("stage {} has no piece; give each stage one", idle - has_piece.begin()));
-    }
   }
 
   void check_action(int stage, size_t index) {
@@ -203,8 +186,26 @@ void check_schedule_size(const std::string& origin, int64_t stages, int64_t piec
   require("stages x virtual_stages x chunks", pieces * chunks, 1, max_schedule_forwards);
 }
 
+void check_placement(const std::string& origin, const std::vector<int>& stage_of_piece,
+                     int stages) {
+  std::vector<bool> has_piece(stages);
+  for (size_t piece = 0; piece < stage_of_piece.size(); ++piece) {
+    const int stage = stage_of_piece[piece];
+    if (stage < 0 || stage >= stages) {
+      throw InputError(fmt::format("{}: piece {} is placed on stage {}, but the stages are 0 to {}",
+                                   origin, piece, stage, stages - 1));
+    }
+    has_piece[stage] = true;
+  }
+  const auto idle = std::find(has_piece.begin(), has_piece.end(), false);
+  if (idle == has_piece.end()) return;
+  throw InputError(fmt::format("{}: stage {} has no piece; give each stage one", origin,
+                               idle - has_piece.begin()));
+}
+
 void verify(const Schedule& schedule, const std::string& origin, const LocateAction& locate) {
   check_schedule_size(origin, schedule.stages(), schedule.pieces(), schedule.chunks);
+  check_placement(origin, schedule.stage_of_piece, schedule.stages());
   Verifier(schedule, origin, locate).run();
 }
 

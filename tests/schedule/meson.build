@@ -1,1 +1,1 @@
-sim_tests += files('csv_test.cpp', 'fixed_test.cpp', 'verify_test.cpp')
+sim_tests += files('csv_test.cpp', 'fixed_test.cpp', 'search_test.cpp', 'verify_test.cpp')
