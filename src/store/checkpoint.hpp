@@ -35,7 +35,8 @@ void publish_checkpoint(const std::filesystem::path& run_dir, const CheckpointSt
                         int keep);
 
 /// The newest checkpoint whose checksums hold, after naming each damaged one; empty if there are
-/// none. Throws InputError if all are damaged. It changes nothing on disk.
+/// none. Throws InputError if all are damaged, or at one from a newer actorpp. It changes nothing
+/// on disk.
 std::optional<std::filesystem::path> newest_checkpoint(const std::filesystem::path& run_dir,
                                                        const Notify& notify);
 
@@ -45,8 +46,15 @@ void tidy_checkpoints(const std::filesystem::path& run_dir, int64_t step);
 struct OpenCheckpoint {
   CheckpointState state;
   std::shared_ptr<const TensorSource> tensors;
+  bool separate_head = false;  // for `describe_model`
 };
 /// Reads the manifest and headers only. Throws InputError.
 OpenCheckpoint open_checkpoint(const std::filesystem::path& folder);
+
+/// Whether the folder has a manifest, sound or not.
+bool is_checkpoint(const std::filesystem::path& folder);
+
+/// Reads every byte against the checksums. Throws InputError.
+void verify_checkpoint(const std::filesystem::path& folder);
 
 }  // namespace actorpp

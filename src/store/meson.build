@@ -1,1 +1,11 @@
-runtime_sources += files()
+runtime_sources += files(
+  'checkpoint.cpp',
+  'checkpoint_reader.cpp',
+  'companions.cpp',
+  'files.cpp',
+  'manifest.cpp',
+  'model_export.cpp',
+  'model_folder.cpp',
+  'run_folder.cpp',
+  'safetensors.cpp',
+)

@@ -1,0 +1,194 @@
+#include "store/files.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <new>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "actorpp/error.hpp"
+
+namespace actorpp {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view staging_suffix = ".partial";
+
+[[noreturn]] void fail_to_read(const fs::path& path, const std::string& reason) {
+  throw InputError(fmt::format("{}: cannot read it: {}", path.string(), reason));
+}
+
+[[noreturn]] void fail_to(std::string_view verb, const fs::path& path, int reason) {
+  const bool full = reason == ENOSPC || reason == EDQUOT || reason == EFBIG;
+  throw RunError(fmt::format("cannot {} {}: {}. {}", verb, path.string(), system_message(reason),
+                             full ? "Make room on that disk, and run again"
+                                  : "Check that the folder can be written, and run again"));
+}
+
+fs::path parent_of(const fs::path& path) { return fs::absolute(path).parent_path(); }
+
+}  // namespace
+
+std::string system_message(int error_number) {
+  return std::generic_category().message(error_number);
+}
+
+RunningDigest::RunningDigest() : state_(XXH3_createState(), XXH3_freeState) {
+  if (!state_) throw std::bad_alloc();
+  XXH3_64bits_reset(state_.get());
+}
+
+void RunningDigest::add(const void* data, int64_t bytes) {
+  XXH3_64bits_update(state_.get(), data, bytes);
+  bytes_ += bytes;
+}
+
+FileDigest RunningDigest::result() const {
+  return {bytes_, fmt::format("{:016x}", XXH3_64bits_digest(state_.get()))};
+}
+
+std::string checksum_of(std::string_view content) {
+  RunningDigest digest;
+  digest.add(content.data(), std::ssize(content));
+  return digest.result().checksum;
+}
+
+FileDigest digest_file(const fs::path& path) {
+  const InputFile file(path);
+  RunningDigest digest;
+  std::vector<char> buffer(std::min(buffer_bytes, file.size()));
+  for (int64_t offset = 0; offset < file.size(); offset += buffer_bytes) {
+    const int64_t bytes = std::min(buffer_bytes, file.size() - offset);
+    file.read(offset, buffer.data(), bytes);
+    digest.add(buffer.data(), bytes);
+  }
+  return digest.result();
+}
+
+InputFile::InputFile(const fs::path& path)
+    : path_(path), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (descriptor_ < 0) fail_to_read(path, system_message(errno));
+  struct stat status{};
+  if (fstat(descriptor_, &status) != 0 || !S_ISREG(status.st_mode)) {
+    close(descriptor_);
+    fail_to_read(path, "it is not a file");
+  }
+  size_ = status.st_size;
+}
+
+InputFile::~InputFile() { close(descriptor_); }
+
+void InputFile::read(int64_t offset, void* into, int64_t bytes) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count =
+        pread(descriptor_, static_cast<char*>(into) + done, bytes - done, offset + done);
+    if (count == 0) fail_to_read(path_, fmt::format("it is cut off at byte {}", offset + done));
+    if (count < 0 && errno != EINTR) fail_to_read(path_, system_message(errno));
+    done += std::max<ssize_t>(count, 0);
+  }
+}
+
+OutputFile::OutputFile(const fs::path& path) : path_(path) {
+  make_folder(parent_of(path));
+  descriptor_ = open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) fail_to("write", path, errno);
+}
+
+OutputFile::~OutputFile() {
+  if (descriptor_ < 0) return;
+  close(descriptor_);
+  unlink(path_.c_str());
+}
+
+void OutputFile::write(const void* data, int64_t bytes) {
+  // In pieces, so that the checksum reads each while it is still in the cache.
+  for (int64_t done = 0; done < bytes;) {
+    const char* piece = static_cast<const char*>(data) + done;
+    const ssize_t count = ::write(descriptor_, piece, std::min(buffer_bytes, bytes - done));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) fail_to("write", path_, errno);
+    digest_.add(piece, count);
+    done += count;
+  }
+}
+
+FileDigest OutputFile::finish() {
+  if (fsync(descriptor_) != 0) fail_to("write", path_, errno);
+  if (close(std::exchange(descriptor_, -1)) != 0) fail_to("write", path_, errno);
+  return digest_.result();
+}
+
+FileDigest write_file(const fs::path& path, std::string_view content) {
+  OutputFile file(path);
+  file.write(content.data(), std::ssize(content));
+  return file.finish();
+}
+
+fs::path staging_path(const fs::path& path) {
+  return path.parent_path() / fmt::format(".{}{}", path.filename().string(), staging_suffix);
+}
+
+bool is_staging_path(const fs::path& path) {
+  const std::string name = path.filename().string();
+  return name.starts_with('.') && name.ends_with(staging_suffix);
+}
+
+void make_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) fail_to("make the folder", folder, error.value());
+}
+
+void remove_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::remove_all(folder, error);
+  if (error) fail_to("remove", folder, error.value());
+}
+
+void sync_folder(const fs::path& folder) {
+  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) fail_to("write", folder, errno);
+  const int reason = fsync(descriptor) == 0 ? 0 : errno;
+  close(descriptor);
+  // EINVAL: this file system has nothing to flush for a folder.
+  if (reason != 0 && reason != EINVAL) fail_to("write", folder, reason);
+}
+
+void rename_durably(const fs::path& from, const fs::path& to) {
+  if (std::rename(from.c_str(), to.c_str()) != 0) fail_to("write", to, errno);
+  sync_folder(parent_of(to));
+}
+
+void publish_folder(const fs::path& folder) {
+  const fs::path staged = staging_path(folder);
+  sync_folder(staged);
+  if (renameat2(AT_FDCWD, staged.c_str(), AT_FDCWD, folder.c_str(), RENAME_EXCHANGE) == 0) {
+    sync_folder(parent_of(folder));
+    remove_folder(staged);
+    return;
+  }
+  // There is no old folder, or the file system cannot swap two: the old one still goes last.
+  const fs::path old = staging_path(staged);
+  remove_folder(old);
+  if (fs::exists(fs::symlink_status(folder))) rename_durably(folder, old);
+  rename_durably(staged, folder);
+  remove_folder(old);
+}
+
+void retire_folder(const fs::path& folder) {
+  const fs::path hidden = staging_path(folder);
+  remove_folder(hidden);
+  rename_durably(folder, hidden);
+  remove_folder(hidden);
+}
+
+}  // namespace actorpp

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+
+struct XXH3_state_s;
+
+// Files that outlast a crash. A failure to read is an InputError, and a failure to write a
+// RunError; each names the path.
+namespace actorpp {
+
+/// The most that a reader or writer holds beside the tensor itself.
+inline constexpr int64_t buffer_bytes = 1 << 20;
+
+std::string system_message(int error_number);
+
+struct FileDigest {
+  int64_t bytes = 0;
+  std::string checksum;  // XXH3-64, as 16 hexadecimal digits
+};
+
+std::string checksum_of(std::string_view content);
+FileDigest digest_file(const std::filesystem::path& path);
+
+class InputFile {
+ public:
+  explicit InputFile(const std::filesystem::path& path);
+  InputFile(const InputFile&) = delete;
+  InputFile& operator=(const InputFile&) = delete;
+  ~InputFile();
+
+  int64_t size() const { return size_; }
+  void read(int64_t offset, void* into, int64_t bytes) const;
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_ = -1;
+  int64_t size_ = 0;
+};
+
+class RunningDigest {
+ public:
+  RunningDigest();
+  void add(const void* data, int64_t bytes);
+  FileDigest result() const;
+
+ private:
+  std::shared_ptr<XXH3_state_s> state_;
+  int64_t bytes_ = 0;
+};
+
+/// A new file, in a folder that is made if need be. Unless finished it is removed, which gives a
+/// full disk its space back.
+class OutputFile {
+ public:
+  explicit OutputFile(const std::filesystem::path& path);
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+  ~OutputFile();
+
+  void write(const void* data, int64_t bytes);
+  /// Returns once the content is on the disk.
+  FileDigest finish();
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_ = -1;
+  RunningDigest digest_;
+};
+
+FileDigest write_file(const std::filesystem::path& path, std::string_view content);
+
+/// The hidden neighbour in which `path` is built, and to which it is moved to be deleted.
+std::filesystem::path staging_path(const std::filesystem::path& path);
+bool is_staging_path(const std::filesystem::path& path);
+
+void make_folder(const std::filesystem::path& folder);
+void remove_folder(const std::filesystem::path& folder);
+void sync_folder(const std::filesystem::path& folder);
+void rename_durably(const std::filesystem::path& from, const std::filesystem::path& to);
+
+/// Moves `staging_path(folder)` to `folder`, in place of what is there.
+void publish_folder(const std::filesystem::path& folder);
+/// Deletes a folder such that a crash leaves all of it under its name, or none.
+void retire_folder(const std::filesystem::path& folder);
+
+}  // namespace actorpp

@@ -1,0 +1,209 @@
+#include "store/model_folder.hpp"
+
+#include <ATen/ops/empty.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "actorpp/error.hpp"
+#include "store/folder_names.hpp"
+#include "store/run_folder.hpp"
+#include "store/safetensors.hpp"
+
+namespace actorpp {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr std::array embedding_names = {"model.embed_tokens.weight",
+                                        "embed_tokens.weight",
+                                        "transformer.wte.weight",
+                                        "wte.weight",
+                                        "shared.weight",
+                                        "encoder.embed_tokens.weight",
+                                        "decoder.embed_tokens.weight"};
+
+/// Ends of the names of masks, tables and copies that folders store and transformers ignores.
+constexpr std::array ignored_endings = {
+    ".attn.bias",          ".attn.masked_bias",
+    "rotary_emb.inv_freq", "EncDecAttention.relative_attention_bias.weight",
+    "embed_tokens.weight", names::head};
+
+class FolderWeights final : public TensorSource {
+ public:
+  explicit FolderWeights(StoredTensors by_parameter) : tensors_(std::move(by_parameter)) {}
+
+  bool has(const ParameterSpec& parameter, std::string_view slot) const override {
+    return slot == weight_slot && tensors_.contains(parameter.name);
+  }
+
+  void read(const ParameterSpec& parameter, std::string_view slot,
+            const at::Tensor& into) const override {
+    TORCH_CHECK(has(parameter, slot) && into.numel() == parameter.elements(),
+                "the model's folder has no ", slot, " of ", into.numel(), " for ", parameter.name);
+    tensors_.at(parameter.name).read(0, into.view({-1}));
+  }
+
+ private:
+  StoredTensors tensors_;
+};
+
+/// Empty if the folder has no safetensors weights. As in transformers, a single file wins.
+std::set<fs::path> weight_files(const fs::path& folder) {
+  if (fs::exists(fs::symlink_status(folder / names::weights))) return {folder / names::weights};
+  const fs::path index_path = folder / names::weight_index;
+  if (!fs::exists(index_path)) return {};
+  std::set<fs::path> files;
+  try {
+    const json index = json::parse(read_file(index_path));
+    for (const json& shard : index.at("weight_map"))
+      files.insert(folder / shard.get<std::string>());
+  } catch (const json::exception&) {
+    throw InputError(
+        fmt::format("{}: not JSON with a weight_map of file names. Download or copy it again",
+                    index_path.string()));
+  }
+  return files;
+}
+
+StoredTensors list_all(const std::set<fs::path>& files) {
+  StoredTensors tensors;
+  for (const fs::path& file : files) {
+    if (!fs::exists(file)) {
+      throw InputError(fmt::format("{}: this file of weights is missing. Download or copy it again",
+                                   file.string()));
+    }
+    tensors.merge(list_safetensors(file));
+  }
+  return tensors;
+}
+
+[[noreturn]] void refuse_weightless(const fs::path& folder) {
+  if (fs::exists(folder / "pytorch_model.bin") ||
+      fs::exists(folder / "pytorch_model.bin.index.json")) {
+    throw InputError(
+        fmt::format("{}: its weights are pickles (pytorch_model.bin), and only safetensors are "
+                    "read. Convert them with transformers: from_pretrained, then save_pretrained",
+                    folder.string()));
+  }
+  throw InputError(
+      fmt::format("{}: no weights here: neither {} nor {}. Add them, or set model.init = "
+                  "\"random\" to train from the config alone",
+                  folder.string(), names::weights, names::weight_index));
+}
+
+/// Takes the parameter out of `stored`, with any copies under its other names.
+StoredTensor take(StoredTensors& stored, const std::vector<std::string>& stored_names,
+                  const ParameterSpec& parameter, const fs::path& folder, std::string_view cure) {
+  const auto name = std::ranges::find_if(
+      stored_names, [&](const std::string& candidate) { return stored.contains(candidate); });
+  if (name == stored_names.end()) {
+    throw InputError(
+        fmt::format("{}: the weights lack {}. {}", folder.string(), parameter.name, cure));
+  }
+  StoredTensor tensor = stored.at(*name);
+  if (!tensor.is_floating()) {
+    throw InputError(
+        fmt::format("{}: {} is stored as {}. Use the unquantized model: F32, BF16 or F16",
+                    tensor.file.string(), *name, tensor.dtype));
+  }
+  if (tensor.shape != parameter.shape) {
+    throw InputError(fmt::format("{}: {} has the shape {}, but the model needs {}. {}",
+                                 tensor.file.string(), *name, tensor.shape, parameter.shape, cure));
+  }
+  for (const std::string& copy : stored_names) stored.erase(copy);
+  return tensor;
+}
+
+/// Stops at the first difference, so only a head that is a stored copy is read whole.
+bool same_values(const StoredTensor& left, const StoredTensor& right) {
+  if (left.shape != right.shape || !left.is_floating() || !right.is_floating()) return false;
+  constexpr int64_t piece_elements = 1 << 15;
+  for (int64_t first = 0; first < left.elements; first += piece_elements) {
+    const at::Tensor pair =
+        at::empty({2, std::min(piece_elements, left.elements - first)}, at::kFloat);
+    left.read(first, pair[0]);
+    right.read(first, pair[1]);
+    if (!pair[0].equal(pair[1])) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+std::optional<bool> has_separate_head(const fs::path& folder) {
+  if (folder.empty()) return std::nullopt;
+  const std::set<fs::path> files = weight_files(folder);
+  const auto present = [](const fs::path& file) { return fs::exists(file); };
+  if (files.empty() || !std::ranges::all_of(files, present)) return std::nullopt;
+  const StoredTensors stored = list_all(files);
+  if (!stored.contains(names::head)) return false;
+  for (const char* embedding : embedding_names) {
+    if (stored.contains(embedding))
+      return !same_values(stored.at(names::head), stored.at(embedding));
+  }
+  return false;
+}
+
+std::shared_ptr<const TensorSource> open_model_folder(const fs::path& folder,
+                                                      const ModelSpec& model,
+                                                      const Notify& notify) {
+  const std::set<fs::path> files = weight_files(folder);
+  if (files.empty()) refuse_weightless(folder);
+  StoredTensors stored = list_all(files);
+  StoredTensors found;
+  for (const BucketSpec& bucket : model.buckets) {
+    for (const ParameterSpec& parameter : bucket.parameters) {
+      if (parameter.adapter) continue;
+      std::vector<std::string> stored_names = parameter.aliases;
+      stored_names.insert(stored_names.begin(), parameter.name);
+      found[parameter.name] =
+          take(stored, stored_names, parameter, folder,
+               "Make config.json and [model.config] describe these weights, or set model.init = "
+               "\"random\"");
+    }
+  }
+  std::erase_if(stored, [](const auto& entry) {
+    return std::ranges::any_of(ignored_endings,
+                               [&](const char* ending) { return entry.first.ends_with(ending); });
+  });
+  // transformers warns too, and cutting a model down by its config is a fair thing to want.
+  if (!stored.empty() && notify) {
+    notify(
+        fmt::format("warning: the config has no place for {} of the tensors in {}, such as {}; "
+                    "they are left out",
+                    stored.size(), folder.string(), stored.begin()->first));
+  }
+  return std::make_shared<FolderWeights>(std::move(found));
+}
+
+std::shared_ptr<const TensorSource> open_adapter_folder(const fs::path& folder,
+                                                        const ModelSpec& model) {
+  constexpr std::string_view cure = "Make [model.lora] agree with its adapter_config.json";
+  StoredTensors stored = list_all({folder / names::adapter_weights});
+  StoredTensors found;
+  for (const BucketSpec& bucket : model.buckets) {
+    for (const ParameterSpec& parameter : bucket.parameters) {
+      if (!parameter.adapter) continue;
+      found[parameter.name] =
+          take(stored, {names::in_adapter_file(parameter.name)}, parameter, folder, cure);
+    }
+  }
+  if (!stored.empty()) {
+    throw InputError(fmt::format("{}: the model has no place for the adapter's {}. {}",
+                                 folder.string(), stored.begin()->first, cure));
+  }
+  const json config = json::parse(read_file(folder / names::adapter_config), nullptr, false);
+  if (model.lora && (!config.contains("lora_alpha") || config["lora_alpha"] != model.lora->alpha)) {
+    throw InputError(fmt::format("{}: the adapter was not trained with alpha = {}. {}",
+                                 folder.string(), model.lora->alpha, cure));
+  }
+  return std::make_shared<FolderWeights>(std::move(found));
+}
+
+}  // namespace actorpp

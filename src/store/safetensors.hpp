@@ -1,0 +1,56 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "store/files.hpp"
+
+namespace actorpp {
+
+inline constexpr int64_t float_bytes = sizeof(float);
+
+/// Where a tensor lies in a safetensors file.
+struct StoredTensor {
+  std::filesystem::path file;
+  std::string dtype;  // the format's name for it: "F32", "BF16"
+  std::vector<int64_t> shape;
+  int64_t elements = 0;
+  int64_t first_byte = 0;
+
+  /// Whether `read` can convert it.
+  bool is_floating() const;
+  /// Elements [first, first + into.numel()), into a flat fp32 tensor on any device.
+  void read(int64_t first, const at::Tensor& into) const;
+};
+
+using StoredTensors = std::map<std::string, StoredTensor>;
+
+/// Reads the header, and checks that the file holds all that it lists. Throws InputError.
+StoredTensors list_safetensors(const std::filesystem::path& file);
+
+struct TensorHeading {
+  std::string name;
+  std::vector<int64_t> shape;
+};
+
+/// Streams fp32 tensors to a file. Throws RunError.
+class SafetensorsWriter {
+ public:
+  SafetensorsWriter(const std::filesystem::path& file, const std::vector<TensorHeading>& headings);
+
+  /// The next elements, in the headings' order, from any device.
+  void append(const at::Tensor& values);
+  void append(const StoredTensor& stored);
+  FileDigest finish();
+
+ private:
+  OutputFile file_;
+  int64_t elements_left_ = 0;
+};
+
+}  // namespace actorpp
