@@ -131,6 +131,11 @@ std::optional<fs::path> newest_checkpoint(const fs::path& run_dir, const Notify&
       run_dir.string(), fmt::join(damage, "\n  ")));
 }
 
+int64_t last_published_step(const fs::path& run_dir) {
+  const auto folders = published(run_dir);
+  return folders.empty() ? 0 : folders.begin()->first;
+}
+
 void tidy_checkpoints(const fs::path& run_dir, int64_t step) {
   for (const fs::path& entry : entries(run_dir)) {
     if (is_staging_path(entry)) remove_folder(entry);

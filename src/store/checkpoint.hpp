@@ -40,13 +40,15 @@ void publish_checkpoint(const std::filesystem::path& run_dir, const CheckpointSt
 std::optional<std::filesystem::path> newest_checkpoint(const std::filesystem::path& run_dir,
                                                        const Notify& notify);
 
+/// The highest step that has a checkpoint, sound or not, by the folders' names; 0 if none has.
+int64_t last_published_step(const std::filesystem::path& run_dir);
+
 /// Removes what a dead run left half written, and sets aside damaged checkpoints after `step`.
 void tidy_checkpoints(const std::filesystem::path& run_dir, int64_t step);
 
 struct OpenCheckpoint {
   CheckpointState state;
   std::shared_ptr<const TensorSource> tensors;
-  bool separate_head = false;  // for `describe_model`
 };
 /// Reads the manifest and headers only. Throws InputError.
 OpenCheckpoint open_checkpoint(const std::filesystem::path& folder);

@@ -8,7 +8,6 @@
 
 #include "actorpp/error.hpp"
 #include "store/checkpoint.hpp"
-#include "store/folder_names.hpp"
 #include "store/manifest.hpp"
 #include "store/safetensors.hpp"
 
@@ -100,8 +99,7 @@ bool is_checkpoint(const fs::path& folder) { return fs::exists(folder / manifest
 OpenCheckpoint open_checkpoint(const fs::path& folder) {
   const Manifest manifest = read_manifest(folder);
   return {.state = manifest.state,
-          .tensors = std::make_shared<CheckpointTensors>(folder, manifest.contents),
-          .separate_head = manifest.contents.shapes.contains(names::head)};
+          .tensors = std::make_shared<CheckpointTensors>(folder, manifest.contents)};
 }
 
 void verify_checkpoint(const fs::path& folder) {

@@ -3,6 +3,7 @@ runtime_sources += files(
   'checkpoint_reader.cpp',
   'companions.cpp',
   'files.cpp',
+  'lora_merge.cpp',
   'manifest.cpp',
   'model_export.cpp',
   'model_folder.cpp',
