@@ -27,9 +27,9 @@ actorpp_sim_dep = declare_dependency(
 if not get_option('sim_only')
   runtime_deps = [
     actorpp_sim_dep,
-    dependency('libtorch', default_options: {'root': get_option('libtorch')}),
+    dependency('libtorch'),
     dependency('caf'),
-    dependency('mpich', include_type: 'system'),
+    subproject('mpi').get_variable('mpi_dep'),
     dependency('libxxhash'),
   ]
   foreach room : ['comm', 'ops', 'store', 'data', 'models', 'engine', 'report']

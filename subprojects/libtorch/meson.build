@@ -1,6 +1,6 @@
 project('libtorch', 'cpp', meson_version: '>=1.3')
 
-root = get_option('root')
+root = get_option('libtorch')
 if root == ''
   # find_spec locates the wheel without the seconds that importing it takes.
   root = run_command(meson.global_source_root() / '.venv/bin/python', '-c',
