@@ -1,0 +1,83 @@
+"""Runs actorpp on a workload, and reads the figures that the benchmarks share."""
+
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+BENCH = Path(__file__).resolve().parent
+ACTORPP = BENCH.parent / "build/actorpp"
+MPIRUN = shutil.which("mpirun", path=BENCH.parent / ".venv/bin") or "mpirun"
+POLL_SECONDS = 0.02
+
+Event = dict[str, Any]
+
+
+@dataclass
+class Run:
+    events: list[Event]
+    first_step_seconds: float  # from the launch
+
+    def of(self, kind: str) -> list[Event]:
+        return [event for event in self.events if event["event"] == kind]
+
+    def step_seconds(self, after_step: int = 1) -> float:
+        """The median of the steps that follow `after_step`."""
+        return float(statistics.median(e["seconds"] for e in self.of("step")[after_step:]))
+
+
+def topology(workload: str) -> Path:
+    return BENCH / "workloads" / f"{workload}.toml"
+
+
+def read_events(metrics: Path) -> list[Event]:
+    """Without a last line that is still being written."""
+    lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+def mpirun(program: list[str], ranks: int, cores: Sequence[int]) -> list[str]:
+    if not cores:
+        return [MPIRUN, "-n", str(ranks), *program]
+    groups = [["-n", "1", "taskset", "-c", str(core), *program, ":"] for core in cores[:ranks]]
+    return [MPIRUN, *(word for group in groups for word in group)][:-1]
+
+
+def run_actorpp(
+    workload: str,
+    settings: Mapping[str, object],
+    *,
+    ranks: int = 2,
+    cores: Sequence[int] = (),
+    after_step: tuple[int, Callable[[], None]] | None = None,
+) -> Run:
+    """Pins rank r to cores[r], if given. `after_step` is a step, and what to do when it ends."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        metrics = Path(folder, "run/metrics.jsonl")
+        program = [str(ACTORPP), "run", str(topology(workload))]
+        for key, value in {**settings, "output.dir": str(metrics.parent)}.items():
+            program += ["--set", f"{key}={json.dumps(value)}"]
+
+        launched = time.monotonic()
+        with subprocess.Popen(mpirun(program, ranks, cores), stdout=log, stderr=log) as job:
+
+            def wait_for(step: int) -> None:
+                while job.poll() is None and len(Run(read_events(metrics), 0).of("step")) < step:
+                    time.sleep(POLL_SECONDS)
+
+            wait_for(1)
+            first_step_seconds = time.monotonic() - launched
+            if after_step:
+                wait_for(after_step[0])
+                after_step[1]()
+        if job.returncode != 0:
+            log.seek(0)
+            sys.exit(f"{' '.join(program)} ended with status {job.returncode}:\n{log.read()}")
+        return Run(read_events(metrics), first_step_seconds)
