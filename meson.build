@@ -41,6 +41,7 @@ if not get_option('sim_only')
     dependencies: runtime_deps, link_with: runtime_libraries, cpp_pch: 'src/pch/runtime.hpp')
   actorpp_dep = declare_dependency(link_with: runtime_library, dependencies: runtime_deps)
   subdir('src/cli')
+  configure_file(input: data_script, output: '@PLAINNAME@', copy: true)  # beside the program
 endif
 
 if get_option('tests')

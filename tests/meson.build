@@ -16,6 +16,7 @@ if not get_option('sim_only')
   foreach room : ['comm', 'ops', 'store', 'data', 'models', 'engine', 'report', 'actors']
     subdir(room)
   endforeach
+  configure_file(input: data_script, output: '@PLAINNAME@', copy: true)
   test('runtime', executable('runtime-tests', runtime_tests,
     dependencies: [actorpp_dep, doctest_dep], link_whole: doctest_main,
     cpp_pch: '../src/pch/runtime.hpp', override_options: ['optimization=0'], build_by_default: false),

@@ -12,6 +12,7 @@
 // InputError.
 namespace actorpp {
 
+/// Config leaves out only the weights.
 enum class Fetch { Config, Everything };
 
 /// The folder of `model.source`, downloaded if that is a hub name; empty if there is no source.
@@ -21,6 +22,12 @@ std::filesystem::path fetch_model(const Topology& topology, Fetch what, const No
 std::filesystem::path fetch_tokenizer(const Topology& topology,
                                       const std::filesystem::path& model_folder,
                                       const Notify& notify);
+
+/// Tells the two empty results of `fetch_tokenizer` apart.
+bool tokenizes_as_bytes(const Topology& topology);
+
+/// The files of a Hugging Face folder that may belong to its tokenizer.
+const std::vector<std::string>& tokenizer_file_names();
 
 /// An empty `tokenizer` is bytes.
 std::vector<int64_t> encode_prompt(const std::filesystem::path& tokenizer, const std::string& text);

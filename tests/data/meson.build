@@ -1,1 +1,1 @@
-runtime_tests += files()
+runtime_tests += files('order_test.cpp', 'records_test.cpp', 'streams_test.cpp', 'tokenizer_test.cpp')

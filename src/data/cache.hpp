@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <functional>
+#include <string_view>
+
+#include "data/part.hpp"
+
+namespace actorpp::data {
+
+/// Where the entry for `key` is or would be: under $ACTORPP_CACHE, or else the user's cache folder.
+std::filesystem::path cache_path(uint64_t key, std::string_view extension);
+
+/// A file that appears at `destination` whole, or not at all. Jobs that write the same one at once
+/// each use their own draft. Throws InputError.
+class Draft {
+ public:
+  explicit Draft(std::filesystem::path destination);
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft();
+
+  const std::filesystem::path& destination() const { return destination_; }
+  int64_t size() const { return size_; }
+
+  void append(std::string_view bytes);
+  void append(Draft& other);
+  void publish();
+
+ private:
+  void check() const;
+
+  std::filesystem::path destination_;
+  std::filesystem::path path_;
+  std::ofstream out_;
+  int64_t size_ = 0;
+};
+
+/// The token file for `key`. `convert` is called only if the cache has no whole one.
+Part cached_part(uint64_t key, const std::function<Contents(Draft&)>& convert);
+
+}  // namespace actorpp::data

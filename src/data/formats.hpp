@@ -1,0 +1,28 @@
+#pragma once
+
+#include <filesystem>
+
+#include "actorpp/events.hpp"
+#include "data/data_file.hpp"
+#include "data/part.hpp"
+#include "data/record.hpp"
+#include "data/tokenizer.hpp"
+
+// Each of these checks a whole file and makes it ready to train on, or throws InputError.
+namespace actorpp::data {
+
+Part prepare_text(const DataFile& file, const SampleRules& rules, Tokenizer& tokenizer,
+                  const Notify& notify);
+Part prepare_records(const DataFile& file, const SampleRules& rules, Tokenizer& tokenizer,
+                     const Notify& notify);
+/// `prefix` is the two files' path without .bin and .idx.
+Part prepare_megatron(const std::filesystem::path& prefix, const SampleRules& rules);
+
+/// The .bin or .idx of a Megatron prefix, in whichever letter case exists.
+std::filesystem::path megatron_file(const std::filesystem::path& prefix, const char* lower,
+                                    const char* upper);
+
+/// Part of every cache key. Raise it when a file would convert to other tokens or another layout.
+inline constexpr int conversion_version = 1;
+
+}  // namespace actorpp::data

@@ -1,0 +1,120 @@
+#include "data/json_records.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <istream>
+#include <streambuf>
+#include <string_view>
+#include <vector>
+
+#include "actorpp/error.hpp"
+
+namespace actorpp::data {
+namespace {
+
+/// The file as the parser reads it, which knows its line and bounds a record's size.
+class RecordBuffer : public std::streambuf {
+ public:
+  explicit RecordBuffer(const DataFile& file) : file_(file), block_(1 << 16) {}
+
+  int64_t line() {
+    line_ += std::count(counted_, gptr(), '\n');
+    counted_ = gptr();
+    return line_;
+  }
+
+  /// Skips what may stand between two records, and gives the next character. Files that were
+  /// joined end to end have a byte order mark at each seam.
+  int next_record() {
+    constexpr std::string_view between = " \t\r\n,\xEF\xBB\xBF";
+    record_line_ = 0;
+    int next = sgetc();
+    while (next != EOF && between.find(static_cast<char>(next)) != between.npos) next = snextc();
+    record_line_ = line();
+    record_offset_ = offset_;
+    return next;
+  }
+
+  bool at_end() const { return at_end_; }
+
+ private:
+  int underflow() override {
+    if (record_line_ > 0 && offset_ - record_offset_ > max_record_bytes) {
+      refuse_line(file_.path(), record_line_,
+                  fmt::format("the record is over {} MB; split it", max_record_bytes >> 20));
+    }
+    line();
+    const int64_t bytes = std::min<int64_t>(std::ssize(block_), file_.size() - offset_);
+    file_.read(offset_, block_.data(), bytes);
+    offset_ += bytes;
+    counted_ = block_.data();
+    setg(block_.data(), block_.data(), block_.data() + bytes);
+    at_end_ = bytes == 0;
+    return at_end_ ? EOF : traits_type::to_int_type(block_[0]);
+  }
+
+  const DataFile& file_;
+  std::vector<char> block_;
+  char* counted_ = nullptr;
+  int64_t offset_ = 0;
+  int64_t line_ = 1;
+  int64_t record_line_ = 0;
+  int64_t record_offset_ = 0;
+  bool at_end_ = false;
+};
+
+/// The parser's reason, without its position within the record or its echo of the input.
+std::string reason(const nlohmann::json::exception& error) {
+  std::string_view text = error.what();
+  const size_t dash = text.find(" - ");
+  text.remove_prefix(dash != text.npos ? dash + 3 : text.find("] ") + 2);
+  text = text.substr(0, std::min<size_t>(text.find("; last read"), 160));
+  return fmt::format("{}{}", text, text.find("UTF-8") != text.npos ? "; save it as UTF-8" : "");
+}
+
+}  // namespace
+
+void refuse_line(const std::filesystem::path& file, int64_t line, const std::string& problem) {
+  throw InputError(fmt::format("{}:{}: {}", file.string(), line, problem));
+}
+
+void for_each_json_record(const DataFile& file,
+                          const std::function<void(nlohmann::json&, int64_t)>& visit) {
+  RecordBuffer buffer(file);
+  std::istream stream(&buffer);
+  bool in_array = false;
+  int64_t line = 1;
+  for (int next = buffer.next_record(); next != EOF; next = buffer.next_record()) {
+    line = buffer.line();
+    if (next == (in_array ? ']' : '[')) {
+      in_array = !in_array;
+      buffer.sbumpc();
+      continue;
+    }
+    if (next != '{') {
+      refuse_line(file.path(), line,
+                  R"(expected a JSON object in UTF-8, such as {"text": "..."}, one to a line)");
+    }
+    nlohmann::json record;
+    try {
+      stream >> record;
+    } catch (const nlohmann::json::exception& error) {
+      if (buffer.at_end()) {
+        refuse_line(file.path(), line,
+                    "the file is cut off inside this record; complete it or remove it");
+      }
+      const int64_t seen = buffer.line();
+      refuse_line(
+          file.path(), line,
+          fmt::format("the record is not valid JSON{}: {}",
+                      seen > line + 1 ? fmt::format(" near line {}", seen) : "", reason(error)));
+    }
+    visit(record, line);
+  }
+  if (in_array) {
+    refuse_line(file.path(), line, "the file is cut off: its array has no closing ]");
+  }
+}
+
+}  // namespace actorpp::data

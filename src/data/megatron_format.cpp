@@ -1,0 +1,130 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <limits>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "actorpp/error.hpp"
+#include "data/formats.hpp"
+
+// An .idx is: magic, version (u64), token type (u8), sequences (u64), documents (u64), then each
+// sequence's length (i32), each one's byte offset in the .bin (i64), and each document's first
+// sequence (i64).
+namespace actorpp::data {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view magic("MMIDIDX\0\0", 9);
+constexpr int64_t version_at = 9;
+constexpr int64_t type_at = 17;
+constexpr int64_t sequences_at = 18;
+constexpr int64_t documents_at = 26;
+constexpr int64_t lengths_at = 34;
+
+[[noreturn]] void refuse(const DataFile& file, const std::string& problem) {
+  throw InputError(fmt::format("{}: {}", file.path().string(), problem));
+}
+
+/// The tokens of all sequences, which must lie end to end.
+int64_t count_tokens(const DataFile& index, int64_t token_bytes) {
+  const auto sequences = index.read<uint64_t>(sequences_at);
+  const auto documents = index.read<uint64_t>(documents_at);
+  const uint64_t room = index.size() - lengths_at;
+  if (sequences > room / 12 || documents > (room - 12 * sequences) / 8) {
+    refuse(index, fmt::format("is cut off: it is too short for its {} sequences; write it again",
+                              sequences));
+  }
+  constexpr uint64_t batch = 1 << 16;
+  std::vector<int32_t> lengths(batch);
+  std::vector<int64_t> offsets(batch);
+  int64_t tokens = 0;
+  for (uint64_t first = 0; first < sequences; first += batch) {
+    const uint64_t count = std::min(batch, sequences - first);
+    index.read(lengths_at + 4 * first, lengths.data(), 4 * count);
+    index.read(lengths_at + 4 * sequences + 8 * first, offsets.data(), 8 * count);
+    for (uint64_t at = 0; at < count; ++at) {
+      if (lengths[at] < 0 || offsets[at] != tokens * token_bytes) {
+        refuse(index, fmt::format("sequence {} does not follow the one before it; write it again",
+                                  first + at));
+      }
+      tokens += lengths[at];
+    }
+  }
+  return tokens;
+}
+
+template <class Token>
+Part check_tokens(const DataFile& index, const DataFile& bin, int64_t vocab_size) {
+  Contents contents{.count = count_tokens(index, sizeof(Token)), .token_bytes = sizeof(Token)};
+  const int64_t expected_bytes = contents.count * contents.token_bytes;
+  if (bin.size() != expected_bytes) {
+    refuse(bin, fmt::format("has {} bytes, but {} describes {}: it is cut off, or they are not a "
+                            "pair; write both again",
+                            bin.size(), index.path().filename().string(), expected_bytes));
+  }
+  const auto last =
+      static_cast<Token>(std::min<int64_t>(vocab_size - 1, std::numeric_limits<Token>::max()));
+  const auto outside = [last](Token token) { return std::cmp_less(token, 0) || token > last; };
+  Hash hash;
+  int64_t position = 0;
+  bin.for_each_block([&](std::string_view block) {
+    hash.add(block);
+    for (size_t at = 0; at < block.size(); at += sizeof(Token), ++position) {
+      Token token = 0;
+      std::memcpy(&token, block.data() + at, sizeof token);
+      if (!outside(token)) continue;
+      refuse(bin, fmt::format("token {} at position {} is outside the vocabulary, 0 to {}; use the "
+                              "model's tokenizer, or a larger vocab_size",
+                              static_cast<int64_t>(token), position, vocab_size - 1));
+    }
+  });
+  contents.hash = hash.value();
+  return {bin.path(), bin.size(), false, contents};
+}
+
+}  // namespace
+
+fs::path megatron_file(const fs::path& prefix, const char* lower, const char* upper) {
+  std::error_code absent;
+  const bool upper_case = fs::exists(prefix.string() + upper, absent);
+  return prefix.string() + (upper_case ? upper : lower);
+}
+
+Part prepare_megatron(const fs::path& prefix, const SampleRules& rules) {
+  const DataFile bin(megatron_file(prefix, ".bin", ".BIN"));
+  const fs::path index_path = megatron_file(prefix, ".idx", ".IDX");
+  if (!fs::exists(index_path)) {
+    refuse(bin, fmt::format("a .bin is read as Megatron tokens, and needs {} beside it",
+                            index_path.filename().string()));
+  }
+  const DataFile index(index_path);
+  if (index.size() < lengths_at) refuse(index, "is cut off inside its header; write it again");
+  const auto start = index.read<std::array<char, magic.size()>>(0);
+  if (bytes_of(&start) != magic || index.read<uint64_t>(version_at) != 1) {
+    refuse(index, "is not a Megatron index (MMIDIDX, version 1); write it with preprocess_data.py");
+  }
+  switch (const int type = index.read<uint8_t>(type_at)) {
+    case 1:
+      return check_tokens<uint8_t>(index, bin, rules.vocab_size);
+    case 2:
+      return check_tokens<int8_t>(index, bin, rules.vocab_size);
+    case 3:
+      return check_tokens<int16_t>(index, bin, rules.vocab_size);
+    case 4:
+      return check_tokens<int32_t>(index, bin, rules.vocab_size);
+    case 5:
+      return check_tokens<int64_t>(index, bin, rules.vocab_size);
+    case 8:
+      return check_tokens<uint16_t>(index, bin, rules.vocab_size);
+    default:
+      refuse(index, fmt::format("token type {} is not an integer type; write it as uint16 or int32",
+                                type));
+  }
+}
+
+}  // namespace actorpp::data

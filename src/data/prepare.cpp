@@ -1,0 +1,102 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+#include <string_view>
+
+#include "actorpp/error.hpp"
+#include "data/batches.hpp"
+#include "data/corpus.hpp"
+#include "data/formats.hpp"
+
+namespace actorpp {
+namespace data {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Contents, count, token_bytes, index_offset, hash)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Part, file, file_bytes, cached, contents)
+
+std::string parts_to_text(const std::vector<Part>& parts) { return nlohmann::json(parts).dump(); }
+
+std::vector<Part> parts_from_text(const std::string& text) { return nlohmann::json::parse(text); }
+
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr auto record_extensions =
+    std::to_array<std::string_view>({".jsonl", ".json", ".ndjson", ".jsonlines"});
+
+/// Read as text, these would train without complaint on something that nobody meant.
+constexpr auto foreign_extensions = std::to_array<std::string_view>(
+    {".gz", ".zst", ".zip", ".bz2", ".xz", ".tar", ".parquet", ".arrow", ".npy", ".npz", ".pt",
+     ".pkl", ".csv", ".tsv", ".xlsx", ".docx", ".pdf"});
+
+void check_start(const DataFile& file) {
+  const std::string name = file.path().string();
+  if (file.size() == 0) throw InputError(name + ": is empty; name a file that holds samples");
+  const int mark = file.size() >= 2 ? file.read<uint16_t>(0) : 0;
+  if (mark == 0xFEFF || mark == 0xFFFE) throw InputError(name + ":1: is UTF-16; save it as UTF-8");
+}
+
+Part prepare_file(const fs::path& path, const SampleRules& rules, Tokenizer& tokenizer,
+                  const Notify& notify) {
+  const std::string extension = lower_case(path.extension());
+  if (std::ranges::count(foreign_extensions, extension) > 0) {
+    throw InputError(fmt::format(
+        "{}: {} files are not read; unpack or convert it to JSONL (.jsonl) or plain text (.txt)",
+        path.string(), extension));
+  }
+  const bool records = std::ranges::count(record_extensions, extension) > 0;
+  if (!records && rules.encoder_decoder) {
+    throw InputError(fmt::format(R"({}: T5 takes only pairs; use a .jsonl file of "prompt" and )"
+                                 R"("completion", or of "input_ids" and "labels")",
+                                 path.string()));
+  }
+  if (extension == ".bin" || extension == ".idx") {
+    return prepare_megatron(fs::path(path).replace_extension(), rules);
+  }
+  if (!fs::exists(path)) return prepare_megatron(path, rules);
+  const DataFile file(path);
+  check_start(file);
+  return (records ? prepare_records : prepare_text)(file, rules, tokenizer, notify);
+}
+
+}  // namespace
+}  // namespace data
+
+std::string prepare_data(const Topology& topology, DataUse use, const ModelSpec& model,
+                         const std::filesystem::path& model_folder, const Notify& notify) {
+  const bool training = use == DataUse::Train;
+  const std::string key = training ? "data.train" : "data.eval";
+  if (training && topology.data.random) return data::parts_to_text({});
+  const auto& files = training ? topology.data.train : topology.data.eval;
+  if (files.empty()) topology.refuse(key, "is not set; name a file, or a list of files");
+  for (const auto& file : files) {
+    std::error_code error;
+    if (exists(file, error) || exists(data::megatron_file(file, ".bin", ".BIN"), error)) continue;
+    topology.refuse(key, fmt::format("{} does not exist or cannot be reached; a relative path "
+                                     "starts at the topology file's folder",
+                                     file.string()));
+  }
+
+  const Notify tell = notify ? notify : [](const std::string&) {};
+  const data::SampleRules rules{topology.data.seq_len, model.vocab_size, model.encoder_decoder,
+                                topology.data.fields};
+  data::Tokenizer tokenizer(topology, rules, model_folder, tell);
+  std::vector<data::Part> parts;
+  parts.reserve(files.size());
+  for (const auto& file : files) parts.push_back(data::prepare_file(file, rules, tokenizer, tell));
+
+  for (const data::Section& section : data::sections_of(parts, rules.seq_len)) {
+    if (section.samples > 0) continue;
+    const bool several = section.end_part - section.first_part > 1;
+    throw InputError(fmt::format(
+        "{}: has {} tokens{}, fewer than one window of data.seq_len = {}; lower that, or add text",
+        files[section.first_part].string(), section.tokens,
+        several ? " with the files that follow it" : "", rules.seq_len));
+  }
+  return data::parts_to_text(parts);
+}
+
+}  // namespace actorpp

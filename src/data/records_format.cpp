@@ -1,0 +1,132 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <chrono>
+#include <vector>
+
+#include "actorpp/error.hpp"
+#include "data/cache.hpp"
+#include "data/formats.hpp"
+#include "data/json_records.hpp"
+#include "data/value_names.hpp"
+
+namespace actorpp::data {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr size_t records_per_batch = 256;
+constexpr auto progress_interval = std::chrono::seconds(10);
+
+/// Writes samples in the layout of data/part.hpp. The index waits in a file of its own, so that
+/// memory does not grow with the number of samples.
+class SampleWriter {
+ public:
+  SampleWriter(Draft& draft, const SampleRules& rules)
+      : draft_(draft), index_(draft.destination()), rules_(rules) {}
+
+  void add(Sample& sample) {
+    if (sample.tokens.empty() || sample.labels.empty()) {
+      ++contents_.left_out;
+      return;
+    }
+    const auto limit = static_cast<size_t>(rules_.seq_len);
+    if (std::max(sample.tokens.size(), sample.labels.size()) > limit) ++contents_.cut;
+    IndexEntry entry{.offset = draft_.size()};
+    for (std::vector<int32_t>* values : {&sample.tokens, &sample.labels}) {
+      values->resize(std::min(values->size(), limit));
+      draft_.append(bytes_of(values->data(), values->size()));
+      hash_.add(bytes_of(values->data(), values->size()));
+    }
+    entry.tokens = std::ssize(sample.tokens);
+    entry.labels = std::ssize(sample.labels);
+    // Nothing comes before a decoder's first token to predict it.
+    entry.scored =
+        std::count_if(sample.labels.begin() + (rules_.encoder_decoder ? 0 : 1), sample.labels.end(),
+                      [](int32_t label) { return label != value_names::unscored; });
+    index_.append(bytes_of(&entry));
+    hash_.add(bytes_of(&entry));
+    contents_.unscored += entry.scored == 0 ? 1 : 0;
+    ++contents_.count;
+  }
+
+  Contents finish() {
+    contents_.index_offset = draft_.size();
+    contents_.hash = hash_.value();
+    draft_.append(index_);
+    return contents_;
+  }
+
+ private:
+  Draft& draft_;
+  Draft index_;
+  const SampleRules& rules_;
+  Hash hash_;
+  Contents contents_;
+};
+
+Contents convert(const DataFile& file, const SampleRules& rules, Tokenizer& tokenizer,
+                 const Notify& notify, Draft& draft) {
+  SampleWriter writer(draft, rules);
+  std::vector<Record> batch;
+  const auto write_batch = [&] {
+    tokenizer.encode_records(batch, file.path());
+    for (Record& record : batch) writer.add(std::get<Sample>(record.content));
+    batch.clear();
+  };
+  auto last_progress = Clock::now();
+  bool tokenizing = false;
+  for_each_json_record(file, [&](nlohmann::json& object, int64_t line) {
+    batch.push_back(read_record(object, rules, file.path(), line));
+    if (!tokenizing && !tokenizer.is_bytes() &&
+        !std::holds_alternative<Sample>(batch.back().content)) {
+      tokenizing = true;
+      // Tokenizing is far slower than checking, so a bad last line should not wait for it.
+      for_each_json_record(file, [&](nlohmann::json& later, int64_t later_line) {
+        read_record(later, rules, file.path(), later_line);
+      });
+      tokenizer.require_for(file.path());
+      notify("Tokenizing " + file.path().string());
+    }
+    if (batch.size() < records_per_batch) return;
+    write_batch();
+    if (Clock::now() - last_progress > progress_interval) {
+      last_progress = Clock::now();
+      notify(fmt::format("{}: at line {}", file.path().filename().string(), line));
+    }
+  });
+  write_batch();
+
+  const Contents contents = writer.finish();
+  if (contents.count == 0) {
+    throw InputError(fmt::format("{}: is empty of samples; write one JSON object to a line",
+                                 file.path().string()));
+  }
+  return contents;
+}
+
+}  // namespace
+
+Part prepare_records(const DataFile& file, const SampleRules& rules, Tokenizer& tokenizer,
+                     const Notify& notify) {
+  Hash key;
+  key.add(file);
+  key.add(fmt::format("records {} {} {} {} {} {}", conversion_version, tokenizer.identity(),
+                      rules.vocab_size, rules.seq_len, rules.encoder_decoder, rules.fields));
+  Part part = cached_part(
+      key.value(), [&](Draft& draft) { return convert(file, rules, tokenizer, notify, draft); });
+
+  const Contents& contents = part.contents;
+  const auto tell = [&](int64_t count, int64_t total, const std::string& what) {
+    if (count > 0) notify(fmt::format("{}: {} of {} {}", file.path().string(), count, total, what));
+  };
+  tell(contents.left_out, contents.count + contents.left_out, "records are empty, and left out");
+  tell(contents.cut, contents.count,
+       fmt::format("samples are longer than data.seq_len = {}, and cut at the right",
+                   rules.seq_len));
+  tell(contents.unscored, contents.count, "samples have no scored token");
+  return part;
+}
+
+}  // namespace actorpp::data
