@@ -1,4 +1,9 @@
 runtime_sources += files(
+  'buffer_pool.cpp',
+  'cpu/layers.cpp',
+  'cpu/parameters.cpp',
+  'cpu/products.cpp',
+  'cpu/support.cpp',
   'ops.cpp',
   'random_key.cpp',
   'reference/attention.cpp',
@@ -6,3 +11,26 @@ runtime_sources += files(
   'reference/optimizers.cpp',
   'reference/random.cpp',
 )
+
+# One source, compiled for each instruction set; cpu/support.cpp picks among them at run time.
+simd_sources = files(
+  'cpu/simd/attention.cpp',
+  'cpu/simd/entries.cpp',
+  'cpu/simd/layers.cpp',
+  'cpu/simd/multiply.cpp',
+  'cpu/simd/optimizers.cpp',
+  'cpu/simd/random.cpp',
+  'cpu/simd/tiles.cpp',
+)
+instruction_sets = {'baseline': []}
+if host_machine.cpu_family() == 'x86_64'
+  instruction_sets += {
+    'avx2': ['-mavx2', '-mfma'],
+    'avx512': ['-mavx512f', '-mavx512dq', '-mfma', '-mprefer-vector-width=512'],
+  }
+endif
+foreach name, flags : instruction_sets
+  runtime_libraries += static_library('actorpp-' + name, simd_sources,
+    include_directories: includes, override_options: ['optimization=2'],
+    cpp_args: flags + ['-DACTORPP_INSTRUCTION_SET=' + name, '-ffp-contract=fast', '-fno-math-errno'])
+endforeach

@@ -1,80 +1,233 @@
 #include "ops/ops.hpp"
 
+#include <algorithm>
+#include <numeric>
+
+#include "ops/cpu/support.hpp"
+#include "ops/cpu/tuned.hpp"
 #include "ops/reference/reference.hpp"
 
+// Each operation checks its shapes, since the tuned kernels trust them, and then picks a path.
 namespace actorpp::ops {
+namespace {
+
+const cpu::Kernels& kernels() { return *cpu::supported_kernels().front(); }
+
+bool is_cpu_float(const at::Tensor& x) { return x.is_cpu() && x.scalar_type() == at::kFloat; }
+
+// Whether the tuned kernels take these tensors. Undefined ones do not count.
+bool tuned(const auto&... tensors) {
+  return ((!tensors.defined() || is_cpu_float(tensors)) && ...);
+}
+bool tuned_in_place(const auto&... tensors) {
+  return tuned(tensors...) && ((!tensors.defined() || tensors.is_contiguous()) && ...);
+}
+bool tuned_by_rows(const auto&... tensors) {
+  return tuned(tensors...) &&
+         ((!tensors.defined() || tensors.size(-1) <= 1 || tensors.stride(-1) == 1) && ...);
+}
+bool tuned_matrix(const at::Tensor& x) {
+  return tuned_by_rows(x) || (tuned(x) && x.stride(0) == 1);
+}
+
+at::Tensor dense(const at::Tensor& x) { return x.defined() ? x.contiguous() : x; }
+
+void expect(const char* name, const at::Tensor& x, at::IntArrayRef sizes) {
+  TORCH_CHECK(x.sizes() == sizes, name, " has shape ", x.sizes(), " where ", sizes, " is needed");
+}
+void expect_if_defined(const char* name, const at::Tensor& x, at::IntArrayRef sizes) {
+  if (x.defined()) expect(name, x, sizes);
+}
+void expect_dimensions(const char* name, const at::Tensor& x, int64_t count) {
+  TORCH_CHECK(x.dim() == count, name, " has shape ", x.sizes(), " where ", count,
+              " dimensions are needed");
+}
+void expect_packed(const char* name, const at::Tensor& x, std::span<const int64_t> lengths,
+                   const Dropout& dropout) {
+  TORCH_CHECK(std::ranges::all_of(lengths, [](int64_t length) { return length >= 0; }) &&
+                  std::reduce(lengths.begin(), lengths.end()) == x.size(0),
+              name, " has ", x.size(0), " rows for sequences of ",
+              at::IntArrayRef(lengths.data(), lengths.size()));
+  TORCH_CHECK(dropout.probability == 0 || dropout.keys.size() == lengths.size(), "dropout has ",
+              dropout.keys.size(), " keys for ", lengths.size(), " sequences");
+}
+
+void check_attention(const AttentionOperands& operands, const AttentionShape& shape) {
+  const auto& [query, key, value, bias] = operands;
+  expect_dimensions("the query", query, 3);
+  expect("the key", key, {key.size(0), key.size(1), query.size(2)});
+  expect("the value", value, key.sizes());
+  TORCH_CHECK(key.size(1) > 0 && query.size(1) % key.size(1) == 0, key.size(1),
+              " key heads do not divide ", query.size(1), " heads");
+  expect_packed("the query", query, shape.query_lengths, shape.dropout);
+  expect_packed("the key", key, shape.key_lengths, shape.dropout);
+  TORCH_CHECK(shape.query_lengths.size() == shape.key_lengths.size(),
+              "queries and keys differ in their count of sequences");
+  if (bias.defined()) expect("the bias", bias, {query.size(1), bias.size(-1)});
+  for (size_t index = 0; index < shape.key_lengths.size(); ++index) {
+    const int64_t queries = shape.query_lengths[index];
+    const int64_t keys = shape.key_lengths[index];
+    TORCH_CHECK(!shape.causal || queries <= keys, queries, " causal queries have only ", keys,
+                " keys");
+    TORCH_CHECK(!bias.defined() || 2 * std::max(queries, keys) - 1 <= bias.size(1),
+                "a bias of shape ", bias.sizes(), " does not reach across ",
+                std::max(queries, keys), " positions");
+  }
+}
+
+bool tuned_attention(const AttentionOperands& x) {
+  return tuned_by_rows(x.query, x.key, x.value, x.bias);
+}
+
+void check_activated(bool gated, const at::Tensor& x) {
+  expect_dimensions("the input", x, 2);
+  TORCH_CHECK(!gated || x.size(1) % 2 == 0, "a gated input of ", x.size(1),
+              " columns has no halves");
+}
+
+}  // namespace
 
 void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                  const at::Tensor& addend) {
+  expect_dimensions("the left factor", a, 2);
+  expect("the right factor", b, {a.size(1), b.size(-1)});
+  expect("the product", out, {a.size(0), b.size(1)});
+  if (addend.defined() && addend.sizes() != out.sizes()) {
+    TORCH_CHECK(addend.numel() == b.size(1) && addend.size(-1) == b.size(1), "an addend of shape ",
+                addend.sizes(), " does not fit a product of ", out.sizes());
+  }
+  if (cpu::beats_blas() && tuned_by_rows(out, addend) && tuned_matrix(a) && tuned_matrix(b)) {
+    return cpu::matmul_into(kernels(), out, a, b, addend);
+  }
   reference::matmul_into(out, a, b, addend);
 }
 
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& addend) {
-  at::Tensor out = a.new_empty({a.size(0), b.size(1)});
+  const int64_t sizes[] = {a.size(0), b.size(1)};
+  at::Tensor out = tuned(a) ? cpu::empty_floats(sizes) : a.new_empty(sizes);
   matmul_into(out, a, b, addend);
   return out;
 }
 
 Normalized norm(NormKind kind, const at::Tensor& x, const at::Tensor& weight,
                 const at::Tensor& bias, double epsilon) {
-  return reference::norm(kind, x, weight, bias, epsilon);
+  expect_dimensions("the input", x, 2);
+  expect("the weight", weight, {x.size(1)});
+  expect_if_defined("the bias", bias, {x.size(1)});
+  if (!tuned(x, weight, bias)) return reference::norm(kind, x, weight, bias, epsilon);
+  return cpu::norm(kernels(), kind, dense(x), dense(weight), dense(bias), epsilon);
 }
 
 NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at::Tensor& x,
                             const at::Tensor& weight, const at::Tensor& statistics,
                             const at::Tensor& addend) {
-  return reference::norm_backward(kind, gradient, x, weight, statistics, addend);
+  expect_dimensions("the input", x, 2);
+  expect("the gradient", gradient, x.sizes());
+  expect("the weight", weight, {x.size(1)});
+  expect("the statistics", statistics, {x.size(0), 2});
+  expect_if_defined("the addend", addend, x.sizes());
+  if (!tuned(gradient, x, weight, statistics, addend))
+    return reference::norm_backward(kind, gradient, x, weight, statistics, addend);
+  return cpu::norm_backward(kernels(), kind, dense(gradient), dense(x), dense(weight),
+                            dense(statistics), dense(addend));
 }
 
 void rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, bool inverse) {
-  reference::rotate(x, cos, sin, inverse);
+  expect_dimensions("the input", x, 3);
+  expect("the cosines", cos, {x.size(0), x.size(2) / 2});
+  expect("the sines", sin, cos.sizes());
+  if (!tuned_by_rows(x) || !tuned(cos, sin)) return reference::rotate(x, cos, sin, inverse);
+  cpu::rotate(kernels(), x, dense(cos), dense(sin), inverse);
 }
 
 at::Tensor activate(Activation function, bool gated, const at::Tensor& x) {
-  return reference::activate(function, gated, x);
+  check_activated(gated, x);
+  if (!tuned(x)) return reference::activate(function, gated, x);
+  return cpu::activate(kernels(), function, gated, dense(x));
 }
 
 at::Tensor activate_backward(Activation function, bool gated, const at::Tensor& gradient,
                              const at::Tensor& x) {
-  return reference::activate_backward(function, gated, gradient, x);
+  check_activated(gated, x);
+  expect("the gradient", gradient, {x.size(0), gated ? x.size(1) / 2 : x.size(1)});
+  if (!tuned(gradient, x)) return reference::activate_backward(function, gated, gradient, x);
+  return cpu::activate_backward(kernels(), function, gated, dense(gradient), dense(x));
 }
 
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, double scale) {
-  return reference::cross_entropy(logits, targets, scale);
+  expect_dimensions("the logits", logits, 2);
+  expect("the targets", targets, {logits.size(0)});
+  if (!tuned_in_place(logits) || !targets.is_cpu())
+    return reference::cross_entropy(logits, targets, scale);
+  return cpu::cross_entropy(kernels(), logits, dense(targets), scale);
 }
 
 void fill_normal(const at::Tensor& out, uint64_t key, double deviation) {
-  reference::fill_normal(out, key, deviation);
+  if (!tuned_in_place(out)) return reference::fill_normal(out, key, deviation);
+  cpu::fill_normal(kernels(), out, key, deviation);
 }
 
 void fill_uniform(const at::Tensor& out, uint64_t key, double bound) {
-  reference::fill_uniform(out, key, bound);
+  if (!tuned_in_place(out)) return reference::fill_uniform(out, key, bound);
+  cpu::fill_uniform(kernels(), out, key, bound);
 }
 
 at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const Dropout& dropout) {
-  return dropout.probability == 0 ? x : reference::dropout(x, lengths, dropout);
+  if (dropout.probability == 0) return x;
+  expect_dimensions("the input", x, 2);
+  expect_packed("the input", x, lengths, dropout);
+  if (!tuned(x)) return reference::dropout(x, lengths, dropout);
+  return cpu::dropout(kernels(), dense(x), lengths, dropout);
 }
 
 Attended attention(const AttentionOperands& operands, const AttentionShape& shape) {
-  return reference::attention(operands, shape);
+  check_attention(operands, shape);
+  if (!tuned_attention(operands)) return reference::attention(operands, shape);
+  return cpu::attention(kernels(), operands, shape);
 }
 
 void attention_backward(const at::Tensor& gradient, const AttentionOperands& operands,
                         const Attended& attended, const AttentionShape& shape,
                         const AttentionOperands& gradients) {
-  reference::attention_backward(gradient, operands, attended, shape, gradients);
+  check_attention(operands, shape);
+  const at::Tensor& query = operands.query;
+  expect("the output", attended.output, {query.size(0), query.size(1) * query.size(2)});
+  expect("the statistics", attended.statistics, {query.size(1), query.size(0)});
+  expect("the output's gradient", gradient, attended.output.sizes());
+  expect("the query's gradient", gradients.query, query.sizes());
+  expect("the key's gradient", gradients.key, operands.key.sizes());
+  expect("the value's gradient", gradients.value, operands.key.sizes());
+  expect_if_defined("the bias's gradient", gradients.bias, operands.bias.sizes());
+  if (!tuned_attention(operands) || !tuned_attention(gradients) ||
+      !tuned(gradient, attended.output, attended.statistics)) {
+    return reference::attention_backward(gradient, operands, attended, shape, gradients);
+  }
+  cpu::attention_backward(kernels(), dense(gradient), operands,
+                          {dense(attended.output), dense(attended.statistics)}, shape, gradients);
 }
 
 void adamw(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& average,
            const at::Tensor& square_average, const UpdateRule& rule, const AdamRule& adam) {
-  reference::adamw(weight, gradient, average, square_average, rule, adam);
+  expect("the gradient", gradient, weight.sizes());
+  expect("the average", average, weight.sizes());
+  expect("the square average", square_average, weight.sizes());
+  if (!tuned_in_place(weight, gradient, average, square_average))
+    return reference::adamw(weight, gradient, average, square_average, rule, adam);
+  cpu::adamw(kernels(), weight, gradient, average, square_average, rule, adam);
 }
 
 void sgd(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& velocity,
          const UpdateRule& rule, double momentum) {
-  reference::sgd(weight, gradient, velocity, rule, momentum);
+  expect("the gradient", gradient, weight.sizes());
+  expect_if_defined("the velocity", velocity, weight.sizes());
+  if (!tuned_in_place(weight, gradient, velocity))
+    return reference::sgd(weight, gradient, velocity, rule, momentum);
+  cpu::sgd(kernels(), weight, gradient, velocity, rule, momentum);
 }
 
-at::Tensor sum_of_squares(const at::Tensor& flat) { return reference::sum_of_squares(flat); }
+at::Tensor sum_of_squares(const at::Tensor& flat) {
+  if (!tuned(flat)) return reference::sum_of_squares(flat);
+  return cpu::sum_of_squares(kernels(), dense(flat));
+}
 
 }  // namespace actorpp::ops

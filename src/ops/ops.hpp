@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "ops/activation.hpp"
+
 // Fused operations as forward and backward pairs, outside autograd. Each has a reference in ATen
 // for any device, and a tuned kernel for fp32 on the CPU. Sequences are packed end to end with no
 // padding: a row is a token. Any size may be zero. A result depends on neither the operands'
@@ -42,7 +44,6 @@ NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at:
 /// cos, sin: [tokens, width / 2]. The inverse is the backward.
 void rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, bool inverse);
 
-enum class Activation { Silu, Relu, GeluTanh, GeluErf };
 /// f(x), or if `gated`, f(left half) * right half of each row.
 at::Tensor activate(Activation function, bool gated, const at::Tensor& x);
 at::Tensor activate_backward(Activation function, bool gated, const at::Tensor& gradient,

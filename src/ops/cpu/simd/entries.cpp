@@ -1,0 +1,30 @@
+#include "ops/cpu/simd/entries.hpp"
+
+#include "ops/cpu/simd/tiles.hpp"
+
+namespace actorpp::ops::cpu::ACTORPP_INSTRUCTION_SET {
+
+constinit const Kernels kernels{
+    .lanes = lanes,
+    .multiply_scratch_floats = packed_a_floats + packed_b_floats,
+    .multiply = multiply,
+    .dot_products = dot_products,
+    .attention_scratch_floats = attention_scratch_floats,
+    .attention = attention,
+    .attention_backward = attention_backward,
+    .norm = norm,
+    .norm_input_gradient = norm_input_gradient,
+    .norm_parameter_gradients = norm_parameter_gradients,
+    .rotate = rotate,
+    .activate = activate,
+    .activate_backward = activate_backward,
+    .cross_entropy = cross_entropy,
+    .fill_normal = fill_normal,
+    .fill_uniform = fill_uniform,
+    .dropout = dropout,
+    .adamw = adamw,
+    .sgd = sgd,
+    .sum_of_squares = sum_of_squares,
+};
+
+}  // namespace actorpp::ops::cpu::ACTORPP_INSTRUCTION_SET
