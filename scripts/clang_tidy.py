@@ -27,7 +27,7 @@ def parsing_flags(command: str) -> list[str]:
     flags = []
     words = iter(shlex.split(command))
     for word in words:
-        if word == "-isystem":
+        if word in ("-isystem", "-idirafter"):
             flags += [word, next(words)]
         elif word.startswith(("-I", "-isystem", "-D", "-U", "-std=", "-m", "-fopenmp", "-pthread")):
             flags.append(word)
