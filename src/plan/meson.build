@@ -1,2 +1,2 @@
 sim_sources += files()
-sim_sources += files('timeline.cpp')
+sim_sources += files('simulate.cpp', 'timeline.cpp', 'virtual_cluster.cpp')
