@@ -1,1 +1,13 @@
-sim_sources += files()
+sim_sources += files(
+  'architecture.cpp',
+  'config.cpp',
+  'family.cpp',
+  'gpt2.cpp',
+  'llama.cpp',
+  'loads.cpp',
+  'lora.cpp',
+  'model_spec.cpp',
+  'parameters.cpp',
+  'rotary.cpp',
+  't5.cpp',
+)

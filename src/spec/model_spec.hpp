@@ -32,7 +32,7 @@ struct ParameterSpec {
 
 /// Parameters that lie end to end in one flat buffer, and are reduced, saved and moved together:
 /// a layer's trained ones, its frozen ones, or one that several layers share. Parts of a fused
-/// linear are neighbours. No bucket is empty.
+/// linear are neighbours, and matrices come before vectors. No bucket is empty.
 struct BucketSpec {
   std::vector<ParameterSpec> parameters;
   std::vector<int> layers;  // its users, ascending
@@ -48,6 +48,8 @@ struct LayerLoad {
   int64_t saved_bytes = 0;   // held from F to B
   int64_t queued_bytes = 0;  // held from B to W, when the backward is split
   int64_t output_bytes = 0;  // handed to the next layer
+
+  bool operator==(const LayerLoad&) const = default;
 };
 
 /// A bridge is the encoder's last norm and the decoder's embedding.
@@ -69,6 +71,7 @@ struct ModelSpec {
   int64_t vocab_size = 0;
   bool encoder_decoder = false;
   int64_t decoder_start_token = 0;
+  int64_t decoder_pad_token = 0;         // the decoder's input after an unscored label
   std::vector<int64_t> eos_tokens;       // generation_config.json's, or else the config's
   std::optional<int64_t> max_positions;  // only where longer input cannot work
   std::optional<Topology::Lora> lora;    // with its targets resolved

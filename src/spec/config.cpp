@@ -1,0 +1,180 @@
+#include "spec/config.hpp"
+
+#include <fmt/format.h>
+
+#include <fstream>
+#include <functional>
+#include <utility>
+
+#include "actorpp/error.hpp"
+#include "dsl/nearest.hpp"
+
+namespace actorpp {
+namespace {
+
+using nlohmann::json;
+
+constexpr uintmax_t max_file_bytes = 16 << 20;
+constexpr int max_depth = 64;
+const std::string table_name = "model.config";
+
+const json& lookup(const json& table, const std::string& key) {
+  static const json absent;
+  const size_t dot = key.find('.');
+  const auto found = table.find(key.substr(0, dot));
+  if (found == table.end()) return absent;
+  return dot == std::string::npos ? *found : lookup(*found, key.substr(dot + 1));
+}
+
+}  // namespace
+
+json read_json_object(const std::filesystem::path& file) {
+  const auto refusal = [&](const std::string& problem) {
+    return InputError(fmt::format("{}: {}", file.string(), problem));
+  };
+  std::error_code error;
+  const uintmax_t bytes = std::filesystem::file_size(file, error);
+  if (error) throw refusal("cannot be read: " + error.message());
+  if (bytes > max_file_bytes) throw refusal("is above the 16 MiB that a config may have");
+  std::ifstream stream(file, std::ios::binary);
+  if (!stream) throw refusal("cannot be opened; check its permissions");
+  try {
+    json object = json::parse(stream, [&](int depth, json::parse_event_t, json&) {
+      if (depth > max_depth) throw refusal(fmt::format("nests more than {} deep", max_depth));
+      return true;
+    });
+    if (!object.is_object()) throw refusal("must hold one JSON object");
+    return object;
+  } catch (const json::exception& problem) {
+    const std::string message = problem.what();
+    throw refusal("is not valid JSON:" + message.substr(message.find(']') + 1));
+  }
+}
+
+Config::Config(const Topology& topology, const std::filesystem::path& folder)
+    : topology_(topology), overrides_(json::parse(topology.model.config_json)) {
+  if (!folder.empty()) {
+    file_ = folder / "config.json";
+    values_ = read_json_object(file_);
+  }
+  values_.update(overrides_, /*merge_objects=*/true);
+}
+
+const json& Config::value(const std::string& key) {
+  known_.insert(key);
+  return lookup(values_, key);
+}
+
+bool Config::has(const std::string& key) { return !value(key).is_null(); }
+
+bool Config::overridden(const std::string& key) const { return !lookup(overrides_, key).is_null(); }
+
+template <class Test>
+const json& Config::checked(const std::string& key, const Test& test, const std::string& rule) {
+  const json& given = value(key);
+  if (!given.is_null() && !test(given)) {
+    refuse(key, fmt::format("must be {}, not {}", rule, excerpt(given.dump())));
+  }
+  return given;
+}
+
+int64_t Config::integer(const std::string& key, int64_t fallback, int64_t least, int64_t most) {
+  const auto fits = [&](const json& given) {
+    return given.is_number_integer() && given.get<double>() >= static_cast<double>(least) &&
+           given.get<double>() <= static_cast<double>(most);
+  };
+  const json& given = checked(key, fits, fmt::format("a whole number from {} to {}", least, most));
+  return given.is_null() ? fallback : given.get<int64_t>();
+}
+
+int64_t Config::size(const std::string& key, int64_t fallback, int64_t most) {
+  return integer(key, fallback, 1, most);
+}
+
+double Config::non_negative(const std::string& key, double fallback) {
+  const auto fits = [](const json& given) { return given.is_number() && given.get<double>() >= 0; };
+  const json& given = checked(key, fits, "a number, at least 0");
+  return given.is_null() ? fallback : given.get<double>();
+}
+
+double Config::positive(const std::string& key, std::optional<double> fallback) {
+  const auto fits = [](const json& given) { return given.is_number() && given.get<double>() > 0; };
+  const json& given = checked(key, fits, "a number above 0");
+  if (!given.is_null()) return given.get<double>();
+  if (!fallback) refuse(key, "is missing; give a number above 0");
+  return *fallback;
+}
+
+double Config::probability(const std::string& key, double fallback) {
+  const auto fits = [](const json& given) {
+    return given.is_number() && given.get<double>() >= 0 && given.get<double>() < 1;
+  };
+  const json& given = checked(key, fits, "a number, at least 0 and below 1");
+  return given.is_null() ? fallback : given.get<double>();
+}
+
+bool Config::flag(const std::string& key, bool fallback) {
+  const json& given = checked(key, std::mem_fn(&json::is_boolean), "true or false");
+  return given.is_null() ? fallback : given.get<bool>();
+}
+
+std::string Config::text(const std::string& key, const std::string& fallback) {
+  const json& given = checked(key, std::mem_fn(&json::is_string), "a string");
+  return given.is_null() ? fallback : given.get<std::string>();
+}
+
+void Config::allow(std::initializer_list<const char*> keys) {
+  known_.insert(keys.begin(), keys.end());
+}
+
+void Config::rename(const std::string& alias, const std::string& key) {
+  if (overridden(alias) && overridden(key)) {
+    refuse(alias, fmt::format("is another name for {}; give only one of them", key));
+  }
+  if (has(alias) && !overridden(key)) values_[key] = values_[alias];
+  if (overridden(alias)) aliases_[key] = alias;
+  values_.erase(alias);
+}
+
+void Config::set(const std::string& key, json value) { values_[key] = std::move(value); }
+
+void Config::set_default(const std::string& key, json value) {
+  known_.insert(key);
+  values_.emplace(key, std::move(value));
+}
+
+void Config::erase(const std::string& key) { values_.erase(key); }
+
+void Config::refuse(const std::string& key, const std::string& problem) const {
+  if (const auto alias = aliases_.find(key); alias != aliases_.end())
+    refuse(alias->second, problem);
+  if (overridden(key)) topology_.refuse(table_name + "." + key, problem);
+  const size_t dot = key.find('.');
+  if (dot != std::string::npos && lookup(values_, key).is_null()) {
+    refuse(key.substr(0, dot), key.substr(dot + 1) + ": " + problem);
+  }
+  if (file_.empty()) topology_.refuse(table_name, key + ": " + problem);
+  throw InputError(fmt::format("{}: {}: {}", file_.string(), key, problem));
+}
+
+void Config::refuse_unknown_keys() {
+  // A saved config comes back here whole, with its source's own keys. Those have no origin.
+  const auto check = [&](const std::string& key) {
+    if (known_.contains(key) || !topology_.origins.contains(table_name + "." + key)) return;
+    const auto nearest = nearest_name(key, {known_.begin(), known_.end()});
+    topology_.refuse(
+        table_name + "." + key,
+        fmt::format("this {} model has no such key; {}", text("model_type", ""),
+                    nearest ? "did you mean " + *nearest + "?" : "docs/models.md lists its keys"));
+  };
+  for (const auto& [key, given] : overrides_.items()) {
+    check(key);
+    const auto inner = known_.lower_bound(key + ".");
+    if (!given.is_object() || inner == known_.end() || !inner->starts_with(key + ".")) continue;
+    for (const auto& entry : given.items()) check(key + "." + entry.key());
+  }
+}
+
+std::string Config::dump() const { return values_.dump(2); }
+
+}  // namespace actorpp

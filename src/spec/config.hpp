@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <initializer_list>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "actorpp/topology.hpp"
+
+namespace actorpp {
+
+inline constexpr int64_t max_blocks = 8192;  // in a stack
+inline constexpr int64_t max_width = int64_t{1} << 20;
+inline constexpr int64_t max_table_rows = int64_t{1} << 24;
+
+/// The JSON object in a file. Throws InputError.
+nlohmann::json read_json_object(const std::filesystem::path& file);
+
+/// config.json under [model.config]. A getter refuses a bad value, naming where it came from, and
+/// makes its key a known one. Null counts as absent, and "a.b" is key b of table a.
+class Config {
+ public:
+  /// Reads no file if `folder` is empty.
+  Config(const Topology& topology, const std::filesystem::path& folder);
+
+  bool has(const std::string& key);
+  bool overridden(const std::string& key) const;
+
+  int64_t integer(const std::string& key, int64_t fallback, int64_t least, int64_t most);
+  int64_t size(const std::string& key, int64_t fallback, int64_t most = max_width);
+  double non_negative(const std::string& key, double fallback);
+  /// With no fallback the key must be there.
+  double positive(const std::string& key, std::optional<double> fallback);
+  double probability(const std::string& key, double fallback);
+  bool flag(const std::string& key, bool fallback);
+  std::string text(const std::string& key, const std::string& fallback);
+  /// Null if absent.
+  const nlohmann::json& value(const std::string& key);
+
+  /// Makes known the keys that leave the model as it is.
+  void allow(std::initializer_list<const char*> keys);
+  /// Moves a key to the name that the family uses for it.
+  void rename(const std::string& alias, const std::string& key);
+  void set(const std::string& key, nlohmann::json value);
+  /// Leaves a null alone, which for a token id means that there is none.
+  void set_default(const std::string& key, nlohmann::json value);
+  void erase(const std::string& key);
+
+  [[noreturn]] void refuse(const std::string& key, const std::string& problem) const;
+  /// Refuses any key typed into the topology that no getter has asked for.
+  void refuse_unknown_keys();
+
+  std::string dump() const;
+
+ private:
+  template <class Test>
+  const nlohmann::json& checked(const std::string& key, const Test& test, const std::string& rule);
+
+  const Topology& topology_;
+  std::filesystem::path file_;
+  nlohmann::json values_ = nlohmann::json::object();
+  nlohmann::json overrides_;
+  std::set<std::string> known_;
+  std::map<std::string, std::string> aliases_;  // the name that an override used for a key
+};
+
+}  // namespace actorpp

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "spec/architecture.hpp"
+#include "spec/config.hpp"
+
+namespace actorpp {
+
+/// A model_type. Its defaults are transformers' and PEFT's.
+struct Family {
+  std::string model_type;
+  std::string model_class;
+  std::vector<std::string> lora_targets;
+  std::optional<int64_t> bos_token;
+  std::optional<int64_t> eos_token;
+  /// `separate_head` is describe_model's.
+  Architecture (*read)(Config& config, std::optional<bool> separate_head) = nullptr;
+};
+
+Family llama_family();
+Family qwen2_family();
+Family gpt2_family();
+Family t5_family();
+
+/// The one that the config names. Throws InputError, as do the readers below.
+Family find_family(Config& config);
+
+/// transformers' activation `name`, which `key` gave.
+Nonlinearity read_nonlinearity(const Config& config, const std::string& key,
+                               const std::string& name);
+
+/// Refuses a `total` that `parts` does not divide.
+void require_multiple(const Config& config, const std::string& total_key, int64_t total,
+                      const std::string& parts_key, int64_t parts);
+
+/// tie_word_embeddings, unless the stored head differs from the embedding.
+bool read_tied_head(Config& config, bool fallback, std::optional<bool> separate_head);
+
+/// From the keys of transformers 4 or 5, which it leaves in a form that both read.
+RotaryPositions read_rotary(Config& config, int64_t max_positions);
+
+}  // namespace actorpp

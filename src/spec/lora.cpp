@@ -1,0 +1,80 @@
+#include "spec/lora.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "spec/config.hpp"
+
+namespace actorpp {
+namespace {
+
+const std::string all_linear = "all-linear";
+
+bool matches(const std::string& target, const std::string& module) {
+  return module.ends_with(target) &&
+         (module.size() == target.size() || module[module.size() - target.size() - 1] == '.');
+}
+
+std::vector<std::string> block_linears(const Architecture& model) {
+  std::vector<std::string> modules;
+  for (int layer = 0; layer < model.layers(); ++layer) {
+    const LayerPlace place = model.place(layer);
+    if (place.kind != LayerKind::Block) continue;
+    const auto add = [&](const LinearShape& linear) {
+      for (const Projection& part : linear.parts) {
+        modules.push_back(model.block_prefix(place) + part.module);
+      }
+    };
+    for (const SublayerShape* sublayer : model.stack(place).sublayers()) {
+      add(sublayer->input);
+      if (sublayer->memory) add(*sublayer->memory);
+      add(sublayer->output);
+    }
+  }
+  return modules;
+}
+
+void add_once(std::vector<std::string>& names, const std::string& name) {
+  if (std::ranges::find(names, name) == names.end()) names.push_back(name);
+}
+
+}  // namespace
+
+std::optional<Topology::Lora> resolve_lora(const Topology& topology, const Architecture& model,
+                                           const std::vector<std::string>& default_targets) {
+  std::optional<Topology::Lora> lora = topology.model.lora;
+  if (!lora) return lora;
+  if (lora->rank > max_width) {
+    topology.refuse("model.lora.rank",
+                    fmt::format("must be at most {}, not {}", max_width, lora->rank));
+  }
+  std::vector<std::string> modules = block_linears(model);
+  std::vector<std::string> choices;
+  for (const std::string& module : modules) add_once(choices, module.substr(module.rfind('.') + 1));
+  modules.push_back(model.head);
+
+  std::vector<std::string> targets;
+  for (const std::string& target : lora->targets.empty() ? default_targets : lora->targets) {
+    if (target == all_linear) {
+      for (const std::string& choice : choices) add_once(targets, choice);
+    } else if (std::ranges::any_of(modules,
+                                   [&](auto& module) { return matches(target, module); })) {
+      add_once(targets, target);
+    } else {
+      topology.refuse("model.lora.targets",
+                      fmt::format("\"{}\" names no linear of this model; choose from {}, {} or {}",
+                                  target, fmt::join(choices, ", "), model.head, all_linear));
+    }
+  }
+  lora->targets = targets;
+  return lora;
+}
+
+bool adapts(const std::optional<Topology::Lora>& lora, const std::string& module) {
+  return lora &&
+         std::ranges::any_of(lora->targets, [&](auto& target) { return matches(target, module); });
+}
+
+}  // namespace actorpp

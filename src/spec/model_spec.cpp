@@ -1,0 +1,158 @@
+#include "spec/model_spec.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+#include <stdexcept>
+
+#include "actorpp/error.hpp"
+#include "spec/family.hpp"
+#include "spec/layers.hpp"
+#include "spec/lora.hpp"
+
+namespace actorpp {
+namespace {
+
+using nlohmann::json;
+
+constexpr int64_t max_parameters = 100'000'000'000'000;
+
+void refuse_unimplemented(Config& config) {
+  if (config.has("quantization_config")) {
+    config.refuse("quantization_config", "quantized models are not supported; use the original");
+  }
+  for (const char* key : {"per_layer_config", "pruned_heads"}) {
+    if (!config.value(key).empty()) config.refuse(key, "blocks that differ are not supported");
+  }
+  if (!config.flag("is_causal", true)) config.refuse("is_causal", "only true is supported");
+}
+
+/// An id or a list of them, less those outside the vocabulary; empty if it is neither.
+std::optional<std::vector<int64_t>> token_ids(const json& given, int64_t vocabulary) {
+  std::vector<int64_t> ids;
+  for (const json& id : given) {
+    if (!id.is_number_integer()) return std::nullopt;
+    if (id >= 0 && id < vocabulary) ids.push_back(id.get<int64_t>());
+  }
+  return ids;
+}
+
+void read_end_tokens(Config& config, const Family& family, const std::filesystem::path& folder,
+                     ModelSpec& spec) {
+  const std::string key = "eos_token_id";
+  const std::string rule = "must be a token id or a list of them";
+  const auto default_id = [&](std::optional<int64_t> id) {
+    return id && *id < spec.vocab_size ? json(*id) : json();
+  };
+  config.set_default("bos_token_id", default_id(family.bos_token));
+  config.set_default(key, default_id(family.eos_token));
+  const auto ids = token_ids(config.value(key), spec.vocab_size);
+  if (!ids) config.refuse(key, rule);
+  spec.eos_tokens = *ids;
+
+  const std::filesystem::path file = folder / "generation_config.json";
+  if (folder.empty() || config.overridden(key) || !std::filesystem::exists(file)) return;
+  const auto preferred = token_ids(read_json_object(file)[key], spec.vocab_size);
+  if (!preferred) throw InputError(fmt::format("{}: {}: {}", file.string(), key, rule));
+  if (preferred->empty() || *preferred == *ids) return;
+  spec.eos_tokens = *preferred;
+  config.set(key, preferred->size() == 1 ? json(preferred->front()) : json(*preferred));
+}
+
+void read_decoder_tokens(Config& config, ModelSpec& spec) {
+  const int64_t last = spec.vocab_size - 1;
+  spec.decoder_pad_token = config.integer("pad_token_id", 0, 0, last);
+  spec.decoder_start_token =
+      config.integer("decoder_start_token_id", spec.decoder_pad_token, 0, last);
+  config.set("pad_token_id", spec.decoder_pad_token);
+  config.set("decoder_start_token_id", spec.decoder_start_token);
+}
+
+/// Makes the config describe the folder that an export writes.
+void complete(Config& config, const Family& family, const Architecture& model) {
+  config.allow({"_name_or_path", "architectures", "auto_map", "dtype", "pad_token_id",
+                "task_specific_params", "transformers_version", "use_cache"});
+  if (config.flag("is_encoder_decoder", model.encoder.has_value()) != model.encoder.has_value()) {
+    config.refuse("is_encoder_decoder",
+                  fmt::format("must be {} for {}", model.encoder.has_value(), family.model_type));
+  }
+  config.set("architectures", json::array({family.model_class}));
+  config.set("tie_word_embeddings", model.tied_head);
+  config.set("dtype", "float32");
+  if (config.has("torch_dtype")) config.set("torch_dtype", "float32");
+  config.erase("auto_map");
+}
+
+}  // namespace
+
+int64_t ParameterSpec::elements() const {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+}
+
+int ModelSpec::blocks() const {
+  return static_cast<int>(std::ranges::count(layers, LayerKind::Block, &LayerSpec::kind));
+}
+
+int64_t ModelSpec::parameters() const {
+  int64_t total = 0;
+  for (const BucketSpec& bucket : buckets) total += bucket.elements;
+  return total;
+}
+
+std::vector<int> ModelSpec::piece_bounds(const std::vector<int>& blocks_per_piece) const {
+  if (blocks_per_piece.empty() || std::ranges::min(blocks_per_piece) < 0 ||
+      std::accumulate(blocks_per_piece.begin(), blocks_per_piece.end(), int64_t{0}) != blocks()) {
+    throw std::invalid_argument("the pieces must hold each block once");
+  }
+  std::vector<int> bounds = {0};
+  int next = 1;
+  for (const int count : blocks_per_piece) {
+    for (int taken = 0; taken < count; ++next) taken += layers[next].kind == LayerKind::Block;
+    bounds.push_back(next);
+  }
+  bounds.back() = static_cast<int>(layers.size());
+  return bounds;
+}
+
+ModelSpec describe_model(const Topology& topology, const std::filesystem::path& folder,
+                         std::optional<bool> separate_head) {
+  Config config(topology, folder);
+  const Family family = find_family(config);
+  refuse_unimplemented(config);
+  if (topology.model.random_init) separate_head.reset();
+
+  ModelSpec spec;
+  spec.architecture = std::make_shared<Architecture>(family.read(config, separate_head));
+  const Architecture& model = *spec.architecture;
+  spec.family = family.model_type;
+  spec.vocab_size = model.vocabulary;
+  spec.encoder_decoder = model.encoder.has_value();
+  spec.transposed_linears = model.decoder.attention.input.transposed;
+  read_end_tokens(config, family, folder, spec);
+  if (spec.encoder_decoder) read_decoder_tokens(config, spec);
+  complete(config, family, model);
+  config.refuse_unknown_keys();
+  spec.config_json = config.dump();
+
+  if (model.learned_positions) spec.max_positions = model.learned_positions->count;
+  if (spec.max_positions && topology.data.seq_len > *spec.max_positions) {
+    topology.refuse("data.seq_len",
+                    fmt::format("{0} is more than the model's {1} positions; use {1} or less",
+                                topology.data.seq_len, *spec.max_positions));
+  }
+
+  spec.lora = resolve_lora(topology, model, family.lora_targets);
+  lay_out_parameters(spec);
+  if (spec.parameters() > max_parameters) {
+    config.refuse(
+        "model_type",
+        fmt::format("these sizes make {:.1e} parameters; the limit is {:.0e}",
+                    static_cast<double>(spec.parameters()), static_cast<double>(max_parameters)));
+  }
+  estimate_loads(spec, topology.data.seq_len);
+  return spec;
+}
+
+}  // namespace actorpp
