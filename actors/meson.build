@@ -1,1 +1,1 @@
-runtime_sources += files()
+runtime_sources += files('run_job.cpp')

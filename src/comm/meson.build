@@ -1,1 +1,1 @@
-runtime_sources += files()
+runtime_sources += files('mpi_host.cpp', 'mpi_transport.cpp', 'packing.cpp')

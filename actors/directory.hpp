@@ -1,0 +1,57 @@
+#pragma once
+
+#include <map>
+#include <utility>
+
+#include "actors/caf_glue.hpp"
+#include "comm/transport.hpp"
+#include "engine/failure.hpp"
+#include "protocol/routing.hpp"
+
+namespace actorpp::actors {
+
+/// One rank's actors by address. It is filled before the first message, and only read after.
+class Directory {
+ public:
+  Directory(const Layout& layout, const Transport& transport)
+      : layout_(&layout), transport_(&transport) {}
+
+  void add(protocol::Address address, caf::actor actor) {
+    actors_[{address.role, address.index}] = std::move(actor);
+  }
+  void set_router(caf::actor router) { router_ = std::move(router); }
+
+  /// To an actor on any rank.
+  void post(protocol::Envelope envelope) const {
+    envelope.sent_at = now();
+    forward(std::move(envelope));
+  }
+  void forward(protocol::Envelope envelope) const {
+    const protocol::Address to = envelope.to;
+    const bool here = rank_of(to) == transport_->rank();
+    deliver(here ? actors_.at({to.role, to.index}) : router_, std::move(envelope));
+  }
+
+  /// Runs `work`. An exception goes to the supervisor with its text, which CAF would drop.
+  template <class Work>
+  void guard(std::string_view actor, const Work& work) const {
+    try {
+      work();
+    } catch (const std::exception& error) {
+      post({{protocol::Role::Supervisor},
+            protocol::Failure{false, "rank " + std::to_string(transport_->rank()) + ", " +
+                                         std::string(actor) + ": " + text_of(error)}});
+    }
+  }
+
+  int rank_of(protocol::Address address) const { return protocol::rank_of(address, *layout_); }
+  double now() const { return transport_->now(); }
+
+ private:
+  const Layout* layout_;
+  const Transport* transport_;
+  std::map<std::pair<protocol::Role, int>, caf::actor> actors_;
+  caf::actor router_;
+};
+
+}  // namespace actorpp::actors

@@ -1,0 +1,134 @@
+#include "comm/mpi_host.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <limits>
+#include <new>
+#include <thread>
+#include <vector>
+
+#include "comm/transport.hpp"
+
+namespace actorpp {
+namespace {
+
+// A cache line or two each, so that ringing one bell does not disturb the next.
+constexpr int doorbell_bytes = 128;
+constexpr int clock_round_trips = 8;
+
+void await(MPI_Request request) {
+  poll_until([&] {
+    int done = 0;
+    MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+    return done != 0;
+  });
+}
+
+double receive_time(int from, MPI_Comm communicator) {
+  double time = 0;
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Irecv(&time, 1, MPI_DOUBLE, from, 0, communicator, &request);
+  await(request);
+  return time;
+}
+
+void send_time(double time, int to, MPI_Comm communicator) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Isend(&time, 1, MPI_DOUBLE, to, 0, communicator, &request);
+  await(request);
+}
+
+/// Each host's first rank asks rank 0 the time, and believes the quickest round trip.
+double agree_on_origin(MPI_Comm communicator, int rank, int ranks_here, int ranks) {
+  double origin = steady_seconds();
+  if (rank == 0) {
+    for (int served = ranks_here; served < ranks;) {
+      MPI_Status asker{};
+      poll_until([&] {
+        int found = 0;
+        MPI_Iprobe(MPI_ANY_SOURCE, 0, communicator, &found, &asker);
+        return found != 0;
+      });
+      double ranks_there = 0;
+      for (int trip = 0; trip < clock_round_trips; ++trip) {
+        ranks_there = receive_time(asker.MPI_SOURCE, communicator);
+        send_time(steady_seconds() - origin, asker.MPI_SOURCE, communicator);
+      }
+      served += static_cast<int>(ranks_there);
+    }
+    return origin;
+  }
+  double quickest = std::numeric_limits<double>::infinity();
+  for (int trip = 0; trip < clock_round_trips; ++trip) {
+    const double asked = steady_seconds();
+    send_time(ranks_here, 0, communicator);
+    const double job_time = receive_time(0, communicator);
+    if (const double took = steady_seconds() - asked; took < quickest) {
+      quickest = took;
+      origin = asked + took / 2 - job_time;
+    }
+  }
+  return origin;
+}
+
+}  // namespace
+
+double poll_pause_seconds(double waited_seconds) {
+  return std::clamp(waited_seconds / 8, 20e-6, 2e-3);
+}
+
+void poll_until(const std::function<bool()>& done) {
+  const double start = steady_seconds();
+  while (!done()) {
+    std::this_thread::sleep_for(
+        std::chrono::duration<double>(poll_pause_seconds(steady_seconds() - start)));
+  }
+}
+
+MpiHost::MpiHost(MPI_Comm communicator) {
+  int rank = 0;
+  int ranks = 0;
+  MPI_Comm_rank(communicator, &rank);
+  MPI_Comm_size(communicator, &ranks);
+  MPI_Comm host = MPI_COMM_NULL;
+  MPI_Comm_split_type(communicator, MPI_COMM_TYPE_SHARED, rank, MPI_INFO_NULL, &host);
+  int ranks_here = 0;
+  MPI_Comm_size(host, &ranks_here);
+
+  void* memory = nullptr;
+  MPI_Win_allocate_shared(doorbell_bytes, 1, MPI_INFO_NULL, host, static_cast<void*>(&memory),
+                          &window_);
+  new (memory) Doorbell;
+
+  // After this exchange every bell is made.
+  std::vector<int> neighbours(ranks_here);
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Iallgather(&rank, 1, MPI_INT, neighbours.data(), 1, MPI_INT, host, &request);
+  await(request);
+  for (int index = 0; index < ranks_here; ++index) {
+    MPI_Aint size = 0;
+    int unit = 0;
+    MPI_Win_shared_query(window_, index, &size, &unit, static_cast<void*>(&memory));
+    doorbells_[neighbours[index]] = static_cast<Doorbell*>(memory);
+  }
+
+  if (rank == neighbours.front()) {
+    clock_origin_ = agree_on_origin(communicator, rank, ranks_here, ranks);
+  }
+  MPI_Ibcast(&clock_origin_, 1, MPI_DOUBLE, 0, host, &request);
+  await(request);
+  MPI_Comm_free(&host);
+
+  // No parcel may be sent while rank 0 still takes any message for a question about the time.
+  MPI_Ibarrier(communicator, &request);
+  await(request);
+}
+
+MpiHost::~MpiHost() { MPI_Win_free(&window_); }
+
+Doorbell* MpiHost::doorbell(int rank) const {
+  const auto found = doorbells_.find(rank);
+  return found == doorbells_.end() ? nullptr : found->second;
+}
+
+}  // namespace actorpp

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <functional>
+#include <map>
+
+#include "comm/doorbell.hpp"
+
+namespace actorpp {
+
+/// How long to sleep between polls after `waited_seconds` of waiting: a small share of that.
+double poll_pause_seconds(double waited_seconds);
+
+/// Polls with back-off. MPI's own waits spin, and starve the ranks that share the cores.
+void poll_until(const std::function<bool()>& done);
+
+/// What a rank shares with the others on its host. Making and destroying it are collective.
+class MpiHost {
+ public:
+  explicit MpiHost(MPI_Comm communicator);
+  MpiHost(const MpiHost&) = delete;
+  MpiHost& operator=(const MpiHost&) = delete;
+  ~MpiHost();
+
+  /// Null for a rank on another host.
+  Doorbell* doorbell(int rank) const;
+  int ranks() const { return static_cast<int>(doorbells_.size()); }
+
+  /// This host's steady clock at the instant that the whole job calls zero.
+  double clock_origin() const { return clock_origin_; }
+
+ private:
+  MPI_Win window_ = MPI_WIN_NULL;
+  std::map<int, Doorbell*> doorbells_;
+  double clock_origin_ = 0;
+};
+
+}  // namespace actorpp

@@ -1,0 +1,281 @@
+#include "comm/mpi_transport.hpp"
+
+#include <fmt/format.h>
+
+#include <atomic>
+#include <list>
+#include <map>
+#include <mutex>
+#include <numeric>
+#include <thread>
+#include <utility>
+
+#include "comm/mpi_host.hpp"
+#include "comm/packing.hpp"
+#include "protocol/liveness.hpp"
+
+namespace actorpp {
+namespace {
+
+// A parcel is a head and then its bodies. An empty head is a heartbeat. Bodies from one rank are
+// matched in the order of their heads, which MPI keeps for each tag.
+constexpr int head_tag = 1;
+constexpr int body_tag = 2;
+
+struct Transfer {
+  Packed packed;
+  std::vector<MPI_Request> requests;
+  bool opened = false;  // incoming: the head has been read, and the bodies asked for
+
+  bool done() {
+    int flag = 0;
+    std::vector<MPI_Status> statuses(requests.size());
+    MPI_Testall(static_cast<int>(requests.size()), requests.data(), &flag, statuses.data());
+    return flag != 0;
+  }
+};
+
+struct Communicator {
+  explicit Communicator(MPI_Comm parent) {
+    MPI_Comm_dup(parent, &handle);
+    MPI_Comm_rank(handle, &rank);
+    MPI_Comm_size(handle, &ranks);
+  }
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator() { MPI_Comm_free(&handle); }
+
+  MPI_Comm handle = MPI_COMM_NULL;
+  int rank = 0;
+  int ranks = 0;
+};
+
+class MpiTransport final : public Transport {
+ public:
+  MpiTransport(MPI_Comm parent, double timeout_seconds, FatalHandler fatal)
+      : world_(parent),
+        host_(world_.handle),
+        bell_(*host_.doorbell(world_.rank)),
+        timeout_seconds_(timeout_seconds),
+        fatal_(std::move(fatal)),
+        liveness_(world_.rank, world_.ranks, timeout_seconds, steady_seconds()),
+        sent_(world_.ranks),
+        progress_([this] { run(); }) {}
+
+  ~MpiTransport() override {
+    int64_t expected = 0;
+    collective([&](MPI_Request* request) {
+      beating_ = false;
+      MPI_Ireduce_scatter_block(sent_.data(), &expected, 1, MPI_INT64_T, MPI_SUM, world_.handle,
+                                request);
+    });
+    poll_until([&] {
+      const std::scoped_lock lock(mutex_);
+      return received_ == expected && !busy();
+    });
+    running_ = false;
+    bell_.ring();
+    progress_.join();
+  }
+
+  int rank() const override { return world_.rank; }
+  int ranks() const override { return world_.ranks; }
+  double now() const override { return steady_seconds() - host_.clock_origin(); }
+
+  void send(int rank, Parcel parcel) override {
+    Packed packed = pack(std::move(parcel));
+    bool left = false;
+    {
+      const std::scoped_lock lock(mutex_);
+      left = start_sending(rank, std::move(packed));
+    }
+    ring(rank);
+    if (!left) bell_.ring();
+  }
+
+  void listen(Listener listener) override {
+    const std::scoped_lock lock(listener_mutex_);
+    listener_ = std::move(listener);
+  }
+
+  std::vector<std::string> all_gather(const std::string& text) override {
+    const auto size = static_cast<int>(text.size());
+    std::vector<int> sizes(ranks());
+    collective([&](MPI_Request* request) {
+      MPI_Iallgather(&size, 1, MPI_INT, sizes.data(), 1, MPI_INT, world_.handle, request);
+    });
+    std::vector<int> offsets(ranks());
+    std::exclusive_scan(sizes.begin(), sizes.end(), offsets.begin(), 0);
+    std::string joined(offsets.back() + sizes.back(), '\0');
+    if (!joined.empty()) {
+      collective([&](MPI_Request* request) {
+        MPI_Iallgatherv(text.data(), size, MPI_CHAR, joined.data(), sizes.data(), offsets.data(),
+                        MPI_CHAR, world_.handle, request);
+      });
+    }
+    std::vector<std::string> texts(ranks());
+    for (int from = 0; from < ranks(); ++from) texts[from] = joined.substr(offsets[from], sizes[from]);
+    return texts;
+  }
+
+ private:
+  void collective(const std::function<void(MPI_Request*)>& begin) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    {
+      const std::scoped_lock lock(mutex_);
+      begin(&request);
+    }
+    poll_until([&] {
+      const std::scoped_lock lock(mutex_);
+      int done = 0;
+      MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+      return done != 0;
+    });
+  }
+
+  void ring(int rank) {
+    if (Doorbell* bell = host_.doorbell(rank)) bell->ring();
+  }
+
+  /// Returns whether it has left already.
+  bool start_sending(int rank, Packed packed) {
+    Transfer& transfer = outgoing_.emplace_back(Transfer{std::move(packed)});
+    const auto start = [&](std::span<char> memory, int tag) {
+      MPI_Isend(memory.data(), static_cast<int>(memory.size()), MPI_BYTE, rank, tag, world_.handle,
+                &transfer.requests.emplace_back());
+    };
+    start(transfer.packed.head, head_tag);
+    for (const std::span<char> body : transfer.packed.bodies) start(body, body_tag);
+    ++sent_[rank];
+    if (Doorbell* bell = host_.doorbell(rank)) bell->announce();
+    if (!transfer.done()) return false;
+    outgoing_.pop_back();
+    return true;
+  }
+
+  bool accept_head() {
+    int found = 0;
+    MPI_Message message = MPI_MESSAGE_NULL;
+    MPI_Status status{};
+    MPI_Improbe(MPI_ANY_SOURCE, head_tag, world_.handle, &found, &message, &status);
+    if (found == 0) return false;
+    int size = 0;
+    MPI_Get_count(&status, MPI_BYTE, &size);
+    Transfer& transfer = incoming_[status.MPI_SOURCE].emplace_back();
+    transfer.packed.head.resize(size);
+    MPI_Imrecv(transfer.packed.head.data(), size, MPI_BYTE, &message,
+               &transfer.requests.emplace_back());
+    liveness_.heard_from(status.MPI_SOURCE);
+    ++received_;
+    if (host_.doorbell(status.MPI_SOURCE) != nullptr) ++received_on_host_;
+    return true;
+  }
+
+  void open_heads(int source, std::list<Transfer>& queue) {
+    for (Transfer& transfer : queue) {
+      if (transfer.opened) continue;
+      if (!transfer.done()) return;
+      transfer.opened = true;
+      if (transfer.packed.head.empty()) continue;
+      Packed unpacked = unpack(transfer.packed.head);
+      transfer.packed.parcel = std::move(unpacked.parcel);
+      for (const std::span<char> body : unpacked.bodies) {
+        MPI_Irecv(body.data(), static_cast<int>(body.size()), MPI_BYTE, source, body_tag,
+                  world_.handle, &transfer.requests.emplace_back());
+      }
+    }
+  }
+
+  /// Returns whether anything moved.
+  bool poll(std::vector<Parcel>& arrived) {
+    bool moved = false;
+    while (accept_head()) moved = true;
+    for (auto& [source, queue] : incoming_) {
+      open_heads(source, queue);
+      for (; !queue.empty() && queue.front().opened && queue.front().done(); queue.pop_front()) {
+        Packed& packed = queue.front().packed;
+        if (!packed.head.empty()) arrived.push_back(std::move(packed.parcel));
+        moved = true;
+      }
+    }
+    std::erase_if(incoming_, [](const auto& entry) { return entry.second.empty(); });
+    return outgoing_.remove_if([](Transfer& transfer) { return transfer.done(); }) > 0 || moved;
+  }
+
+  bool busy() const {
+    return !outgoing_.empty() || !incoming_.empty() || received_on_host_ != bell_.announced();
+  }
+
+  void keep_watch() {
+    const protocol::Liveness::Verdict verdict = liveness_.tick(steady_seconds());
+    if (verdict.lost) {
+      fatal_(fmt::format("rank {} is lost: rank {} has had no heartbeat from it for {} s "
+                         "(supervisor.timeout)",
+                         *verdict.lost, rank(), timeout_seconds_));
+    }
+    if (!beating_) return;
+    for (const int other : verdict.beat) start_sending(other, {});
+  }
+
+  void run() {
+    double moved_at = steady_seconds();
+    try {
+      while (running_) {
+        const uint32_t rings = bell_.rings();
+        std::vector<Parcel> arrived;
+        bool must_poll = host_.ranks() < ranks();
+        {
+          const std::scoped_lock lock(mutex_);
+          if (poll(arrived)) moved_at = steady_seconds();
+          // A probe may only fetch a head, for the next probe to find.
+          if (arrived.empty() && busy() && poll(arrived)) moved_at = steady_seconds();
+          keep_watch();
+          must_poll = must_poll || busy();
+        }
+        deliver(arrived);
+        bell_.wait(rings, must_poll ? poll_pause_seconds(steady_seconds() - moved_at)
+                                    : liveness_.interval_seconds() / 2);
+        if (bell_.rings() != rings) moved_at = steady_seconds();
+      }
+    } catch (const std::exception& error) {
+      fatal_(fmt::format("rank {} cannot receive: {}", rank(), error.what()));
+    }
+  }
+
+  void deliver(std::vector<Parcel>& arrived) {
+    const std::scoped_lock lock(listener_mutex_);
+    for (Parcel& parcel : arrived) {
+      if (listener_) listener_(std::move(parcel));
+    }
+  }
+
+  Communicator world_;
+  MpiHost host_;
+  Doorbell& bell_;
+  double timeout_seconds_;
+  FatalHandler fatal_;
+
+  std::mutex mutex_;  // around every MPI call, and the members up to the next gap
+  protocol::Liveness liveness_;
+  bool beating_ = true;
+  std::list<Transfer> outgoing_;
+  std::map<int, std::list<Transfer>> incoming_;  // by source, in order
+  std::vector<int64_t> sent_;                    // by destination
+  int64_t received_ = 0;
+  uint32_t received_on_host_ = 0;
+
+  std::mutex listener_mutex_;
+  Listener listener_;
+
+  std::atomic<bool> running_ = true;
+  std::thread progress_;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_mpi_transport(MPI_Comm communicator, double timeout_seconds,
+                                              FatalHandler fatal) {
+  return std::make_unique<MpiTransport>(communicator, timeout_seconds, std::move(fatal));
+}
+
+}  // namespace actorpp

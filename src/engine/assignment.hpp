@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "actorpp/topology.hpp"
+#include "data/batches.hpp"
+#include "models/layer.hpp"
+#include "store/tensor_source.hpp"
+
+namespace actorpp {
+
+struct Sampling {
+  double temperature = 0;  // 0 is greedy
+  double top_p = 1;
+  uint64_t seed = 0;
+};
+
+/// What the workers of a rank share, and only read.
+struct Assignment {
+  Topology topology;
+  bool training = true;  // without it there are no gradients and no optimizer state
+
+  /// The first that has a tensor gives it. A weight that none has is initialized.
+  std::vector<std::shared_ptr<const TensorSource>> sources;
+
+  std::shared_ptr<const Batches> train_data;  // only on ranks that hold the first piece
+  std::shared_ptr<const Batches> eval_data;
+  Sampling sampling;
+
+  std::function<decltype(make_layer)> layer_factory = make_layer;
+};
+
+}  // namespace actorpp

@@ -1,0 +1,150 @@
+#include "engine/bucket_state.hpp"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <algorithm>
+
+#include "engine/share.hpp"
+#include "ops/ops.hpp"
+
+namespace actorpp {
+namespace {
+
+constexpr std::string_view average_slot = "exp_avg";
+constexpr std::string_view square_average_slot = "exp_avg_sq";
+constexpr std::string_view velocity_slot = "momentum_buffer";
+
+std::vector<std::string_view> optimizer_slots(const Topology::Optimizer& optimizer) {
+  if (optimizer.algorithm == Topology::Algorithm::AdamW) return {average_slot, square_average_slot};
+  if (optimizer.momentum != 0) return {velocity_slot};
+  return {};
+}
+
+at::Tensor part(const at::Tensor& flat, const ParameterSpec& parameter) {
+  return flat.narrow(0, parameter.offset, parameter.elements());
+}
+
+}  // namespace
+
+BucketState::BucketState(const BucketSpec& spec, const Assignment& assignment, at::Device device)
+    : spec_(&spec), assignment_(&assignment) {
+  const auto options = at::TensorOptions(at::kFloat).device(device);
+  slots_[weight_slot] = at::empty({spec.elements}, options);
+  if (!spec.trainable || !assignment.training) return;
+  for (const std::string_view slot : optimizer_slots(assignment.topology.optimizer)) {
+    slots_[slot] = at::empty({spec.elements}, options);
+  }
+}
+
+void BucketState::load() {
+  const auto& sources = assignment_->sources;
+  for (const auto& entry : slots_) {
+    const std::string_view slot = entry.first;
+    for (const ParameterSpec& parameter : spec_->parameters) {
+      const auto source = std::ranges::find_if(
+          sources, [&](const auto& candidate) { return candidate->has(parameter, slot); });
+      if (source != sources.end()) {
+        (*source)->read(parameter, slot, slot_of(slot, parameter));
+      } else if (slot == weight_slot) {
+        initialize(parameter);
+      } else {
+        slot_of(slot, parameter).zero_();
+      }
+    }
+  }
+}
+
+void BucketState::initialize(const ParameterSpec& parameter) const {
+  const at::Tensor values = slot_of(weight_slot, parameter);
+  const Initializer& rule = parameter.initializer;
+  const uint64_t key = ops::random_key(assignment_->topology.train.seed, parameter.name);
+  switch (rule.kind) {
+    case Initializer::Kind::Constant:
+      values.fill_(rule.value);
+      break;
+    case Initializer::Kind::Normal:
+      ops::fill_normal(values, key, rule.value);
+      break;
+    case Initializer::Kind::Uniform:
+      ops::fill_uniform(values, key, rule.value);
+      break;
+  }
+  if (rule.zero_row) values.view(parameter.shape).select(0, *rule.zero_row).zero_();
+}
+
+Values BucketState::give() const {
+  Values values;
+  for (const auto& [slot, tensor] : slots_) values.set(slot, tensor);
+  return values;
+}
+
+// A copy, because a giver in this process may go on using a shared bucket.
+void BucketState::take(const Values& values) {
+  for (const auto& [slot, tensor] : slots_) tensor.copy_(values.at(slot));
+}
+
+BucketView BucketState::view(int layer) {
+  const at::Tensor& weights = slots_.at(weight_slot);
+  if (!spec_->trainable || !assignment_->training) return {weights, {}};
+  at::Tensor& gradient = gradients_[layer];
+  if (!gradient.defined()) gradient = at::zeros_like(weights);
+  return {weights, gradient};
+}
+
+void BucketState::update(const protocol::Update& update) {
+  bool applied = update.skip;
+  const Topology::Optimizer& optimizer = assignment_->topology.optimizer;
+  for (const auto& [layer, gradient] : gradients_) {
+    if (std::exchange(applied, true)) {
+      gradient.zero_();
+      continue;
+    }
+    for (const ParameterSpec& parameter : spec_->parameters) {
+      const bool decays = parameter.shape.size() >= 2 || optimizer.decay_vectors;
+      const ops::UpdateRule rule{update.lr, decays ? optimizer.weight_decay : 0,
+                                 update.gradient_scale};
+      const auto state = [&](std::string_view slot) { return slot_of(slot, parameter); };
+      if (optimizer.algorithm == Topology::Algorithm::AdamW) {
+        ops::adamw(state(weight_slot), part(gradient, parameter), state(average_slot),
+                   state(square_average_slot), rule,
+                   {optimizer.betas[0], optimizer.betas[1], optimizer.eps, update.update});
+      } else {
+        ops::sgd(state(weight_slot), part(gradient, parameter), state(velocity_slot), rule,
+                 optimizer.momentum);
+      }
+    }
+  }
+}
+
+std::vector<TensorSlice> BucketState::weights() const {
+  std::vector<TensorSlice> slices;
+  slices.reserve(spec_->parameters.size());
+  for (const ParameterSpec& parameter : spec_->parameters) {
+    slices.push_back({&parameter, weight_slot, 0, slot_of(weight_slot, parameter)});
+  }
+  return slices;
+}
+
+std::vector<TensorSlice> BucketState::snapshot(int share, int shares) const {
+  const auto [first, count] = share_of(spec_->elements, share, shares);
+  std::vector<TensorSlice> slices;
+  for (const auto& [slot, tensor] : slots_) {
+    const at::Tensor copy = at::empty({count}, at::kFloat).copy_(tensor.narrow(0, first, count));
+    for (const ParameterSpec& parameter : spec_->parameters) {
+      const int64_t begin = std::max(first, parameter.offset);
+      const int64_t end = std::min(first + count, parameter.offset + parameter.elements());
+      if (begin >= end) continue;
+      slices.push_back(
+          {&parameter, slot, begin - parameter.offset, copy.narrow(0, begin - first, end - begin)});
+    }
+  }
+  return slices;
+}
+
+at::Tensor BucketState::slot_of(std::string_view slot, const ParameterSpec& parameter) const {
+  const auto found = slots_.find(slot);
+  return found == slots_.end() ? at::Tensor() : part(found->second, parameter);
+}
+
+}  // namespace actorpp

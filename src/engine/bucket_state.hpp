@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <string_view>
+#include <vector>
+
+#include "engine/assignment.hpp"
+#include "protocol/messages.hpp"
+
+namespace actorpp {
+
+/// One bucket on one device: its weights, its optimizer state, and a gradient for each use.
+class BucketState {
+ public:
+  /// The weights are undefined until `load` or `take`. Both arguments must outlive it.
+  BucketState(const BucketSpec& spec, const Assignment& assignment, at::Device device);
+
+  void load();
+  /// Weights and optimizer state, for another worker to `take`.
+  Values give() const;
+  void take(const Values& values);
+
+  BucketView view(int layer);
+  void forget(int layer) { gradients_.erase(layer); }
+
+  /// Every use's gradient holds the total by now. They are all left zeroed.
+  void update(const protocol::Update& update);
+
+  /// Views of the weights.
+  std::vector<TensorSlice> weights() const;
+  /// Part `share` of `shares` of the weights and the optimizer state, copied to the host.
+  std::vector<TensorSlice> snapshot(int share, int shares) const;
+
+ private:
+  at::Tensor slot_of(std::string_view slot, const ParameterSpec& parameter) const;
+  void initialize(const ParameterSpec& parameter) const;
+
+  const BucketSpec* spec_;
+  const Assignment* assignment_;
+  std::map<std::string_view, at::Tensor> slots_;
+  std::map<int, at::Tensor> gradients_;  // by layer
+};
+
+}  // namespace actorpp

@@ -1,0 +1,125 @@
+#include "engine/engine.hpp"
+
+#include "comm/transport.hpp"
+
+namespace actorpp {
+namespace {
+
+class Stopwatch {
+ public:
+  explicit Stopwatch(double& total_seconds) : total_seconds_(&total_seconds) {}
+  Stopwatch(const Stopwatch&) = delete;
+  Stopwatch& operator=(const Stopwatch&) = delete;
+  ~Stopwatch() { *total_seconds_ += steady_seconds() - start_; }
+
+ private:
+  double* total_seconds_;
+  double start_ = steady_seconds();
+};
+
+}  // namespace
+
+Engine::Engine(const Assignment& assignment, int worker)
+    : assignment_(&assignment), worker_(worker) {}
+
+void Engine::place(std::shared_ptr<const Placement> placement) {
+  placement_ = std::move(placement);
+  const Layout& layout = placement_->layout();
+  for (const int bucket : placement_->buckets_of(layout.stage_of(worker_))) {
+    buckets_.try_emplace(bucket, placement_->model().buckets[bucket], *assignment_,
+                         at::Device(layout.devices[worker_]));
+  }
+}
+
+void Engine::settle() {
+  const ModelSpec& model = placement_->model();
+  const int stage = placement_->layout().stage_of(worker_);
+  std::erase_if(layers_, [&](const auto& entry) {
+    const int layer = entry.first;
+    if (placement_->stage_of_layer(layer) == stage) return false;
+    for (const int bucket : model.layers[layer].buckets) buckets_.at(bucket).forget(layer);
+    return true;
+  });
+  std::erase_if(buckets_, [&](const auto& entry) { return !placement_->holds(stage, entry.first); });
+
+  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    if (placement_->stage_of_layer(layer) != stage || layers_.contains(layer)) continue;
+    std::vector<BucketView> views;
+    for (const int bucket : model.layers[layer].buckets) {
+      views.push_back(buckets_.at(bucket).view(layer));
+    }
+    layers_[layer] = {.layer = assignment_->layer_factory(model, layer, views), .seconds = {layer}};
+  }
+}
+
+Values Engine::forward(const Action& action, Values values, Context context) {
+  const int first = placement_->first_layer(action.piece);
+  const int end = placement_->end_layer(action.piece);
+  Flight flight{context, std::vector<Trace>(end - first)};
+  int to_recompute = placement_->layout().recompute[action.piece];
+
+  for (int layer = first; layer < end && !values.empty(); ++layer) {
+    Resident& resident = layers_.at(layer);
+    const Stopwatch stopwatch(resident.seconds.forward);
+    if (context.mode == Mode::Decode) context.cache = &resident.cache;
+    ForwardResult result = resident.layer->forward(values, context);
+    Trace& trace = flight.traces[layer - first];
+    const bool block = placement_->model().layers[layer].kind == LayerKind::Block;
+    if (block && to_recompute-- > 0 && result.backward) {
+      trace.inputs = std::move(values);
+    } else {
+      trace.backward = std::move(result.backward);
+    }
+    values = std::move(result.outputs);
+  }
+  if (context.mode == Mode::Train) flights_[{action.piece, action.microbatch}] = std::move(flight);
+  return values;
+}
+
+Values Engine::backward(const Action& action, Values gradients, const LayerDone& done) {
+  const bool fused = action.kind == ActionKind::Backward;
+  const int first = placement_->first_layer(action.piece);
+  Flight& flight = flights_.at({action.piece, action.microbatch});
+
+  for (int layer = placement_->end_layer(action.piece) - 1; layer >= first; --layer) {
+    Resident& resident = layers_.at(layer);
+    Trace& trace = flight.traces[layer - first];
+    {
+      const Stopwatch stopwatch(resident.seconds.backward_input);
+      if (!trace.inputs.empty()) {
+        trace.backward =
+            resident.layer->forward(std::exchange(trace.inputs, {}), flight.context).backward;
+      }
+      if (const auto backward = std::move(trace.backward)) {
+        gradients = backward->run(gradients, fused ? nullptr : &trace.weight_work);
+      }
+    }
+    if (fused) done(layer);
+  }
+  if (fused) flights_.erase({action.piece, action.microbatch});
+  return gradients;
+}
+
+void Engine::backward_weight(const Action& action, const LayerDone& done) {
+  const int first = placement_->first_layer(action.piece);
+  Flight& flight = flights_.at({action.piece, action.microbatch});
+  for (int layer = placement_->end_layer(action.piece) - 1; layer >= first; --layer) {
+    {
+      const Stopwatch stopwatch(layers_.at(layer).seconds.backward_weight);
+      for (auto& work : flight.traces[layer - first].weight_work) std::exchange(work, nullptr)();
+    }
+    done(layer);
+  }
+  flights_.erase({action.piece, action.microbatch});
+}
+
+std::vector<LayerSeconds> Engine::take_layer_seconds() {
+  std::vector<LayerSeconds> seconds;
+  seconds.reserve(layers_.size());
+  for (auto& [layer, resident] : layers_) {
+    seconds.push_back(std::exchange(resident.seconds, {layer}));
+  }
+  return seconds;
+}
+
+}  // namespace actorpp

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "engine/bucket_state.hpp"
+#include "protocol/placement.hpp"
+
+namespace actorpp {
+
+/// Runs F, B and W for the layers of one worker.
+class Engine {
+ public:
+  /// Told of each layer once its weights' gradients for this microbatch are in.
+  using LayerDone = std::function<void(int layer)>;
+
+  Engine(const Assignment& assignment, int worker);
+
+  /// Makes the buckets that `placement` adds, with undefined weights. Those that it takes away
+  /// stay until `settle`, so that they can be given.
+  void place(std::shared_ptr<const Placement> placement);
+  void settle();
+  std::map<int, BucketState>& buckets() { return buckets_; }
+
+  Values forward(const Action& action, Values values, Context context);
+  /// For a BackwardInput or a fused Backward.
+  Values backward(const Action& action, Values gradients, const LayerDone& done);
+  void backward_weight(const Action& action, const LayerDone& done);
+
+  /// Since the last call.
+  std::vector<LayerSeconds> take_layer_seconds();
+
+ private:
+  struct Resident {
+    std::unique_ptr<Layer> layer;
+    DecodeCache cache;
+    LayerSeconds seconds;
+  };
+  /// What a microbatch has left in a layer.
+  struct Trace {
+    Values inputs;  // in place of `backward`, if the layer is recomputed
+    std::unique_ptr<Backward> backward;
+    WeightWork weight_work;
+  };
+  struct Flight {
+    Context context;
+    std::vector<Trace> traces;  // by layer of the piece
+  };
+
+  const Assignment* assignment_;
+  int worker_;
+  std::shared_ptr<const Placement> placement_;
+  std::map<int, BucketState> buckets_;
+  std::map<int, Resident> layers_;
+  std::map<std::pair<int, int>, Flight> flights_;  // by piece and microbatch
+};
+
+}  // namespace actorpp

@@ -1,0 +1,76 @@
+#include "engine/feed.hpp"
+
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/tensor.h>
+
+#include <algorithm>
+
+#include "data/value_names.hpp"
+#include "engine/share.hpp"
+#include "ops/ops.hpp"
+
+namespace actorpp {
+namespace {
+
+namespace names = value_names;
+
+at::Tensor integers(const std::vector<int64_t>& values) { return at::tensor(values, at::kLong); }
+
+Values decode_inputs(const ModelSpec& model, const protocol::Decode& decode) {
+  Values values;
+  const auto add = [&](auto tokens_name, auto lengths_name, const std::vector<int64_t>& tokens) {
+    values.set(tokens_name, integers(tokens));
+    values.set(lengths_name, integers({std::ssize(tokens)}));
+  };
+  const bool first = decode.generated == 0;
+  if (first || !model.encoder_decoder) add(names::tokens, names::lengths, decode.tokens);
+  if (model.encoder_decoder) {
+    add(names::decoder_tokens, names::decoder_lengths,
+        first ? std::vector{model.decoder_start_token} : decode.tokens);
+  }
+  values.set(names::samples, integers({0}));
+  return values;
+}
+
+}  // namespace
+
+Feed::Feed(const Assignment& assignment, const Placement& placement, int replica,
+           const protocol::Order& order)
+    : first_part_(int64_t{replica} * placement.layout().schedule.chunks),
+      parts_(int64_t{placement.layout().replicas} * placement.layout().schedule.chunks) {
+  if (const auto* train = std::get_if<protocol::Train>(&order)) {
+    data_ = assignment.train_data.get();
+    samples_ = {train->first_sample, assignment.topology.train.batch_size};
+    // The mean is over the whole step, so gradients need no scaling after the loss.
+    const int64_t scored = std::max<int64_t>(1, data_->scored_tokens(samples_));
+    loss_scale_ = at::scalar_tensor(1.0 / static_cast<double>(scored), at::kDouble);
+  } else if (const auto* evaluate = std::get_if<protocol::Evaluate>(&order)) {
+    data_ = assignment.eval_data.get();
+    samples_ = {evaluate->first_sample, evaluate->samples};
+    loss_scale_ = at::scalar_tensor(1.0, at::kDouble);
+  } else if (replica == 0) {
+    prompt_ = decode_inputs(placement.model(), std::get<protocol::Decode>(order));
+  }
+}
+
+Values Feed::microbatch(int index) const {
+  if (data_ == nullptr) return prompt_;
+  const Share share = share_of(samples_.count, first_part_ + index, parts_);
+  Values values = data_->microbatch({samples_.first + share.first, share.count});
+  if (!values.empty()) values.set(names::loss_scale, loss_scale_);
+  return values;
+}
+
+int64_t choose_token(const at::Tensor& logits, const Sampling& sampling, int64_t generated) {
+  if (sampling.temperature == 0) return logits.argmax().item<int64_t>();
+  const auto [sorted, tokens] = logits.cpu().to(at::kDouble).sort(/*stable=*/true, 0, true);
+  const at::Tensor mass = sorted.sub(sorted[0]).div(sampling.temperature).softmax(0).cumsum(0);
+  const auto* begin = mass.const_data_ptr<double>();
+  // The nucleus is the fewest likeliest tokens whose mass reaches top_p.
+  const double* last = std::lower_bound(begin, begin + mass.numel() - 1, sampling.top_p);
+  const uint64_t bits = ops::random_key({sampling.seed, static_cast<uint64_t>(generated)});
+  const double draw = static_cast<double>(bits >> 11) * 0x1p-53 * *last;
+  return tokens[std::upper_bound(begin, last, draw) - begin].item<int64_t>();
+}
+
+}  // namespace actorpp

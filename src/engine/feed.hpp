@@ -1,0 +1,30 @@
+#pragma once
+
+#include "engine/assignment.hpp"
+#include "protocol/messages.hpp"
+#include "protocol/placement.hpp"
+
+namespace actorpp {
+
+/// Deals an order's samples to one replica's first piece.
+class Feed {
+ public:
+  /// `order` is a Train, an Evaluate or a Decode.
+  Feed(const Assignment& assignment, const Placement& placement, int replica,
+       const protocol::Order& order);
+
+  Values microbatch(int index) const;
+
+ private:
+  const Batches* data_ = nullptr;
+  SampleRange samples_;
+  int64_t first_part_;
+  int64_t parts_;
+  at::Tensor loss_scale_;
+  Values prompt_;
+};
+
+/// The next token, from the last row's logits. It depends only on them, the seed and `generated`.
+int64_t choose_token(const at::Tensor& logits, const Sampling& sampling, int64_t generated);
+
+}  // namespace actorpp
