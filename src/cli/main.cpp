@@ -1,0 +1,179 @@
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <functional>
+#include <limits>
+
+#include "actorpp/error.hpp"
+#include "cli/commands.hpp"
+#include "cli/console.hpp"
+#include "cli/session.hpp"
+#include "engine/failure.hpp"
+#include "ops/buffer_pool.hpp"
+
+namespace actorpp::cli {
+namespace {
+
+constexpr int max_ranks = 1 << 20;
+
+/// Every command's options, and the command that was chosen.
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", "actorpp " ACTORPP_VERSION);
+    app_.require_subcommand(0, 1);
+    add_training_commands();
+    add_planning_commands();
+    add_model_commands();
+  }
+
+  int run(int count, char** arguments) {
+    try {
+      app_.parse(split_mpirun_arguments(count, arguments), arguments);
+    } catch (const CLI::Success& asked) {
+      return app_.exit(asked);
+    } catch (const CLI::ParseError& error) {
+      const auto given = app_.get_subcommands();
+      return refuse_command_line(std::string(error.what()) + "; see `actorpp " +
+                                 (given.empty() ? "" : given.front()->get_name() + " ") +
+                                 "--help`");
+    }
+    return chosen_ ? chosen_() : refuse_command_line("name a command\n" + app_.help());
+  }
+
+ private:
+  CLI::App* add(const char* name, const char* purpose, std::function<int()> command) {
+    return app_.add_subcommand(name, purpose)->callback([this, command = std::move(command)] {
+      chosen_ = command;
+    });
+  }
+
+  static CLI::Option* add_topology(CLI::App* command, TopologyOptions& options) {
+    command->add_option("--set", options.overrides, "Override a key; repeatable")
+        ->type_name("TABLE.KEY=VALUE")
+        ->allow_extra_args(false);
+    return command->add_option("topology", options.file, "The topology file")->type_name("FILE");
+  }
+  static CLI::Option* add_ranks(CLI::App* command, TopologyOptions& options) {
+    return command->add_option("-n,--ranks", options.ranks, "MPI ranks")
+        ->check(CLI::Range(1, max_ranks))
+        ->capture_default_str();
+  }
+  static void add_json(CLI::App* command, TopologyOptions& options) {
+    command->add_flag("--json", options.json, "Print one JSON object");
+  }
+
+  void add_training_commands() {
+    CLI::App* run = add("run", "Train, or resume; start it with mpirun for several ranks",
+                        [this] { return run_command(launch_.topology, launch_.allow_changes); });
+    CLI::App* launch = add("launch", "Train under mpirun, and start again after a failure",
+                           [this] { return launch_command(launch_); });
+    for (CLI::App* command : {run, launch}) {
+      add_topology(command, launch_.topology)->required();
+      command->add_flag("--allow-changes", launch_.allow_changes,
+                        "Resume although the data, optimizer, seed or batch size changed");
+    }
+    add_ranks(launch, launch_.topology);
+    launch->add_option("--max-restarts", launch_.max_restarts, "Give up after this many")
+        ->check(CLI::Range(0, std::numeric_limits<int>::max()))
+        ->capture_default_str();
+    launch->footer("Arguments after -- go to mpirun.");
+
+    add("report", "Write a run's report.html again", [this] { return report_command(from_); })
+        ->add_option("run_dir", from_, "The run's folder")
+        ->required();
+  }
+
+  void add_planning_commands() {
+    CLI::App* check = add("check", "Validate a topology and print its device map",
+                          [this] { return check_command(topology_); });
+    add_topology(check, topology_)->required();
+    add_ranks(check, topology_);
+    add_json(check, topology_);
+
+    CLI::App* simulate = add("simulate", "Predict a step from a topology or from bare costs",
+                             [this] { return simulate_command(simulate_); });
+    add_topology(simulate, simulate_.topology);
+    add_ranks(simulate, simulate_.topology);
+    add_json(simulate, simulate_.topology);
+    simulate->add_option("--hardware", simulate_.hardware, "h100, a100 or a file; else this machine");
+    simulate->add_option("--trace", simulate_.trace, "Write a trace that Perfetto opens");
+    simulate->add_option("--schedule", simulate_.schedule, "Without a topology: a name or a .csv");
+    simulate->add_option("--stages", simulate_.stages, "Without a topology: the stages");
+    simulate->add_option("--chunks", simulate_.chunks, "Without a topology: the microbatches");
+    simulate->add_option("--virtual-stages", simulate_.virtual_stages, "Pieces on each stage");
+    simulate->add_option("--costs", simulate_.costs, "F,B,W,C; 1,1,1,0 unless given");
+    simulate->add_option("--max-in-flight", simulate_.max_in_flight, "Microbatches on a stage");
+
+    CLI::App* plan = add("plan", "Search layouts and schedules for the fastest that fits",
+                         [this] { return plan_command(plan_); });
+    add_topology(plan, plan_.topology)->required();
+    add_ranks(plan, plan_.topology);
+    add_json(plan, plan_.topology);
+    plan->add_option("--memory", plan_.memory, "Each device's memory, such as 80GB");
+    plan->add_option("--hardware", plan_.hardware, "h100, a100 or a file");
+    plan->add_option("-o,--output", plan_.output, "Write the best topology here");
+  }
+
+  void add_model_commands() {
+    CLI::App* eval = add("eval", "Loss, perplexity and token accuracy on data.eval",
+                         [this] { return eval_command(topology_); });
+    add_topology(eval, topology_)->required();
+    add_json(eval, topology_);
+
+    CLI::App* generate = add("generate", "Generate text through the pipeline",
+                             [this] { return generate_command(generate_); });
+    add_topology(generate, generate_.topology)->required();
+    add_json(generate, generate_.topology);
+    generate->add_option("--prompt", generate_.prompt, "The text to go on from")->required();
+    generate->add_option("--max-new-tokens", generate_.max_new_tokens, "At most this many")
+        ->check(CLI::Range(1, 1 << 24))
+        ->capture_default_str();
+    generate->add_option("--temperature", generate_.temperature, "0 is greedy")
+        ->check(CLI::Range(0.0, 1000.0));
+    generate->add_option("--top-p", generate_.top_p, "Sample from the likeliest tokens with this mass")
+        ->check(CLI::Range(0.0, 1.0));
+    generate->add_option("--seed", generate_.seed, "For sampling");
+
+    CLI::App* command = add("export", "Write a checkpoint or a run as a Hugging Face folder",
+                            [this] { return export_command(from_, to_, merge_lora_); });
+    command->add_option("checkpoint", from_, "A checkpoint, or a run's folder")->required();
+    command->add_option("out", to_, "The folder to make")->required();
+    command->add_flag("--merge-lora", merge_lora_, "Fold the adapters into the weights");
+  }
+
+  /// Takes `-- ARGUMENTS` off the end of a launch, and returns how many words are left.
+  int split_mpirun_arguments(int count, char** arguments) {
+    if (count < 2 || std::string_view(arguments[1]) != "launch") return count;
+    char** dashes = std::find(arguments, arguments + count, std::string_view("--"));
+    if (dashes != arguments + count) launch_.mpirun_arguments.assign(dashes + 1, arguments + count);
+    return static_cast<int>(dashes - arguments);
+  }
+
+  CLI::App app_{"Trains models too big for one device.", "actorpp"};
+  std::function<int()> chosen_;
+  TopologyOptions topology_;
+  LaunchOptions launch_;
+  SimulateOptions simulate_;
+  PlanOptions plan_;
+  GenerateOptions generate_;
+  std::filesystem::path from_;
+  std::filesystem::path to_;
+  bool merge_lora_ = false;
+};
+
+}  // namespace
+}  // namespace actorpp::cli
+
+int main(int count, char** arguments) {
+  using namespace actorpp;
+  try {
+    ops::use_pooled_cpu_allocator();
+    return cli::CommandLine().run(count, arguments);
+  } catch (const InputError& error) {
+    cli::say_error(error.what());
+    return cli::exit_bad_input;
+  } catch (const std::exception& error) {
+    cli::say_error(text_of(error));
+    return cli::exit_failure;
+  }
+}

@@ -1,0 +1,143 @@
+#include "cli/resume.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "actorpp/error.hpp"
+#include "dsl/settings.hpp"
+#include "store/run_folder.hpp"
+
+namespace actorpp::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Config keys that describe a file, and not the model in it.
+nlohmann::json essence_of(const std::string& config_json) {
+  nlohmann::json config = nlohmann::json::parse(config_json);
+  for (const char* key : {"transformers_version", "_name_or_path"}) config.erase(key);
+  return config;
+}
+
+[[noreturn]] void refuse_other_model(const fs::path& where, const std::string& key,
+                                     const std::string& there, const std::string& here) {
+  throw InputError(
+      fmt::format("{}: holds another model's run ({} is {} there, and {} here); set output.dir "
+                  "to a new folder",
+                  where.string(), key, there, here));
+}
+
+void require_same_keys(const Topology& topology, const Topology& stored, std::string_view prefix,
+                       const fs::path& where) {
+  for (const std::string& key : differing_keys(stored, topology)) {
+    if (!key.starts_with(prefix)) continue;
+    refuse_other_model(where, key, value_text(stored, key), value_text(topology, key));
+  }
+}
+
+/// Data files may move or be named another way, as long as the samples stay the same.
+bool changes_the_run(const std::string& key, bool same_samples) {
+  if (key == "data.seq_len" || key == "data.shuffle") return true;
+  if (key.starts_with("data.")) return !same_samples && key != "data.eval";
+  return key.starts_with("optimizer.") || key == "train.seed" || key == "train.batch_size" ||
+         key == "model.source" || key == "model.init";
+}
+
+void refuse_changes(const Topology& topology, const Topology& stored, bool same_samples,
+                    std::string_view allow) {
+  std::vector<std::string> keys = differing_keys(stored, topology);
+  std::erase_if(keys, [&](const std::string& key) { return !changes_the_run(key, same_samples); });
+  if (keys.empty()) return;
+  const std::string& key = keys.front();
+  const std::string others =
+      keys.size() > 1 ? fmt::format(" ({} changed too)", fmt::join(keys.begin() + 1, keys.end(), ", "))
+                      : "";
+  topology.refuse(key, fmt::format("is {}, but the run in {} has {}{}; change it back, {}or set "
+                                   "output.dir to a new folder",
+                                   value_text(topology, key), topology.output.dir.string(),
+                                   value_text(stored, key), others, allow));
+}
+
+constexpr std::string_view allow_hint = "give --allow-changes, ";
+
+struct History {
+  int64_t last_step = 0;
+  bool ended = false;
+};
+
+History read_history(const fs::path& metrics) {
+  History history;
+  std::ifstream in(metrics);
+  for (std::string line; std::getline(in, line);) {
+    const auto event = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (!event.is_object()) continue;  // torn by a crash
+    const std::string kind = event.value("event", "");
+    if (kind == "step") history = {event.value("step", int64_t{0}), false};
+    if (kind == "end") history.ended = history.last_step > 0;
+  }
+  return history;
+}
+
+}  // namespace
+
+void require_same_model(const Topology& topology, const ModelSpec& model,
+                        const CheckpointState& stored, const fs::path& where) {
+  const nlohmann::json there = essence_of(stored.config_json);
+  const nlohmann::json here = essence_of(model.config_json);
+  // Only keys that both have, since a later release may write more of the defaults.
+  for (const auto& [key, value] : there.items()) {
+    if (here.contains(key) && here[key] != value) {
+      refuse_other_model(where, key, value.dump(), here[key].dump());
+    }
+  }
+  const Topology stored_topology = Topology::parse(stored.topology_toml, where);
+  require_same_keys(topology, stored_topology, "model.config", where);
+  require_same_keys(topology, stored_topology, "model.lora", where);
+}
+
+protocol::Progress resume_point(const Topology& topology, const std::string& data_fingerprint,
+                                const CheckpointState& stored, bool allow_changes) {
+  const Topology before = Topology::parse(stored.topology_toml, topology.output.dir);
+  const bool same_samples = data_fingerprint == stored.data_fingerprint;
+  if (!allow_changes) {
+    refuse_changes(topology, before, same_samples, allow_hint);
+    if (!same_samples) {
+      topology.refuse("data.train",
+                      fmt::format("has other samples than the run in {} had; restore them, {}or "
+                                  "set output.dir to a new folder",
+                                  topology.output.dir.string(), allow_hint));
+    }
+  }
+  // Another optimizer starts with no state, and its bias correction must know that.
+  const bool same_optimizer = before.optimizer.algorithm == topology.optimizer.algorithm;
+  return {stored.step, same_optimizer ? stored.updates : 0, stored.cursor};
+}
+
+bool finished_without_checkpoint(const Topology& topology, bool allow_changes) {
+  const fs::path& folder = topology.output.dir;
+  const fs::path resolved = folder / "resolved.toml";
+  const History history = read_history(folder / "metrics.jsonl");
+  const bool has_result = history.ended || fs::exists(folder / "model");
+  if (!has_result && history.last_step == 0) return false;
+
+  if (fs::exists(resolved)) {
+    const Topology before = Topology::parse(read_file(resolved), resolved);
+    require_same_keys(topology, before, "model.config", folder);
+    require_same_keys(topology, before, "model.lora", folder);
+    if (has_result || !allow_changes) {
+      refuse_changes(topology, before, /*same_samples=*/false, has_result ? "" : allow_hint);
+    }
+    // A run that died before its first checkpoint starts again.
+    if (!has_result || (!history.ended && history.last_step == before.train.steps)) return false;
+    if (history.ended && history.last_step >= topology.train.steps) return true;
+  }
+  topology.refuse("output.dir",
+                  fmt::format("{} holds a run's output but no checkpoint to go on from, and it is "
+                              "never overwritten; name a new folder, or remove that one",
+                              folder.string()));
+}
+
+}  // namespace actorpp::cli

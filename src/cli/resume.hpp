@@ -1,0 +1,25 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "actorpp/topology.hpp"
+#include "protocol/supervisor_machine.hpp"
+#include "spec/model_spec.hpp"
+#include "store/checkpoint.hpp"
+
+// What running again in a used folder may do. All throw InputError, and change nothing on disk.
+namespace actorpp::cli {
+
+void require_same_model(const Topology& topology, const ModelSpec& model,
+                        const CheckpointState& stored, const std::filesystem::path& where);
+
+/// Where a run goes on from, if the topology still describes the checkpoint's run.
+protocol::Progress resume_point(const Topology& topology, const std::string& data_fingerprint,
+                                const CheckpointState& stored, bool allow_changes);
+
+/// For a folder with no checkpoint. True if it holds this run, finished; false if the run may
+/// start from its first step, because the folder holds no result.
+bool finished_without_checkpoint(const Topology& topology, bool allow_changes);
+
+}  // namespace actorpp::cli
