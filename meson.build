@@ -40,7 +40,12 @@ if not get_option('sim_only')
   runtime_library = static_library('actorpp', runtime_sources,
     dependencies: runtime_deps, link_with: runtime_libraries, cpp_pch: 'src/pch/runtime.hpp')
   actorpp_dep = declare_dependency(link_with: runtime_library, dependencies: runtime_deps)
+
+  cli_sources = []
   subdir('src/cli')
+  executable('actorpp', cli_sources, dependencies: [actorpp_dep, dependency('CLI11')],
+    cpp_args: '-DACTORPP_VERSION="@0@"'.format(meson.project_version()),
+    cpp_pch: 'src/pch/runtime.hpp', override_options: ['optimization=1'])
   configure_file(input: data_script, output: '@PLAINNAME@', copy: true)  # beside the program
 endif
 

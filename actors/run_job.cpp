@@ -59,7 +59,8 @@ protocol::Stop run_job(const JobSetup& setup, Transport& transport) {
     add({Role::Group, worker}, system.spawn<GroupActor>(&setup, shared, worker));
   }
   const bool supervises = rank == protocol::supervisor_rank;
-  if (supervises) add({Role::Supervisor}, system.spawn<SupervisorActor, caf::detached>(&setup, shared));
+  if (supervises)
+    add({Role::Supervisor}, system.spawn<SupervisorActor, caf::detached>(&setup, shared));
 
   // No order may leave before every rank listens, and no Interrupt either.
   transport.listen(RouterActor::listener(directory));

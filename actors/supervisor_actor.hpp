@@ -70,9 +70,9 @@ class SupervisorActor final : public caf::event_based_actor {
     state.step = parts.progress.step;
     state.updates = parts.progress.updates;
     state.cursor = parts.progress.cursor;
-    publish_checkpoint(topology.output.dir, state, parts.receipts,
-                       setup_->supervision.export_sources,
-                       parts.delete_old ? topology.checkpoint.keep : std::numeric_limits<int>::max());
+    publish_checkpoint(
+        topology.output.dir, state, parts.receipts, setup_->supervision.export_sources,
+        parts.delete_old ? topology.checkpoint.keep : std::numeric_limits<int>::max());
     directory_->post({{protocol::Role::Supervisor}, protocol::Published{}});
   }
 

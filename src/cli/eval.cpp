@@ -28,7 +28,8 @@ std::string describe(const EvalEvent& result, bool json) {
 int eval_command(const TopologyOptions& options) {
   return in_session(options, [&](const Session& session, Topology topology) {
     session.together([&] {
-      if (topology.data.eval.empty()) topology.refuse("data.eval", "is not set; name a file to score");
+      if (topology.data.eval.empty())
+        topology.refuse("data.eval", "is not set; name a file to score");
     });
     Startup startup = start_up(session, std::move(topology));
     const auto data = startup.setup.assignment.eval_data =

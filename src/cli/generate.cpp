@@ -43,7 +43,8 @@ int generate_command(const GenerateOptions& options) {
       if (!session.first()) return;
       const Topology& resolved = startup.topology();
       tokenizer = fetch_tokenizer(resolved, startup.model_folder, say);
-      if (tokenizer.empty() && resolved.data.tokenizer == "auto" && !resolved.model.source.empty()) {
+      if (tokenizer.empty() && resolved.data.tokenizer == "auto" &&
+          !resolved.model.source.empty()) {
         resolved.refuse("data.tokenizer",
                         "model.source has no tokenizer; name one, or use \"bytes\"");
       }

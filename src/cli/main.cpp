@@ -95,7 +95,8 @@ class CommandLine {
     add_topology(simulate, simulate_.topology);
     add_ranks(simulate, simulate_.topology);
     add_json(simulate, simulate_.topology);
-    simulate->add_option("--hardware", simulate_.hardware, "h100, a100 or a file; else this machine");
+    simulate->add_option("--hardware", simulate_.hardware,
+                         "h100, a100 or a file; else this machine");
     simulate->add_option("--trace", simulate_.trace, "Write a trace that Perfetto opens");
     simulate->add_option("--schedule", simulate_.schedule, "Without a topology: a name or a .csv");
     simulate->add_option("--stages", simulate_.stages, "Without a topology: the stages");
@@ -130,7 +131,8 @@ class CommandLine {
         ->capture_default_str();
     generate->add_option("--temperature", generate_.temperature, "0 is greedy")
         ->check(CLI::Range(0.0, 1000.0));
-    generate->add_option("--top-p", generate_.top_p, "Sample from the likeliest tokens with this mass")
+    generate
+        ->add_option("--top-p", generate_.top_p, "Sample from the likeliest tokens with this mass")
         ->check(CLI::Range(0.0, 1.0));
     generate->add_option("--seed", generate_.seed, "For sampling");
 

@@ -53,8 +53,9 @@ void refuse_changes(const Topology& topology, const Topology& stored, bool same_
   if (keys.empty()) return;
   const std::string& key = keys.front();
   const std::string others =
-      keys.size() > 1 ? fmt::format(" ({} changed too)", fmt::join(keys.begin() + 1, keys.end(), ", "))
-                      : "";
+      keys.size() > 1
+          ? fmt::format(" ({} changed too)", fmt::join(keys.begin() + 1, keys.end(), ", "))
+          : "";
   topology.refuse(key, fmt::format("is {}, but the run in {} has {}{}; change it back, {}or set "
                                    "output.dir to a new folder",
                                    value_text(topology, key), topology.output.dir.string(),

@@ -35,7 +35,8 @@ void resolve_run(const Session& session, Startup& startup) {
   Supervision& supervision = startup.setup.supervision;
   Topology& topology = startup.topology();
   assignment.train_data = open_data(session, startup, DataUse::Train);
-  if (!topology.data.eval.empty()) assignment.eval_data = open_data(session, startup, DataUse::Eval);
+  if (!topology.data.eval.empty())
+    assignment.eval_data = open_data(session, startup, DataUse::Eval);
 
   session.from_first([&] {
     if (topology.train.epochs && topology.data.random) {
@@ -48,7 +49,8 @@ void resolve_run(const Session& session, Startup& startup) {
       supervision.job.rebalance =
           measured_rebalancer(topology, *startup.model, startup.share.memory_bytes);
     }
-    if (topology.data.tokenizer == "auto" && (topology.model.source.empty() || !tokenizer.empty())) {
+    if (topology.data.tokenizer == "auto" &&
+        (topology.model.source.empty() || !tokenizer.empty())) {
       topology.data.tokenizer = tokenizer.empty() ? "bytes" : topology.model.source;
     }
 

@@ -109,9 +109,9 @@ void use_latest_weights(const Session& session, Startup& startup) {
       used = "the checkpoint " + checkpoint.string();
     } else if (!fs::exists(exported)) {
       use_source_weights(session, startup);
-      used = topology.model.random_init ? "random weights, as nothing has been trained in " +
-                                              topology.output.dir.string()
-                                        : "model.source, " + topology.model.source;
+      used = topology.model.random_init
+                 ? "random weights, as nothing has been trained in " + topology.output.dir.string()
+                 : "model.source, " + topology.model.source;
     } else if (startup.model->lora) {
       sources.push_back(open_adapter_folder(exported, *startup.model));
       use_source_weights(session, startup);

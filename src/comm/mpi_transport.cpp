@@ -114,7 +114,8 @@ class MpiTransport final : public Transport {
       });
     }
     std::vector<std::string> texts(ranks());
-    for (int from = 0; from < ranks(); ++from) texts[from] = joined.substr(offsets[from], sizes[from]);
+    for (int from = 0; from < ranks(); ++from)
+      texts[from] = joined.substr(offsets[from], sizes[from]);
     return texts;
   }
 
@@ -209,9 +210,10 @@ class MpiTransport final : public Transport {
   void keep_watch() {
     const protocol::Liveness::Verdict verdict = liveness_.tick(steady_seconds());
     if (verdict.lost) {
-      fatal_(fmt::format("rank {} is lost: rank {} has had no heartbeat from it for {} s "
-                         "(supervisor.timeout)",
-                         *verdict.lost, rank(), timeout_seconds_));
+      fatal_(
+          fmt::format("rank {} is lost: rank {} has had no heartbeat from it for {} s "
+                      "(supervisor.timeout)",
+                      *verdict.lost, rank(), timeout_seconds_));
     }
     if (!beating_) return;
     for (const int other : verdict.beat) start_sending(other, {});

@@ -40,7 +40,8 @@ void Engine::settle() {
     for (const int bucket : model.layers[layer].buckets) buckets_.at(bucket).forget(layer);
     return true;
   });
-  std::erase_if(buckets_, [&](const auto& entry) { return !placement_->holds(stage, entry.first); });
+  std::erase_if(buckets_,
+                [&](const auto& entry) { return !placement_->holds(stage, entry.first); });
 
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
     if (placement_->stage_of_layer(layer) != stage || layers_.contains(layer)) continue;

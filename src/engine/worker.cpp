@@ -198,14 +198,15 @@ void Worker::export_weights() {
 }
 
 void Worker::report(const std::string& doing, const std::exception& error, bool bad_input) const {
-  outlet_.post({{Role::Supervisor},
-                Failure{bad_input, (bad_input ? "" : doing + ": ") + text_of(error)}});
+  outlet_.post(
+      {{Role::Supervisor}, Failure{bad_input, (bad_input ? "" : doing + ": ") + text_of(error)}});
 }
 
 std::string Worker::describe(const Task& task) const {
   std::string text =
       fmt::format("rank {}, stage {}, replica {}", layout().rank_of(index_), stage_, replica_);
-  if (const auto* train = std::get_if<Train>(&order_)) text += fmt::format(", step {}", train->step);
+  if (const auto* train = std::get_if<Train>(&order_))
+    text += fmt::format(", step {}", train->step);
   if (const auto* compute = std::get_if<Compute>(&task.work)) {
     text += fmt::format(", microbatch {}, in the {}", compute->action.microbatch,
                         compute->action.kind == ActionKind::Forward ? "forward" : "backward");
