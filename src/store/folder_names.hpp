@@ -3,7 +3,7 @@
 #include <string>
 
 // What transformers and PEFT call things in a folder.
-namespace actorpp::names {
+namespace actorpp::folder_names {
 
 inline constexpr const char* config = "config.json";
 inline constexpr const char* weights = "model.safetensors";
@@ -16,4 +16,4 @@ inline std::string in_adapter_file(const std::string& parameter) {
   return "base_model.model." + parameter;
 }
 
-}  // namespace actorpp::names
+}  // namespace actorpp::folder_names

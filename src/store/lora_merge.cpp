@@ -41,7 +41,7 @@ class MergedWeights final : public TensorSource {
     const at::Tensor down = factor(module + ".lora_A.weight", into);
     const at::Tensor up = factor(module + ".lora_B.weight", into);
     const at::Tensor weight = into.view(parameter.shape);
-    const bool transposed = transposed_linears_ && parameter.name != names::head;
+    const bool transposed = transposed_linears_ && parameter.name != folder_names::head;
     (transposed ? weight.t() : weight).addmm_(up, down, 1, scale_);
   }
 

@@ -22,7 +22,7 @@ fs::path part_path(const fs::path& folder, int part) {
 }
 
 TensorHeading heading_of(const ParameterSpec& parameter) {
-  return {parameter.adapter ? names::in_adapter_file(parameter.name) : parameter.name,
+  return {parameter.adapter ? folder_names::in_adapter_file(parameter.name) : parameter.name,
           parameter.shape};
 }
 
@@ -83,7 +83,7 @@ void index_parts(const std::set<fs::path>& parts, const StoredTensors& tensors, 
   }
   json index = {{"metadata", {{"total_size", elements * float_bytes}}}};
   for (const auto& [name, tensor] : tensors) index["weight_map"][name] = shards.at(tensor.file);
-  write_json(folder / names::weight_index, index);
+  write_json(folder / folder_names::weight_index, index);
 }
 
 }  // namespace
@@ -128,15 +128,15 @@ void finish_export(const fs::path& folder, const ModelSpec& model, const ExportS
   }
 
   if (model.lora) {
-    join_parts(parts, tensors, staged / names::adapter_weights);
-    write_json(staged / names::adapter_config, adapter_config(model, sources.base_model));
+    join_parts(parts, tensors, staged / folder_names::adapter_weights);
+    write_json(staged / folder_names::adapter_config, adapter_config(model, sources.base_model));
   } else {
     if (parts.size() == 1 || elements * float_bytes <= single_file_bytes) {
-      join_parts(parts, tensors, staged / names::weights);
+      join_parts(parts, tensors, staged / folder_names::weights);
     } else {
       index_parts(parts, tensors, elements, staged);
     }
-    write_json(staged / names::config, model_config(model));
+    write_json(staged / folder_names::config, model_config(model));
   }
   copy_companions(sources, staged);
   publish_folder(folder);

@@ -32,7 +32,7 @@ constexpr std::array embedding_names = {"model.embed_tokens.weight",
 constexpr std::array ignored_endings = {
     ".attn.bias",          ".attn.masked_bias",
     "rotary_emb.inv_freq", "EncDecAttention.relative_attention_bias.weight",
-    "embed_tokens.weight", names::head};
+    "embed_tokens.weight", folder_names::head};
 
 class FolderWeights final : public TensorSource {
  public:
@@ -55,8 +55,9 @@ class FolderWeights final : public TensorSource {
 
 /// Empty if the folder has no safetensors weights. As in transformers, a single file wins.
 std::set<fs::path> weight_files(const fs::path& folder) {
-  if (fs::exists(fs::symlink_status(folder / names::weights))) return {folder / names::weights};
-  const fs::path index_path = folder / names::weight_index;
+  if (fs::exists(fs::symlink_status(folder / folder_names::weights)))
+    return {folder / folder_names::weights};
+  const fs::path index_path = folder / folder_names::weight_index;
   if (!fs::exists(index_path)) return {};
   std::set<fs::path> files;
   try {
@@ -94,7 +95,7 @@ StoredTensors list_all(const std::set<fs::path>& files) {
   throw InputError(
       fmt::format("{}: no weights here: neither {} nor {}. Add them, or set model.init = "
                   "\"random\" to train from the config alone",
-                  folder.string(), names::weights, names::weight_index));
+                  folder.string(), folder_names::weights, folder_names::weight_index));
 }
 
 /// Takes the parameter out of `stored`, with any copies under its other names.
@@ -142,10 +143,10 @@ std::optional<bool> has_separate_head(const fs::path& folder) {
   const auto present = [](const fs::path& file) { return fs::exists(file); };
   if (files.empty() || !std::ranges::all_of(files, present)) return std::nullopt;
   const StoredTensors stored = list_all(files);
-  if (!stored.contains(names::head)) return false;
+  if (!stored.contains(folder_names::head)) return false;
   for (const char* embedding : embedding_names) {
     if (stored.contains(embedding))
-      return !same_values(stored.at(names::head), stored.at(embedding));
+      return !same_values(stored.at(folder_names::head), stored.at(embedding));
   }
   return false;
 }
@@ -185,20 +186,20 @@ std::shared_ptr<const TensorSource> open_model_folder(const fs::path& folder,
 std::shared_ptr<const TensorSource> open_adapter_folder(const fs::path& folder,
                                                         const ModelSpec& model) {
   constexpr std::string_view cure = "Make [model.lora] agree with its adapter_config.json";
-  StoredTensors stored = list_all({folder / names::adapter_weights});
+  StoredTensors stored = list_all({folder / folder_names::adapter_weights});
   StoredTensors found;
   for (const BucketSpec& bucket : model.buckets) {
     for (const ParameterSpec& parameter : bucket.parameters) {
       if (!parameter.adapter) continue;
       found[parameter.name] =
-          take(stored, {names::in_adapter_file(parameter.name)}, parameter, folder, cure);
+          take(stored, {folder_names::in_adapter_file(parameter.name)}, parameter, folder, cure);
     }
   }
   if (!stored.empty()) {
     throw InputError(fmt::format("{}: the model has no place for the adapter's {}. {}",
                                  folder.string(), stored.begin()->first, cure));
   }
-  const json config = json::parse(read_file(folder / names::adapter_config), nullptr, false);
+  const json config = json::parse(read_file(folder / folder_names::adapter_config), nullptr, false);
   if (model.lora && (!config.contains("lora_alpha") || config["lora_alpha"] != model.lora->alpha)) {
     throw InputError(fmt::format("{}: the adapter was not trained with alpha = {}. {}",
                                  folder.string(), model.lora->alpha, cure));

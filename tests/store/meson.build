@@ -1,1 +1,1 @@
-runtime_tests += files()
+runtime_tests += files('checkpoint_test.cpp', 'model_folder_test.cpp')
