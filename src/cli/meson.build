@@ -9,3 +9,4 @@ cli_sources += files(
   'signals.cpp',
   'startup.cpp',
 )
+cli_sources += files('export.cpp', 'launch.cpp', 'mpi_job.cpp')

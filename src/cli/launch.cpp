@@ -1,0 +1,128 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <csignal>
+
+#include "actorpp/topology.hpp"
+#include "cli/commands.hpp"
+#include "cli/console.hpp"
+#include "cli/mpi_job.hpp"
+#include "store/checkpoint.hpp"
+
+namespace actorpp::cli {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+constexpr auto first_pause = 250ms;
+constexpr auto longest_pause = 30'000ms;
+
+/// The ranks name a frozen one themselves. This much later the launcher steps in, for when none
+/// of them can: the only rank is frozen, or all are, or mpirun is.
+constexpr double watchdog_grace_seconds = 2;
+
+/// Signals are blocked and taken from the queue, so none is lost between two starts.
+class Signals {
+ public:
+  Signals() {
+    sigemptyset(&watched_);
+    for (const int signal : {SIGTERM, SIGINT, SIGUSR1, SIGCHLD}) sigaddset(&watched_, signal);
+    std::signal(SIGCHLD, SIG_DFL);  // if it were inherited as ignored, there would be no status
+    sigprocmask(SIG_BLOCK, &watched_, nullptr);
+  }
+
+  /// The next one, or -1.
+  int wait(std::chrono::nanoseconds limit) const {
+    const timespec time{.tv_sec = limit / 1s, .tv_nsec = (limit % 1s).count()};
+    return sigtimedwait(&watched_, nullptr, &time);
+  }
+
+  static bool asks_to_stop(int signal) { return signal > 0 && signal != SIGCHLD; }
+
+  /// False if a signal cut it short.
+  bool sleep(std::chrono::milliseconds pause) const {
+    const auto end = Clock::now() + pause;
+    for (auto now = Clock::now(); now < end; now = Clock::now()) {
+      if (asks_to_stop(wait(end - now))) return false;
+    }
+    return true;
+  }
+
+ private:
+  sigset_t watched_{};
+};
+
+struct Attempt {
+  int status = exit_failure;
+  bool signalled = false;
+};
+
+std::vector<std::string> mpirun_command(const LaunchOptions& options) {
+  std::vector<std::string> command = {"mpirun"};
+  command.insert(command.end(), options.mpirun_arguments.begin(), options.mpirun_arguments.end());
+  command.insert(command.end(), {"-n", std::to_string(options.topology.ranks),
+                                 std::filesystem::read_symlink("/proc/self/exe").string(), "run",
+                                 options.topology.file.string()});
+  for (const std::string& assignment : options.topology.overrides) {
+    command.insert(command.end(), {"--set", assignment});
+  }
+  if (options.allow_changes) command.emplace_back("--allow-changes");
+  return command;
+}
+
+Attempt run_once(const std::vector<std::string>& command, const Signals& signals,
+                 double timeout_seconds) {
+  MpiJob job(command);
+  Attempt attempt;
+  int stopped_seconds = 0;  // counted, not timed: suspending the launcher too is no failure
+  while (!job.exit_status()) {
+    const int signal = signals.wait(1s);
+    if (Signals::asks_to_stop(signal)) {
+      job.pass_on(signal);
+      attempt.signalled = true;
+    }
+    if (signal > 0) continue;
+    const std::optional<pid_t> stopped = job.stopped_process();
+    stopped_seconds = stopped ? stopped_seconds + 1 : 0;
+    if (stopped_seconds > timeout_seconds + watchdog_grace_seconds) {
+      say(fmt::format("process {} of the job is frozen; ending the job", *stopped));
+      return attempt;
+    }
+  }
+  attempt.status = *job.exit_status();
+  return attempt;
+}
+
+}  // namespace
+
+int launch_command(const LaunchOptions& options) {
+  const Topology topology = Topology::load(options.topology.file, options.topology.overrides);
+  const std::vector<std::string> command = mpirun_command(options);
+  const Signals signals;
+  auto pause = first_pause;
+  for (int restarts = 0;; ++restarts) {
+    const int64_t saved_step = last_published_step(topology.output.dir);
+    const auto [status, signalled] =
+        run_once(command, signals, topology.supervisor.timeout_seconds);
+    if (status == 0 || status == exit_interrupted) return status;
+    // mpirun reports death by signal N as status N, so a 2 after a signal is not bad input.
+    if (signalled) break;
+    if (status == exit_bad_input) return status;
+    if (restarts >= options.max_restarts) {
+      say(fmt::format("the job failed with status {}; giving up after {} restarts (--max-restarts)",
+                      status, restarts));
+      return exit_failure;
+    }
+    if (last_published_step(topology.output.dir) > saved_step) pause = first_pause;
+    say(fmt::format("the job failed with status {}; restart {} of {} in {:g} s", status,
+                    restarts + 1, options.max_restarts, pause / 1.0s));
+    if (!signals.sleep(pause)) break;
+    pause = std::min(pause * 2, longest_pause);
+  }
+  say("stopped by a signal before a last checkpoint; the next run resumes from the newest one");
+  return exit_failure;
+}
+
+}  // namespace actorpp::cli

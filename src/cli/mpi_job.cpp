@@ -1,0 +1,177 @@
+#include "cli/mpi_job.hpp"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <fstream>
+#include <map>
+#include <sstream>
+
+#include "actorpp/error.hpp"
+#include "store/files.hpp"
+
+namespace actorpp::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Process {
+  pid_t id = 0;
+  char state = 0;
+};
+
+/// What is there at the moment: under /proc, entries vanish while they are read.
+std::vector<fs::path> list(const fs::path& folder) {
+  std::vector<fs::path> paths;
+  std::error_code gone;
+  for (fs::directory_iterator entry(folder, gone), end; entry != end; entry.increment(gone)) {
+    paths.push_back(entry->path());
+  }
+  return paths;
+}
+
+std::string text_of(const fs::path& file) {
+  std::ostringstream text;
+  text << std::ifstream(file).rdbuf();
+  return text.str();
+}
+
+/// This process's descendants, parents first, without those under `spared`.
+std::vector<Process> descendants(const std::set<pid_t>& spared) {
+  std::multimap<pid_t, Process> by_parent;
+  for (const fs::path& folder : list("/proc")) {
+    Process process{.id = static_cast<pid_t>(std::strtol(folder.filename().c_str(), nullptr, 10))};
+    if (process.id == 0 || spared.contains(process.id)) continue;
+    const std::string stat = text_of(folder / "stat");  // "ID (NAME) STATE PARENT ..."
+    pid_t parent = 0;
+    if (std::istringstream(stat.substr(stat.rfind(')') + 1)) >> process.state >> parent) {
+      by_parent.emplace(parent, process);
+    }
+  }
+  std::vector<Process> found = {{.id = getpid()}};
+  for (size_t next = 0; next < found.size(); ++next) {
+    while (auto child = by_parent.extract(found[next].id)) found.push_back(child.mapped());
+  }
+  found.erase(found.begin());
+  return found;
+}
+
+/// MPI unlinks these once every rank has mapped them, so only a job that dies early leaves any.
+std::set<fs::path> mpi_shared_memory() {
+  std::set<fs::path> files;
+  for (const fs::path& file : list("/dev/shm")) {
+    const std::string name = file.filename().string();
+    if (name.starts_with("mpich_shar_tmp") || name.starts_with("ucx_shm_posix_")) {
+      files.insert(file);
+    }
+  }
+  return files;
+}
+
+bool is_ours(const fs::path& file) {
+  struct stat status{};
+  return lstat(file.c_str(), &status) == 0 && status.st_uid == geteuid();
+}
+
+bool in_use(const fs::path& file) {
+  std::error_code gone;
+  for (const fs::path& process : list("/proc")) {
+    // Descriptors first: a file is opened, then mapped, then closed.
+    for (const fs::path& descriptor : list(process / "fd")) {
+      if (fs::read_symlink(descriptor, gone) == file) return true;
+    }
+    if (text_of(process / "maps").find(file.string()) != std::string::npos) return true;
+  }
+  return false;
+}
+
+/// Runs in the forked child, and returns only the reason for a failure.
+int become(const std::vector<char*>& arguments) {
+  // In a group of its own, a terminal's Ctrl-C reaches the job once, through the launcher.
+  setpgid(0, 0);
+  // If the launcher is killed, the job saves and ends.
+  prctl(PR_SET_PDEATHSIG, SIGTERM);
+  // Reading the terminal from outside its group would stop mpirun.
+  dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+  execvp(arguments[0], arguments.data());
+  return errno;
+}
+
+}  // namespace
+
+MpiJob::MpiJob(std::vector<std::string> command) : earlier_shared_memory_(mpi_shared_memory()) {
+  // Ranks start sessions of their own. This way they stay our descendants when mpirun dies.
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  for (const Process& process : descendants({})) inherited_children_.insert(process.id);
+
+  std::vector<char*> arguments;
+  arguments.reserve(command.size() + 1);
+  for (std::string& word : command) arguments.push_back(word.data());
+  arguments.push_back(nullptr);
+  std::array<int, 2> failure{};  // a pipe that a successful exec closes
+  mpirun_ = pipe2(failure.data(), O_CLOEXEC) == 0 ? fork() : -1;
+  if (mpirun_ < 0) throw RunError("cannot start a process: " + system_message(errno));
+  int reason = 0;
+  if (mpirun_ == 0) {
+    reason = become(arguments);
+    _exit(write(failure[1], &reason, sizeof reason) < 0 ? 126 : 127);
+  }
+  close(failure[1]);
+  const bool failed = read(failure[0], &reason, sizeof reason) > 0;
+  close(failure[0]);
+  if (failed) {
+    waitpid(mpirun_, nullptr, 0);
+    throw InputError(
+        fmt::format("cannot run {}: {}. Put the MPI that actorpp was built with on PATH",
+                    command[0], system_message(reason)));
+  }
+}
+
+MpiJob::~MpiJob() {
+  for (bool any = true; any;) {
+    const std::vector<Process> left = descendants(inherited_children_);
+    any = false;
+    for (const Process& process : left) any |= kill(process.id, SIGKILL) == 0;
+    // Parents first: by its turn, each has become our own child.
+    for (const Process& process : left) {
+      if (kill(process.id, 0) == 0) waitpid(process.id, nullptr, 0);
+    }
+  }
+  for (const fs::path& file : mpi_shared_memory()) {
+    if (!earlier_shared_memory_.contains(file) && is_ours(file) && !in_use(file)) {
+      unlink(file.c_str());
+    }
+  }
+}
+
+std::optional<int> MpiJob::exit_status() {
+  int status = 0;
+  if (!exit_status_ && waitpid(mpirun_, &status, WNOHANG) == mpirun_) {
+    exit_status_ = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+  }
+  return exit_status_;
+}
+
+void MpiJob::pass_on(int signal) const {
+  if (!exit_status_) kill(mpirun_, signal);
+}
+
+std::optional<pid_t> MpiJob::stopped_process() const {
+  for (const Process& process : descendants(inherited_children_)) {
+    if (process.state == 'T') return process.id;
+  }
+  return std::nullopt;
+}
+
+}  // namespace actorpp::cli
