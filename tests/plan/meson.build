@@ -1,1 +1,1 @@
-sim_tests += files()
+sim_tests += files('partition_test.cpp', 'resolve_test.cpp')

@@ -1,0 +1,128 @@
+#include "plan/costs.hpp"
+
+#include <algorithm>
+#include <set>
+
+namespace actorpp {
+namespace {
+
+/// Between the products, each saved activation is written and read about once more.
+constexpr double activation_passes = 1;
+
+/// Elements read and written for each one that the optimizer updates, and zeroing its gradient.
+double optimizer_passes(const Topology::Optimizer& optimizer) {
+  if (optimizer.algorithm == Topology::Algorithm::AdamW) return 8;
+  return optimizer.momentum != 0 ? 6 : 4;
+}
+
+LayerCost estimate_layer(const ModelSpec& model, int index, const Hardware& hardware,
+                         double samples) {
+  const LayerSpec& layer = model.layers[index];
+  const LayerLoad& load = layer.load;
+  // A product streams its weights once a microbatch, which is what makes small microbatches slow.
+  // A lookup touches only its rows.
+  const bool is_lookup = layer.kind == LayerKind::Embedding || layer.kind == LayerKind::Bridge;
+  const HeldElements held = is_lookup ? HeldElements{} : held_elements(model, {index});
+  const auto seconds = [&](double flops, double sample_bytes, int64_t streamed_elements) {
+    const double bytes = samples * sample_bytes + streamed_elements * element_bytes;
+    return hardware.layer_overhead_seconds + samples * flops / hardware.flops_per_second +
+           bytes / hardware.memory_bytes_per_second;
+  };
+  const double touched_bytes = activation_passes * (load.saved_bytes + load.output_bytes);
+  return {.forward = seconds(load.forward_flops, touched_bytes, held.weights),
+          .backward_input = seconds(load.backward_input_flops, touched_bytes, held.weights),
+          .backward_weight =
+              held.gradients > 0 ? seconds(load.backward_weight_flops, 0, held.gradients) : 0,
+          .transfer = hardware.link_latency_seconds +
+                      samples * load.output_bytes / hardware.link_bytes_per_second};
+}
+
+}  // namespace
+
+int64_t replica_samples(const Topology& topology, int replicas) {
+  return (topology.train.batch_size + replicas - 1) / replicas;
+}
+
+double microbatch_samples(const Topology& topology, int replicas, int chunks) {
+  return static_cast<double>(replica_samples(topology, replicas)) / chunks;
+}
+
+Costs estimate_costs(const Topology& topology, const ModelSpec& model, const Hardware& hardware,
+                     double samples) {
+  const double pass_seconds = element_bytes / hardware.memory_bytes_per_second;
+  Costs costs{.update_seconds_per_element = optimizer_passes(topology.optimizer) * pass_seconds,
+              .norm_seconds_per_element = pass_seconds,
+              .link_seconds_per_element = element_bytes / hardware.link_bytes_per_second,
+              .link_latency_seconds = hardware.link_latency_seconds,
+              .reduction_overlaps = hardware.accelerator};
+  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    costs.layers.push_back(estimate_layer(model, layer, hardware, samples));
+  }
+  return costs;
+}
+
+Costs resized(Costs costs, const Topology& topology, const ModelSpec& model, double from_samples,
+              double to_samples) {
+  const Costs from = estimate_costs(topology, model, {}, from_samples);
+  const Costs to = estimate_costs(topology, model, {}, to_samples);
+  for (size_t layer = 0; layer < costs.layers.size(); ++layer) {
+    for (const auto part : {&LayerCost::forward, &LayerCost::backward_input,
+                            &LayerCost::backward_weight, &LayerCost::transfer}) {
+      if (from.layers[layer].*part == 0) continue;
+      costs.layers[layer].*part *= to.layers[layer].*part / from.layers[layer].*part;
+    }
+  }
+  return costs;
+}
+
+std::vector<PieceLayers> piece_layers(const ModelSpec& model, const Layout& layout) {
+  const std::vector<int> bounds = model.piece_bounds(layout.blocks);
+  std::vector<PieceLayers> pieces;
+  for (size_t piece = 0; piece < layout.blocks.size(); ++piece) {
+    int end = bounds[piece];
+    for (int left = layout.recompute[piece]; left > 0 && end < bounds[piece + 1]; ++end) {
+      if (model.layers[end].kind == LayerKind::Block) --left;
+    }
+    pieces.push_back({.first = bounds[piece], .end = bounds[piece + 1], .recompute_end = end});
+  }
+  return pieces;
+}
+
+double held_bytes(const ModelSpec& model, int layer, bool recomputed) {
+  return recomputed ? model.layers[layer - 1].load.output_bytes
+                    : model.layers[layer].load.saved_bytes;
+}
+
+double backward_bytes(const ModelSpec& model, int layer) {
+  // What a layer queues is half inputs that it had saved, and half the gradients that it makes.
+  const LayerLoad& load = model.layers[layer].load;
+  return load.saved_bytes + load.queued_bytes / 2.0;
+}
+
+std::vector<std::vector<int>> stage_layers(const ModelSpec& model, const Layout& layout) {
+  const std::vector<int> bounds = model.piece_bounds(layout.blocks);
+  std::vector<std::vector<int>> layers(layout.stages());
+  for (int piece = 0; piece < layout.schedule.pieces(); ++piece) {
+    for (int layer = bounds[piece]; layer < bounds[piece + 1]; ++layer) {
+      layers[layout.schedule.stage_of_piece[piece]].push_back(layer);
+    }
+  }
+  return layers;
+}
+
+HeldElements held_elements(const ModelSpec& model, const std::vector<int>& layers) {
+  HeldElements held;
+  std::set<int> shared;
+  for (const int layer : layers) {
+    for (const int index : model.layers[layer].buckets) {
+      const BucketSpec& bucket = model.buckets[index];
+      if (bucket.trainable) held.gradients += bucket.elements;
+      if (bucket.layers.size() > 1 && !shared.insert(index).second) continue;
+      held.weights += bucket.elements;
+      if (bucket.trainable) held.trained += bucket.elements;
+    }
+  }
+  return held;
+}
+
+}  // namespace actorpp

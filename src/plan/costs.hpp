@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <vector>
+
+#include "actorpp/topology.hpp"
+#include "plan/hardware.hpp"
+#include "protocol/layout.hpp"
+#include "spec/model_spec.hpp"
+
+namespace actorpp {
+
+inline constexpr int64_t element_bytes = 4;  // training is fp32
+
+/// One microbatch's seconds in a layer. A fused backward costs B + W.
+struct LayerCost {
+  double forward = 0;
+  double backward_input = 0;
+  double backward_weight = 0;
+  double transfer = 0;  // its output to another stage, or the gradient back
+
+  double compute() const { return forward + backward_input + backward_weight; }
+};
+
+/// What a step's time is predicted from: estimated, or measured.
+struct Costs {
+  std::vector<LayerCost> layers;
+  double update_seconds_per_element = 0;  // the optimizer
+  double norm_seconds_per_element = 0;
+  double link_seconds_per_element = 0;
+  double link_latency_seconds = 0;
+  bool reduction_overlaps = false;  // the replicas' reduction takes no time from compute
+  std::vector<double> slowdown;     // by stage; empty: all alike
+  double concurrent_workers = std::numeric_limits<double>::infinity();  // that the cores can serve
+
+  double slowdown_of(int stage) const { return slowdown.empty() ? 1 : slowdown[stage]; }
+};
+
+/// The samples of the replica that gets most.
+int64_t replica_samples(const Topology& topology, int replicas);
+
+/// The samples in that replica's mean microbatch.
+double microbatch_samples(const Topology& topology, int replicas, int chunks);
+
+/// From each layer's FLOPs and bytes, for microbatches of `samples`.
+Costs estimate_costs(const Topology& topology, const ModelSpec& model, const Hardware& hardware,
+                     double samples);
+
+/// Measured costs for microbatches of another size: each grows as its estimate does.
+Costs resized(Costs costs, const Topology& topology, const ModelSpec& model, double from_samples,
+              double to_samples);
+
+/// The layers of a piece are [first, end). Its blocks before `recompute_end` are recomputed.
+struct PieceLayers {
+  int first = 0;
+  int end = 0;
+  int recompute_end = 0;
+
+  bool recomputes(const ModelSpec& model, int layer) const {
+    return layer < recompute_end && model.layers[layer].kind == LayerKind::Block;
+  }
+};
+
+std::vector<PieceLayers> piece_layers(const ModelSpec& model, const Layout& layout);
+
+/// What one sample leaves in a layer from its forward to its backward.
+double held_bytes(const ModelSpec& model, int layer, bool recomputed);
+
+/// The most that one sample takes in a layer while its backward runs.
+double backward_bytes(const ModelSpec& model, int layer);
+
+/// The layers of each stage, ascending.
+std::vector<std::vector<int>> stage_layers(const ModelSpec& model, const Layout& layout);
+
+/// What one worker holds for some layers. Layers that share a bucket share its weights, but each
+/// has its own gradient.
+struct HeldElements {
+  int64_t weights = 0;
+  int64_t trained = 0;
+  int64_t gradients = 0;
+};
+
+HeldElements held_elements(const ModelSpec& model, const std::vector<int>& layers);
+
+}  // namespace actorpp

@@ -1,0 +1,82 @@
+#include "plan/devices.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <numeric>
+
+namespace actorpp {
+namespace {
+
+constexpr int64_t max_workers = 65536;
+
+std::vector<int64_t> divisors(int64_t number) {
+  std::vector<int64_t> found;
+  for (int64_t divisor = 1; divisor <= number; ++divisor) {
+    if (number % divisor == 0) found.push_back(divisor);
+  }
+  return found;
+}
+
+}  // namespace
+
+int resolve_replicas(const Topology& topology, int ranks) {
+  const int stages = topology.pipeline.stages;
+  const int fewest = ranks / std::gcd(ranks, stages);
+  const int replicas = topology.parallel.replicas.value_or(fewest);
+  const int64_t workers = int64_t{stages} * replicas;
+  const std::string product =
+      fmt::format("{} stages x {} replicas = {} workers", stages, replicas, workers);
+  if (workers > max_workers) {
+    topology.refuse("parallel.replicas",
+                    fmt::format("{}, and the limit is {}; use fewer", product, max_workers));
+  }
+  if (workers % ranks != 0) {
+    topology.refuse(
+        "parallel.replicas",
+        fmt::format("{}, which {} ranks cannot share equally. Rank counts that fit: {}. "
+                    "Or keep {} ranks, with replicas = {} or \"auto\"",
+                    product, ranks, fmt::join(divisors(workers), ", "), ranks, fewest));
+  }
+  return replicas;
+}
+
+std::vector<std::string> resolve_devices(const Topology& topology, int replicas) {
+  const Topology::Pipeline& pipeline = topology.pipeline;
+  const int workers = pipeline.stages * replicas;
+  if (!pipeline.devices.empty()) {
+    if (std::ssize(pipeline.devices) != workers) {
+      topology.refuse("pipeline.device_map",
+                      fmt::format("it lists {} devices, but {} stages x {} replicas = {} workers; "
+                                  "list one for each worker, or change stages or replicas",
+                                  pipeline.devices.size(), pipeline.stages, replicas, workers));
+    }
+    std::vector<std::string> devices = pipeline.devices;
+    for (int worker = 0; worker < workers; ++worker) {
+      if (devices[worker] == "cuda") devices[worker] = fmt::format("cuda:{}", worker);
+    }
+    return devices;
+  }
+  std::vector<std::string> devices(workers, "cpu");
+  if (pipeline.device != "cuda") return devices;
+
+  std::vector<int> ordinals = pipeline.ordinals;
+  for (int stage = 0; std::ssize(ordinals) < pipeline.stages; ++stage) ordinals.push_back(stage);
+  const int64_t replica_devices = int64_t{std::ranges::max(ordinals)} + 1;
+  for (int worker = 0; worker < workers; ++worker) {
+    devices[worker] =
+        fmt::format("cuda:{}", ordinals[worker / replicas] + worker % replicas * replica_devices);
+  }
+  return devices;
+}
+
+bool on_accelerators(const std::vector<std::string>& devices) {
+  return std::ranges::any_of(devices, [](const std::string& device) { return device != "cpu"; });
+}
+
+Hardware assumed_hardware(const std::vector<std::string>& devices) {
+  return on_accelerators(devices) ? load_hardware("a100") : Hardware{};
+}
+
+}  // namespace actorpp

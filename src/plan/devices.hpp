@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "actorpp/topology.hpp"
+#include "plan/hardware.hpp"
+
+namespace actorpp {
+
+/// `parallel.replicas`, or the fewest that `ranks` can share out. Throws InputError.
+int resolve_replicas(const Topology& topology, int ranks);
+
+/// "cpu" or "cuda:N" for each worker, as on one host. Throws InputError.
+std::vector<std::string> resolve_devices(const Topology& topology, int replicas);
+
+bool on_accelerators(const std::vector<std::string>& devices);
+
+/// What costs are estimated for when the user names no hardware. Only its ratios shape a layout.
+Hardware assumed_hardware(const std::vector<std::string>& devices);
+
+}  // namespace actorpp

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "actorpp/topology.hpp"
+#include "spec/model_spec.hpp"
+
+// What the topology says of `layers` and `recompute`, held against the model.
+namespace actorpp {
+
+/// The arguments of Topology::refuse, for a caller that may have other placements to try.
+struct Objection {
+  std::string key;
+  std::string problem;
+};
+
+bool is_split_by_cost(const Topology& topology);
+
+/// Why the model cannot be cut into `pieces` as the topology says; empty if it can.
+std::optional<Objection> object_to_pieces(const Topology& topology, const ModelSpec& model,
+                                          int64_t pieces, int chunks);
+
+/// The topology's list, or else the even split.
+std::vector<int> given_split(const Topology& topology, const ModelSpec& model, int pieces);
+
+}  // namespace actorpp

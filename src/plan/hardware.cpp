@@ -1,0 +1,125 @@
+#include "plan/hardware.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <toml++/toml.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <filesystem>
+#include <map>
+
+#include "actorpp/error.hpp"
+
+namespace actorpp {
+namespace {
+
+std::string lower_case(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) letter = std::tolower(static_cast<unsigned char>(letter));
+  return lower;
+}
+
+/// An 80 GB SXM card at a share of its fp32 peak and memory bandwidth, linked by its network port.
+Hardware gpu(std::string name, double peak_tflops, double memory_gb_per_second,
+             double link_gb_per_second) {
+  constexpr double sustained = 0.8;
+  return {.name = std::move(name),
+          .flops_per_second = sustained * peak_tflops * 1e12,
+          .memory_bytes_per_second = sustained * memory_gb_per_second * 1e9,
+          .link_bytes_per_second = sustained * link_gb_per_second * 1e9,
+          .link_latency_seconds = 20e-6,
+          .layer_overhead_seconds = 100e-6,
+          .memory_bytes = 80'000'000'000,
+          .accelerator = true};
+}
+
+struct NumberKey {
+  std::string_view name;
+  double Hardware::* field;
+  double unit;
+};
+
+constexpr std::array<NumberKey, 5> number_keys = {{
+    {"tflops", &Hardware::flops_per_second, 1e12},
+    {"memory_gb_per_second", &Hardware::memory_bytes_per_second, 1e9},
+    {"link_gb_per_second", &Hardware::link_bytes_per_second, 1e9},
+    {"link_latency_us", &Hardware::link_latency_seconds, 1e-6},
+    {"layer_overhead_us", &Hardware::layer_overhead_seconds, 1e-6},
+}};
+
+void read_key(std::string_view key, const toml::node& value, Hardware& hardware) {
+  const auto refuse = [&](const std::string& problem) {
+    throw InputError(
+        fmt::format("{}:{}: {}: {}", hardware.name, value.source().begin.line, key, problem));
+  };
+  if (const auto* known = std::ranges::find(number_keys, key, &NumberKey::name);
+      known != number_keys.end()) {
+    const bool is_delay = key.ends_with("_us");
+    const double number = value.value_or(-1.0);
+    if (!std::isfinite(number) || number < (is_delay ? 0 : 1e-9) || number > 1e12) {
+      refuse(is_delay ? "expected a number, 0 or more" : "expected a number above 0");
+    }
+    hardware.*known->field = number * known->unit;
+  } else if (key == "memory") {
+    hardware.memory_bytes = parse_bytes(value.value_or(std::string()));
+    if (!hardware.memory_bytes) refuse("expected a size with its unit, such as \"40GB\"");
+  } else if (key == "accelerator") {
+    if (!value.is_boolean()) refuse("expected true or false");
+    hardware.accelerator = value.value_or(true);
+  } else {
+    std::string names;
+    for (const NumberKey& number : number_keys) names += fmt::format("{}, ", number.name);
+    refuse(fmt::format("unknown key; the keys are {}memory and accelerator", names));
+  }
+}
+
+}  // namespace
+
+Hardware load_hardware(const std::string& name) {
+  Hardware a100 = gpu("a100", 19.5, 2039, 25);
+  if (lower_case(name) == "a100") return a100;
+  if (lower_case(name) == "h100") return gpu("h100", 67, 3350, 50);
+  if (std::error_code ignored; !std::filesystem::is_regular_file(name, ignored)) {
+    throw InputError(fmt::format("--hardware: \"{}\" is not h100, a100 or a file", name));
+  }
+  toml::table table;
+  try {
+    table = toml::parse_file(name);
+  } catch (const toml::parse_error& error) {
+    throw InputError(
+        fmt::format("{}:{}: {}", name, error.source().begin.line, error.description()));
+  }
+  Hardware hardware = std::move(a100);
+  hardware.name = name;
+  hardware.memory_bytes.reset();
+  for (const auto& [key, value] : table) read_key(key.str(), value, hardware);
+  if (!table.contains("tflops")) {
+    throw InputError(name + ": tflops is missing; give the fp32 rate that one device sustains");
+  }
+  return hardware;
+}
+
+std::optional<int64_t> parse_bytes(std::string_view text) {
+  static const std::map<std::string, double> units = {
+      {"b", 1},        {"kb", 1e3},     {"mb", 1e6},    {"gb", 1e9}, {"tb", 1e12},
+      {"k", 1e3},      {"m", 1e6},      {"g", 1e9},     {"t", 1e12}, {"kib", 0x1p10},
+      {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
+  double number = 0;
+  const char* const end = text.data() + text.size();
+  const auto [rest, error] = std::from_chars(text.data(), end, number);
+  std::string unit = lower_case({rest, end});
+  std::erase(unit, ' ');
+  if (error != std::errc() || !units.contains(unit)) return std::nullopt;
+  const double bytes = number * units.at(unit);
+  if (std::isnan(bytes) || bytes < 1 || bytes > 1e18) return std::nullopt;
+  return std::llround(bytes);
+}
+
+int64_t host_memory_bytes() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+
+}  // namespace actorpp

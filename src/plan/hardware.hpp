@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace actorpp {
+
+/// One worker's device, at the rates that fp32 training sustains. The defaults are one CPU core.
+struct Hardware {
+  std::string name = "a nominal CPU core";
+  double flops_per_second = 60e9;
+  double memory_bytes_per_second = 10e9;
+  double link_bytes_per_second = 3e9;
+  double link_latency_seconds = 100e-6;
+  double layer_overhead_seconds = 30e-6;  // for each of F, B and W
+  std::optional<int64_t> memory_bytes;
+  bool accelerator = false;  // its memory is not the host's, and transfers cost it no compute
+};
+
+/// "h100", "a100" or a TOML file. Throws InputError.
+Hardware load_hardware(const std::string& name);
+
+/// "80GB", "1.5 GiB", "512mb"; empty if `text` is no size.
+std::optional<int64_t> parse_bytes(std::string_view text);
+
+/// This machine's physical memory.
+int64_t host_memory_bytes();
+
+}  // namespace actorpp
