@@ -9,8 +9,6 @@
 namespace actorpp {
 namespace {
 
-constexpr int64_t max_workers = 65536;
-
 std::vector<int64_t> divisors(int64_t number) {
   std::vector<int64_t> found;
   for (int64_t divisor = 1; divisor <= number; ++divisor) {

@@ -8,6 +8,8 @@
 
 namespace actorpp {
 
+inline constexpr int max_workers = 65536;
+
 /// `parallel.replicas`, or the fewest that `ranks` can share out. Throws InputError.
 int resolve_replicas(const Topology& topology, int ranks);
 

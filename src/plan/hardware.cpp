@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <sched.h>
 #include <toml++/toml.h>
 #include <unistd.h>
 
@@ -121,5 +122,10 @@ std::optional<int64_t> parse_bytes(std::string_view text) {
 }
 
 int64_t host_memory_bytes() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+
+int host_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
 
 }  // namespace actorpp

@@ -27,5 +27,7 @@ std::optional<int64_t> parse_bytes(std::string_view text);
 
 /// This machine's physical memory.
 int64_t host_memory_bytes();
+/// The cores that this process may use.
+int host_cores();
 
 }  // namespace actorpp

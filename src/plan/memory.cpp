@@ -43,7 +43,15 @@ WorkerMemory MemoryModel::state(const std::vector<int>& layers, int replicas) co
                       .gradients = bytes * held.gradients,
                       .optimizer = bytes * held.trained * optimizer_copies(topology_.optimizer)};
   if (topology_.checkpoint.every > 0 && !accelerator_) {
-    memory.checkpoint = (memory.weights + memory.optimizer) / replicas;
+    const int copies = optimizer_copies(topology_.optimizer);
+    for (const int layer : layers) {
+      for (const int index : model_.layers[layer].buckets) {
+        const BucketSpec& bucket = model_.buckets[index];
+        if (bucket.layers.front() != layer) continue;  // a shared bucket's first user saves it
+        memory.checkpoint +=
+            bytes * bucket.elements * (bucket.trainable ? 1 + copies : 1) / replicas;
+      }
+    }
   }
   return memory;
 }
@@ -62,11 +70,13 @@ WorkerMemory MemoryModel::stage(const Layout& layout, const std::vector<PieceLay
   WorkerMemory memory = state(layers, layout.replicas);
 
   const int64_t all_samples = replica_samples(topology_, layout.replicas);
-  const int64_t least_samples = all_samples / layout.schedule.chunks;
-  const int64_t larger_microbatches = all_samples % layout.schedule.chunks;
+  const auto samples_before = [&](int64_t microbatch) {
+    return all_samples * microbatch / layout.schedule.chunks;
+  };
   double held = 0;
   for (const Action& action : layout.schedule.actions[stage]) {
-    const double samples = least_samples + (action.microbatch < larger_microbatches ? 1 : 0);
+    const double samples =
+        samples_before(action.microbatch + 1) - samples_before(action.microbatch);
     const PieceBytes& piece = bytes[action.piece];
     const auto pass = [&](double before, double during, double after) {
       memory.activations = std::max(memory.activations, held + samples * (during - before));

@@ -38,6 +38,9 @@ std::vector<double> peak_in_flight(const Schedule& schedule) {
 void set_blocks(Layout& layout, std::vector<int> blocks, const Recompute& recompute) {
   if (const auto* counts = std::get_if<std::vector<int>>(&recompute)) {
     layout.recompute = *counts;
+    for (size_t piece = 0; piece < blocks.size(); ++piece) {
+      layout.recompute[piece] = std::min(layout.recompute[piece], blocks[piece]);
+    }
   } else {
     layout.recompute = std::get<bool>(recompute) ? blocks : std::vector<int>(blocks.size());
   }

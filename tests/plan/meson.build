@@ -1,1 +1,4 @@
-sim_tests += files('partition_test.cpp', 'resolve_test.cpp')
+sim_tests += files(
+  'partition_test.cpp',
+  'resolve_test.cpp',
+)

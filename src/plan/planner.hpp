@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include "actorpp/topology.hpp"
+#include "plan/hardware.hpp"
+#include "plan/step_time.hpp"
+#include "protocol/layout.hpp"
+#include "spec/model_spec.hpp"
+
+namespace actorpp {
+
+/// Ranks of one worker each, and each on its own device.
+struct Cluster {
+  int ranks = 1;
+  Hardware hardware;
+  double rank_bytes = 0;
+  double concurrent_workers = std::numeric_limits<double>::infinity();  // see Costs
+};
+
+struct Plan {
+  Topology topology;
+  Layout layout;  // what the topology resolves to
+  StepTime step;
+  double peak_bytes = 0;  // of the fullest rank
+};
+
+/// The fastest layouts that fit, fastest first, no two with the same stages and schedule. Of the
+/// topology's [pipeline] and [parallel] only the kind of device is kept. Empty if nothing fits.
+std::vector<Plan> best_plans(const Topology& topology, const ModelSpec& model,
+                             const Cluster& cluster, size_t count);
+
+/// The plan on the fewest devices of the cluster's kind, however slow; empty if no number will do.
+std::optional<Plan> smallest_plan(const Topology& topology, const ModelSpec& model,
+                                  const Cluster& cluster);
+
+/// The memory of the fullest rank with one block a stage, recomputed, and one sample a replica.
+double least_rank_bytes(const Topology& topology, const ModelSpec& model, const Hardware& hardware);
+
+}  // namespace actorpp

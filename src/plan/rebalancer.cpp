@@ -1,0 +1,138 @@
+#include "plan/rebalancer.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <span>
+
+#include "plan/devices.hpp"
+#include "plan/measured_costs.hpp"
+#include "plan/memory.hpp"
+#include "plan/resplit.hpp"
+#include "plan/step_time.hpp"
+#include "protocol/placement.hpp"
+
+namespace actorpp {
+namespace {
+
+constexpr double least_gain = 0.03;  // of a step
+constexpr size_t least_evidence_steps = 3;
+constexpr size_t remembered_steps = 48;
+constexpr double noise_margin = 3;  // in standard errors of the mean gain
+constexpr double payback = 2;       // the steps left must repay the move this many times
+constexpr double move_overhead_seconds = 0.005;
+constexpr double thinking_share = 0.005;  // of the run, at most
+constexpr double thinking_seconds_per_piece_pair = 20e-6;
+
+double quantile(std::vector<double> values, double fraction) {
+  std::ranges::sort(values);
+  return values[static_cast<size_t>(fraction * static_cast<double>(values.size() - 1))];
+}
+
+/// The deviation of noise about a level that may jump: neighbours' differences ignore the jumps.
+double noise_of(const std::vector<double>& series) {
+  std::vector<double> differences;
+  for (size_t index = 1; index < series.size(); ++index) {
+    differences.push_back(std::abs(series[index] - series[index - 1]));
+  }
+  // For normal noise, the median difference is about one deviation. Few differences can all be
+  // small by luck.
+  return quantile(differences, 0.6) * (1 + 4.0 / static_cast<double>(differences.size()));
+}
+
+class Rebalancer {
+ public:
+  Rebalancer(Topology topology, ModelSpec model, double rank_bytes)
+      : topology_(std::move(topology)), model_(std::move(model)), rank_bytes_(rank_bytes) {}
+
+  std::optional<Layout> operator()(const Layout& current, const StepEvent& step,
+                                   int64_t steps_left) {
+    if (current.stages() == 1 || std::ssize(step.workers) != current.workers()) return std::nullopt;
+    remember(current, step);
+    if (history_.size() < least_evidence_steps || !may_think(current, step)) return std::nullopt;
+
+    // The latest steps show a large change soon, and all of them show a small one through noise.
+    for (const size_t steps : {least_evidence_steps, history_.size()}) {
+      const Costs costs = mean_costs(std::span(history_).last(steps));
+      Layout better = resplit(topology_, model_, current, costs, rank_bytes_);
+      if (better.blocks == current.blocks || !is_proven(current, better, steps)) continue;
+      const double saved = seconds(current, costs) - seconds(better, costs);
+      if (saved * steps_left < payback * move_seconds(current, better, costs)) continue;
+      ++times_left_[current.blocks];
+      return better;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  double seconds(const Layout& layout, const Costs& costs) const {
+    return predict_step(model_, layout, costs).seconds();
+  }
+
+  void remember(const Layout& layout, const StepEvent& step) {
+    const double samples = microbatch_samples(topology_, layout.replicas, layout.schedule.chunks);
+    Costs prior = history_.empty()
+                      ? estimate_costs(topology_, model_, assumed_hardware(layout.devices), samples)
+                      : mean_costs(history_);
+    if (history_.size() == remembered_steps) history_.erase(history_.begin());
+    history_.push_back(measured_costs(model_, layout, step.workers, std::move(prior)));
+  }
+
+  /// Where steps are very short, looking for a better split after each would itself slow the run.
+  bool may_think(const Layout& layout, const StepEvent& step) {
+    const int pieces = layout.schedule.pieces();
+    thinking_debt_ -= thinking_share * step.seconds;
+    if (thinking_debt_ > 0 && history_.size() == remembered_steps) return false;
+    thinking_debt_ = thinking_seconds_per_piece_pair * pieces * pieces;
+    return true;
+  }
+
+  /// Whether `better` would have won the latest `steps`, by more than noise explains. Going back to
+  /// a split takes twice the steps for each time that it was left, so swings die out.
+  bool is_proven(const Layout& current, const Layout& better, size_t steps) {
+    size_t needed = least_evidence_steps;
+    if (const auto left = times_left_.find(better.blocks); left != times_left_.end()) {
+      needed = std::min(needed << std::min(left->second, 8), remembered_steps);
+    }
+    steps = std::max(steps, needed);
+    if (steps > history_.size()) return false;
+
+    std::vector<double> gains;
+    for (const Costs& costs : history_) {
+      gains.push_back(std::log(seconds(current, costs) / seconds(better, costs)));
+    }
+    const std::vector<double> latest(gains.end() - static_cast<ptrdiff_t>(steps), gains.end());
+    const double mean = std::accumulate(latest.begin(), latest.end(), 0.0) / latest.size();
+    return gains.back() > 0 && quantile(latest, 0.25) > 0 && quantile(latest, 0.5) > least_gain &&
+           mean > least_gain + noise_margin * noise_of(gains) / std::sqrt(latest.size());
+  }
+
+  /// As if one link carried everything that changes stage.
+  double move_seconds(const Layout& from, const Layout& to, const Costs& costs) const {
+    const Placement before(model_, from);
+    const Placement after(model_, to);
+    std::vector<int> moved;
+    for (int layer = 0; layer < std::ssize(model_.layers); ++layer) {
+      if (before.stage_of_layer(layer) != after.stage_of_layer(layer)) moved.push_back(layer);
+    }
+    const double bytes = MemoryModel(topology_, model_, true).state(moved, 1).total();
+    return move_overhead_seconds + bytes / element_bytes * costs.link_seconds_per_element;
+  }
+
+  Topology topology_;
+  ModelSpec model_;
+  double rank_bytes_;
+  std::vector<Costs> history_;  // oldest first; costs outlive a move, as they hold for any split
+  std::map<std::vector<int>, int> times_left_;
+  double thinking_debt_ = 0;  // in seconds
+};
+
+}  // namespace
+
+RebalancePolicy measured_rebalancer(const Topology& topology, const ModelSpec& model,
+                                    int64_t rank_memory_bytes) {
+  return Rebalancer(topology, model, static_cast<double>(rank_memory_bytes));
+}
+
+}  // namespace actorpp

@@ -1,0 +1,39 @@
+#include "plan/resplit.hpp"
+
+#include "plan/devices.hpp"
+#include "plan/memory.hpp"
+#include "plan/split.hpp"
+#include "plan/step_time.hpp"
+
+namespace actorpp {
+
+Layout resplit(const Topology& topology, const ModelSpec& model, const Layout& current,
+               const Costs& costs, double rank_bytes) {
+  const MemoryModel memory(topology, model, on_accelerators(current.devices));
+  const std::vector<double> bytes_now = memory.ranks(current);
+  const Recompute& recompute = topology.pipeline.recompute;
+  Layout layout = current;
+  const auto seconds = [&](const std::vector<int>& blocks) {
+    set_blocks(layout, blocks, recompute);
+    const std::vector<double> bytes = memory.ranks(layout);
+    for (int rank = 0; rank < layout.ranks; ++rank) {
+      if (bytes[rank] > std::max(rank_bytes, bytes_now[rank])) {
+        return std::numeric_limits<double>::infinity();
+      }
+    }
+    return predict_step(model, layout, costs).seconds();
+  };
+
+  const bool recomputed = current.recompute == current.blocks;
+  PartitionProblem problem =
+      split_problem(model, current.schedule.stage_of_piece, costs, recomputed);
+  limit_memory(problem, topology, model, memory, current, recomputed,
+               (rank_bytes - process_bytes) / current.workers_per_rank());
+  std::vector<int> start = partition(problem).value_or(current.blocks);
+  if (start != current.blocks && seconds(start) >= seconds(current.blocks)) start = current.blocks;
+  const std::vector<int> least = least_blocks(current.schedule.pieces(), false);
+  set_blocks(layout, refine_split(start, least, current.schedule, seconds), recompute);
+  return layout.blocks == current.blocks ? current : layout;
+}
+
+}  // namespace actorpp

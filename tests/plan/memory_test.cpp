@@ -1,0 +1,69 @@
+#include "plan/memory.hpp"
+
+#include <doctest/doctest.h>
+
+#include "tests/plan/models.hpp"
+
+namespace actorpp {
+namespace {
+
+using testing::Case;
+
+std::vector<WorkerMemory> memory_of(const std::vector<std::string>& settings, int ranks = 1) {
+  const Case given(settings);
+  return MemoryModel(given.topology, given.model, false).stages(given.layout(ranks));
+}
+
+TEST_CASE("state is counted by optimizer, replicas and what is frozen") {
+  const double bytes = 4.0 * Case({}).model.parameters();
+  const WorkerMemory adam = memory_of({}, 2).front();
+  CHECK(adam.weights == bytes);
+  CHECK(adam.gradients == bytes);
+  CHECK(adam.optimizer == 2 * bytes);
+  CHECK(adam.checkpoint == 1.5 * bytes);
+
+  const WorkerMemory plain = memory_of({"optimizer.name=sgd", "checkpoint.every=0"}).front();
+  CHECK(plain.optimizer + plain.checkpoint == 0);
+
+  const WorkerMemory lora = memory_of({"model.lora.rank=8"}).front();
+  CHECK(lora.gradients == 4.0 * 8 * 2 * 8 * (256 + 256));
+  CHECK(lora.weights == bytes + lora.gradients);
+}
+
+TEST_CASE("a tied weight is held once a worker, with a gradient for each use") {
+  const std::string tied = "model.config.tie_word_embeddings=true";
+  const double table_bytes = 4.0 * 256 * 256;
+  const WorkerMemory together = memory_of({tied}).front();
+  CHECK(together.gradients == together.weights + table_bytes);
+  const auto apart = memory_of({tied, "pipeline.stages=2"});
+  CHECK(apart[0].weights + apart[1].weights == together.weights + table_bytes);
+  CHECK(apart[0].checkpoint + apart[1].checkpoint == together.checkpoint);
+}
+
+TEST_CASE("activations follow the schedule and recomputing") {
+  const auto first_stage = [](const std::string& setting) {
+    return memory_of({"pipeline.stages=2", "pipeline.chunks=16", setting}).front().activations;
+  };
+  const LayerLoad block = Case({}).model.layers[1].load;
+  const double working = block.queued_bytes / 2.0;
+  CHECK(first_stage("pipeline.schedule=1f1b") == 2 * 4 * block.saved_bytes + working);
+  CHECK(first_stage("pipeline.schedule=gpipe") == 16 * 4 * block.saved_bytes + working);
+  CHECK(first_stage("pipeline.recompute=true") ==
+        7 * block.output_bytes + block.saved_bytes + working);
+}
+
+TEST_CASE("no more is recomputed than memory demands") {
+  const Case given({"pipeline.stages=2", "pipeline.schedule=gpipe", "pipeline.recompute=[2,0]",
+                    "pipeline.layers=[5,3]"});
+  const MemoryModel memory(given.topology, given.model, false);
+  Layout layout = given.layout();
+  const double limit = memory.stage(layout, 0).total();
+  REQUIRE(memory.fit_recompute(layout, limit));
+  CHECK(layout.recompute == std::vector{2, 0});
+  REQUIRE(memory.fit_recompute(layout, limit - 1));
+  CHECK(layout.recompute == std::vector{3, 0});
+  CHECK_FALSE(memory.fit_recompute(layout, memory.stage(layout, 0).weights));
+}
+
+}  // namespace
+}  // namespace actorpp

@@ -1,0 +1,106 @@
+#include "plan/planner.hpp"
+
+#include <doctest/doctest.h>
+
+#include "plan/memory.hpp"
+#include "tests/plan/models.hpp"
+#include "tests/support/scratch.hpp"
+
+namespace actorpp {
+namespace {
+
+using testing::Case;
+
+Cluster cluster_of(int ranks, double worker_bytes) {
+  return {.ranks = ranks, .rank_bytes = process_bytes + worker_bytes};
+}
+
+TEST_CASE("every plan is a topology that resolves to it, and fits") {
+  for (const std::string& text : {testing::llama_topology, testing::t5_topology}) {
+    const Case given({"pipeline.device_map=\"0:0-1,1:1-2\"", "data.seq_len=512"}, text);
+    const Cluster cluster = cluster_of(4, 100e6);
+    const std::vector<Plan> plans = best_plans(given.topology, given.model, cluster, 3);
+    REQUIRE(plans.size() == 3);
+    CHECK(std::ranges::is_sorted(plans, {}, [](const Plan& plan) { return plan.step.seconds(); }));
+    for (const Plan& plan : plans) {
+      const Case written({}, plan.topology.to_toml());
+      const Layout layout = written.layout(4);
+      CHECK(layout.workers() == 4);
+      CHECK(layout.recompute == plan.layout.recompute);
+      CHECK(layout.schedule.actions == plan.layout.schedule.actions);
+      const MemoryModel memory(written.topology, written.model, false);
+      CHECK(std::ranges::max(memory.ranks(layout)) <= cluster.rank_bytes);
+    }
+  }
+}
+
+TEST_CASE("no layout that a user could write is faster than the plan") {
+  const Case given({"model.config.num_hidden_layers=6", "model.config.vocab_size=4096"});
+  for (const double worker_bytes : {1e9, 150e6, 135e6}) {
+    CAPTURE(worker_bytes);
+    const Cluster cluster = cluster_of(2, worker_bytes);
+    const double planned = best_plans(given.topology, given.model, cluster, 1).at(0).step.seconds();
+    Topology topology = given.topology;
+    topology.pipeline.stages = 2;
+    int fitting = 0;
+    for (const char* schedule : {"gpipe", "1f1b", "zb-h1", "zb-h2"}) {
+      for (int choice = 0; choice < 7 * 4 * 2; ++choice) {
+        const int chunks = 2 << choice % 4;
+        const int first = choice / 8;
+        topology.pipeline.schedule = schedule;
+        topology.pipeline.chunks = chunks;
+        topology.pipeline.layers = std::vector{first, 6 - first};
+        topology.pipeline.recompute = choice / 4 % 2 == 1;
+        const Layout layout = resolve_layout(topology, given.model, 2);
+        const auto bytes = MemoryModel(topology, given.model, false).ranks(layout);
+        if (std::ranges::max(bytes) > cluster.rank_bytes) continue;
+        ++fitting;
+        const Costs costs = estimate_costs(topology, given.model, {}, 16.0 / chunks);
+        CHECK(planned <= 1.01 * predict_step(given.model, layout, costs).seconds());
+      }
+    }
+    CHECK(fitting > 0);
+  }
+}
+
+TEST_CASE("when nothing fits, the planner finds how many devices would") {
+  const Case given({});
+  const auto fits = [&](int ranks, double bytes) {
+    return !best_plans(given.topology, given.model, cluster_of(ranks, bytes), 1).empty();
+  };
+  const auto smallest = smallest_plan(given.topology, given.model, cluster_of(2, 60e6));
+  REQUIRE(smallest);
+  CHECK(smallest->layout.ranks > 2);
+  for (int ranks = 1; ranks <= smallest->layout.ranks; ++ranks) {
+    CHECK(fits(ranks, 60e6) == (ranks == smallest->layout.ranks));
+  }
+  CHECK_FALSE(smallest_plan(given.topology, given.model, cluster_of(2, 10e6)));
+  CHECK(least_rank_bytes(given.topology, given.model, {}) > process_bytes + 10e6);
+}
+
+TEST_CASE("sizes and hardware are read as people write them") {
+  CHECK(parse_bytes("80GB") == 80'000'000'000);
+  CHECK(parse_bytes("1.5 gib") == 3 << 29);
+  for (const char* text : {"", "80", "GB", "-1GB", "nanGB", "1e30GB", "80 gigs"}) {
+    CHECK_FALSE(parse_bytes(text));
+  }
+  CHECK(load_hardware("H100").flops_per_second > load_hardware("a100").flops_per_second);
+
+  const testing::Scratch scratch;
+  const auto load = [&](const char* text) {
+    return load_hardware(scratch.write("gpu.toml", text));
+  };
+  const Hardware read = load("\xEF\xBB\xBFtflops = 10\r\nmemory = \"40GB\"\r\n");
+  CHECK(read.flops_per_second == 10e12);
+  CHECK(read.memory_bytes == 40'000'000'000);
+  for (const auto& [text, phrase] :
+       {std::pair{"tflops = 1\nflops = 2", "gpu.toml:2: flops: unknown"},
+        {"tflops = 0", "above 0"},
+        {"memory = \"1GB\"", "tflops is missing"},
+        {"tflops =", "gpu.toml:1"}}) {
+    CHECK(testing::refusal([&, text = text] { load(text); }).find(phrase) != std::string::npos);
+  }
+}
+
+}  // namespace
+}  // namespace actorpp
