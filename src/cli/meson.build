@@ -10,3 +10,4 @@ cli_sources += files(
   'startup.cpp',
 )
 cli_sources += files('export.cpp', 'launch.cpp', 'mpi_job.cpp')
+cli_sources += files('report.cpp')

@@ -1,1 +1,10 @@
-runtime_sources += files()
+runtime_sources += files(
+  'charts.cpp',
+  'console.cpp',
+  'meter.cpp',
+  'metrics.cpp',
+  'page.cpp',
+  'profile.cpp',
+  'run_report.cpp',
+  'trace.cpp',
+)

@@ -17,8 +17,9 @@ namespace actorpp {
 class RunReport {
  public:
   /// `topology.train.steps` is resolved. On a terminal the progress line rewrites itself.
+  /// `concurrent_workers` is how many workers the cores can serve at once; 0 is all.
   RunReport(const Topology& topology, const ModelSpec& model, const Layout& layout,
-            std::ostream& console, bool terminal);
+            std::ostream& console, bool terminal, double concurrent_workers = 0);
   RunReport(const RunReport&) = delete;
   RunReport& operator=(const RunReport&) = delete;
   ~RunReport();

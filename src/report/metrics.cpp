@@ -1,0 +1,146 @@
+#include "report/metrics.hpp"
+
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <utility>
+
+#include "report/files.hpp"
+
+namespace actorpp::report {
+namespace {
+
+// It writes the shortest digits that read back exactly, and null for NaN and the infinities.
+using Json = nlohmann::ordered_json;
+
+struct EventLine {
+  const std::optional<Profile>& profile;
+
+  Json operator()(const StartEvent& start) const {
+    return {{"event", "start"},       {"ranks", start.ranks},       {"pids", start.pids},
+            {"stages", start.stages}, {"replicas", start.replicas}, {"layers", start.layers}};
+  }
+  Json operator()(const ResumeEvent& resume) const {
+    return {{"event", "resume"}, {"step", resume.step}};
+  }
+  Json operator()(const StepEvent& step) const {
+    Json line = {{"event", "step"},        {"step", step.step},
+                 {"loss", step.loss},      {"grad_norm", step.grad_norm},
+                 {"lr", step.lr},          {"tokens", step.tokens},
+                 {"seconds", step.seconds}};
+    if (step.skipped) line["skipped"] = true;
+    return line;
+  }
+  Json operator()(const EvalEvent& eval) const {
+    return {{"event", "eval"},           {"step", eval.step},
+            {"loss", eval.loss},         {"perplexity", eval.perplexity},
+            {"accuracy", eval.accuracy}, {"tokens", eval.tokens}};
+  }
+  Json operator()(const RebalanceEvent& move) const {
+    return {{"event", "rebalance"},
+            {"step", move.step},
+            {"from", move.from},
+            {"to", move.to},
+            {"seconds", move.seconds}};
+  }
+  Json operator()(const CheckpointEvent& checkpoint) const {
+    return {{"event", "checkpoint"}, {"step", checkpoint.step}, {"seconds", checkpoint.seconds}};
+  }
+  Json operator()(const EndEvent& end) const {
+    Json line = {{"event", "end"},
+                 {"step", end.step},
+                 {"tokens_per_second", profile ? Json(profile->tokens_per_second) : Json()},
+                 {"tflops", profile ? Json(profile->tflops) : Json()},
+                 {"peak_memory_bytes", end.peak_memory_bytes},
+                 {"by_stage", Json::array()}};
+    for (const StageLoad& stage : profile ? profile->stages : std::vector<StageLoad>()) {
+      line["by_stage"].push_back({{"compute_seconds", stage.compute_seconds},
+                                  {"update_seconds", stage.update_seconds},
+                                  {"transfer_seconds", stage.transfer_seconds},
+                                  {"wait_seconds", stage.wait_seconds},
+                                  {"peak_memory_bytes", stage.peak_memory_bytes}});
+    }
+    if (end.interrupted) line["interrupted"] = true;
+    return line;
+  }
+};
+
+void drop_unfinished_line(const std::filesystem::path& file) {
+  std::ifstream stream(file, std::ios::binary | std::ios::ate);
+  const std::streamoff size = stream.tellg();
+  std::streamoff whole = size;
+  while (whole > 0 && stream.seekg(whole - 1).peek() != '\n') --whole;
+  std::error_code error;
+  if (whole < size) std::filesystem::resize_file(file, whole, error);
+  if (error) throw RunError(fmt::format("cannot write {}: {}", file.string(), error.message()));
+}
+
+double number_in(const Json& line, const char* key) {
+  const Json& value = line.at(key);
+  return value.is_null() ? std::numeric_limits<double>::quiet_NaN() : value.get<double>();
+}
+
+template <class Entry>
+void forget_from(double step, std::vector<Entry>& entries) {
+  while (!entries.empty() && entries.back().step >= step) entries.pop_back();
+}
+
+void add_line(const Json& line, History& history) {
+  const std::string event = line.at("event");
+  if (event == "start") history.end.reset();
+  if (event == "end") history.end = {line.at("step"), line.value("interrupted", false)};
+  if (event == "rebalance") {
+    history.moves.push_back({line.at("step"), line.at("from"), line.at("to")});
+  }
+  if (event == "eval") {
+    forget_from(line.at("step"), history.eval_loss);
+    history.eval_loss.push_back({line.at("step"), number_in(line, "loss")});
+  }
+  if (event == "step") {
+    const double step = line.at("step");
+    forget_from(step, history.loss);
+    forget_from(step, history.tokens_per_second);
+    forget_from(step, history.eval_loss);
+    forget_from(step, history.moves);
+    history.loss.push_back({step, number_in(line, "loss")});
+    history.tokens_per_second.push_back(
+        {step, number_in(line, "tokens") / number_in(line, "seconds")});
+  }
+}
+
+}  // namespace
+
+MetricsLog::MetricsLog(std::filesystem::path file) : file_(std::move(file)) {
+  drop_unfinished_line(file_);
+  stream_.open(file_, std::ios::binary | std::ios::app);
+  flush_or_throw(stream_, file_);
+}
+
+void MetricsLog::append(const Event& event, const std::optional<Profile>& profile) {
+  stream_ << std::visit(EventLine{profile}, event).dump() + "\n";
+  flush_or_throw(stream_, file_);
+}
+
+History read_history(const std::filesystem::path& file) {
+  std::ifstream stream(file, std::ios::binary);
+  if (!stream) {
+    throw InputError(
+        fmt::format("cannot open {}; name a run's folder, its output.dir", file.string()));
+  }
+  History history;
+  int64_t number = 0;
+  for (std::string line; std::getline(stream, line);) {
+    ++number;
+    if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
+    try {
+      add_line(Json::parse(line), history);
+    } catch (const Json::exception&) {
+      if (stream.eof()) break;  // a crash cut it off, or it is being written
+      throw InputError(
+          fmt::format("{}:{}: this is no event; delete the line", file.string(), number));
+    }
+  }
+  return history;
+}
+
+}  // namespace actorpp::report

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <filesystem>
+#include <fstream>
+#include <optional>
+#include <vector>
+
+#include "actorpp/events.hpp"
+#include "report/profile.hpp"
+
+namespace actorpp::report {
+
+/// Appends to metrics.jsonl, one flushed line an event. Throws RunError if it cannot write.
+class MetricsLog {
+ public:
+  /// Drops a last line that a crash left unfinished.
+  explicit MetricsLog(std::filesystem::path file);
+
+  /// An EndEvent takes its figures from `profile`; without one they are null.
+  void append(const Event& event, const std::optional<Profile>& profile = std::nullopt);
+
+ private:
+  std::filesystem::path file_;
+  std::ofstream stream_;
+};
+
+struct Point {
+  double step = 0;
+  double value = 0;  // NaN if undefined
+};
+
+/// The events of metrics.jsonl that count: a step that ran again replaces all that followed it.
+struct History {
+  std::vector<Point> loss;
+  std::vector<Point> tokens_per_second;
+  std::vector<Point> eval_loss;
+  std::vector<RebalanceEvent> moves;
+  std::optional<EndEvent> end;  // unless the run has crashed or is still going
+};
+
+/// Throws InputError.
+History read_history(const std::filesystem::path& file);
+
+}  // namespace actorpp::report
