@@ -1,15 +1,15 @@
 // Times the CPU kernels on one thread, beside LibTorch's own, on the shapes of the three workloads.
-//   kernel-bench [WORD]   runs the lines whose name contains WORD
+// Build tests/ops/kernel-bench. `kernel-bench WORD` runs only the lines whose name contains WORD
 #include <ATen/Parallel.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <ctime>
 #include <functional>
-#include <limits>
 #include <string>
 #include <vector>
 
@@ -42,16 +42,19 @@ double thread_seconds() {
   return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
 }
 
-/// The fastest of a few rounds.
-double seconds_a_call(const std::function<void()>& call, double flops) {
-  const int calls = static_cast<int>(std::clamp(4e8 / flops, 1.0, 100.0));
-  double best = std::numeric_limits<double>::infinity();
-  for (int round = 0; round < (flops > 2e9 ? 2 : 5); ++round) {
-    const double start = thread_seconds();
-    for (int index = 0; index < calls; ++index) call();
-    best = std::min(best, (thread_seconds() - start) / calls);
+/// The best GFLOP/s of each. They take turns, so that a busy moment slows them alike.
+std::vector<double> best_rates(const std::vector<std::function<void()>>& contenders, double flops) {
+  const int calls = static_cast<int>(std::clamp(1e8 / flops, 1.0, 100.0));
+  const int rounds = static_cast<int>(std::clamp(4e9 / flops, 2.0, 12.0));
+  std::vector<double> rates(contenders.size());
+  for (int round = 0; round < rounds; ++round) {
+    for (size_t index = 0; index < contenders.size(); ++index) {
+      const double start = thread_seconds();
+      for (int call = 0; call < calls; ++call) contenders[index]();
+      rates[index] = std::max(rates[index], 1e-9 * flops * calls / (thread_seconds() - start));
+    }
   }
-  return best;
+  return rates;
 }
 
 at::Tensor normal(at::IntArrayRef sizes) {
@@ -72,11 +75,11 @@ class Table {
   void line(const std::string& name, double flops, const std::function<void()>& theirs,
             const std::function<void(const Kernels&)>& ours) const {
     if (name.find(word_) == std::string::npos) return;
-    fmt::print("{:44}{:10.1f}", name, 1e-9 * flops / seconds_a_call(theirs, flops));
+    std::vector<std::function<void()>> contenders{theirs};
     for (const Kernels* kernels : wide_kernels()) {
-      fmt::print("{:10.1f}", 1e-9 * flops / seconds_a_call([&] { ours(*kernels); }, flops));
+      contenders.emplace_back([&ours, kernels] { ours(*kernels); });
     }
-    fmt::print("\n");
+    fmt::print("{:44}{:10.1f}\n", name, fmt::join(best_rates(contenders, flops), ""));
   }
 
  private:
@@ -124,7 +127,7 @@ void time_linear(const Table& table, const Workload& workload, const at::Tensor&
 
 void time_attention(const Table& table, const Workload& workload) {
   const int64_t width = workload.hidden / workload.heads;
-  const int64_t keys = std::max<int64_t>(workload.tokens, workload.tokens == 1 ? 512 : 0);
+  const int64_t keys = workload.tokens == 1 ? 512 : workload.tokens;
   const auto fused = [&]() -> ops::AttentionOperands {
     const auto parts =
         normal({keys, workload.heads + 2 * workload.key_heads, width})

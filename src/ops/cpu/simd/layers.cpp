@@ -24,13 +24,13 @@ Activated self_gated(Floats x, Floats inner, Floats inner_slope) {
   return {x * gate, gate + x * gate * (1.0F - gate) * inner_slope};
 }
 
-Activated gelu_tanh(Floats x) {
+[[gnu::always_inline]] inline Activated gelu_tanh(Floats x) {
   constexpr float linear = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
   constexpr float cubic = 0.044715F * linear;
   return self_gated(x, x * (linear + cubic * x * x), linear + 3 * cubic * x * x);
 }
 
-Activated gelu_erf(Floats x) {
+[[gnu::always_inline]] inline Activated gelu_erf(Floats x) {
   // erfc by formula 7.1.26 of Abramowitz and Stegun, good to 1.5e-7.
   constexpr float root_half = std::numbers::sqrt2_v<float> / 2;
   const Floats t = 1.0F / (1.0F + 0.3275911F * root_half * absolute(x));

@@ -85,8 +85,12 @@ void dot_columns(const Product& product, int64_t row, int64_t first_column) {
   const float* b = product.b.data + first_column * product.b.column_stride;
   Floats sums[Columns] = {};
   each_vector(product.depth, [&](int64_t at, int count) {
+#pragma GCC unroll 4
     for (int column = 0; column < Columns; ++column) {
-      sums[column] += load(a + at, count) * load(b + column * product.b.column_stride + at, count);
+      const float* from = b + column * product.b.column_stride + at;
+      // Columns are too short for the hardware's own prefetching to get ahead.
+      __builtin_prefetch(from + Columns * product.b.column_stride);
+      sums[column] += load(a + at, count) * load(from, count);
     }
   });
   for (int column = 0; column < Columns; ++column) {

@@ -6,7 +6,7 @@
 namespace actorpp::ops::cpu::ACTORPP_INSTRUCTION_SET {
 namespace {
 
-Words along_row(uint64_t key, int64_t row, int64_t first_column) {
+inline Words along_row(uint64_t key, int64_t row, int64_t first_column) {
   return row_bits(key, static_cast<uint32_t>(row)) ^ column_bits(key, counting_from(first_column));
 }
 
