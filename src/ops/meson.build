@@ -1,4 +1,4 @@
-runtime_sources += files(
+ops_sources = files(
   'buffer_pool.cpp',
   'cpu/layers.cpp',
   'cpu/parameters.cpp',
@@ -11,6 +11,7 @@ runtime_sources += files(
   'reference/optimizers.cpp',
   'reference/random.cpp',
 )
+runtime_sources += ops_sources
 
 # One source, compiled for each instruction set; cpu/support.cpp picks among them at run time.
 simd_sources = files(

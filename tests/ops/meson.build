@@ -1,4 +1,6 @@
 runtime_tests += files('buffer_pool_test.cpp', 'reference_test.cpp', 'tuned_test.cpp')
 
+# Only this room's objects, so that trying a kernel does not build the rest.
 executable('kernel-bench', meson.project_source_root() / 'bench/kernels.cpp',
-  dependencies: actorpp_dep, build_by_default: false)
+  objects: runtime_library.extract_objects(ops_sources), link_with: runtime_libraries,
+  dependencies: runtime_deps, build_by_default: false)
