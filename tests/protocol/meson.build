@@ -1,1 +1,10 @@
-sim_tests += files()
+sim_tests += files(
+  'crash_test.cpp',
+  'random_topology_test.cpp',
+  'simulate_test.cpp',
+  'supervisor_test.cpp',
+  'toy_job.cpp',
+  'toy_model.cpp',
+  'toy_stage.cpp',
+  'wire_test.cpp',
+)

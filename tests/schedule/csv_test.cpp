@@ -20,7 +20,7 @@ TEST_CASE("a schedule written as a .csv reads back the same") {
     std::string text;
     for (const auto& actions : schedule.actions) {
       for (const Action& action : actions) text += to_string(action) + ",";
-      text += "\n";
+      text += '\n';
     }
     const Schedule again = read(text);
     CHECK(again.chunks == 11);

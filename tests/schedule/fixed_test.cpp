@@ -1,11 +1,9 @@
 #include <doctest/doctest.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "actorpp/schedule.hpp"
 #include "schedule/timing.hpp"
-#include "tests/schedule/oracle.hpp"
 #include "tests/support/scratch.hpp"
 
 namespace actorpp {
@@ -17,23 +15,6 @@ using testing::refusal;
 Timing timed(const std::string& name, const ScheduleRequest& request) {
   const Schedule schedule = make_schedule(name, request);
   return time_schedule(schedule, equal_piece_costs(schedule.stage_of_piece, request.whole_share));
-}
-
-double four_decimals(double value) { return std::round(value * 1e4) / 1e4; }
-
-TEST_CASE("timing gives the paper's bubble rates") {
-  for (const testing::OracleRow& row : testing::oracle) {
-    ScheduleRequest request{
-        .stages = testing::oracle_stages, .chunks = row.chunks, .whole_share = row.cost};
-    CHECK(four_decimals(timed("1f1b", request).bubble) == row.one_f_one_b);
-    CHECK(four_decimals(timed("zb-h1", request).bubble) == row.zb_h1);
-    CHECK(four_decimals(row.rate(timed("zb-h2", request).span)) == row.zb_h2);
-    CHECK(four_decimals(timed("zbv", request).bubble) == row.zbv);
-    request.virtual_stages = 3;
-    if (&row == testing::oracle.data()) {
-      CHECK(four_decimals(timed("interleaved", request).bubble) == 0.1090);
-    }
-  }
 }
 
 TEST_CASE("every schedule takes any stages and chunks, within its bubble and memory") {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 
 #include "actorpp/schedule.hpp"
 
@@ -16,8 +17,10 @@ struct OracleRow {
   double zb_h2 = 0;
   double zbv = 0;
 
+  /// To four decimals, as in the table.
   double rate(double time) const {
-    return 1 - chunks * (cost.forward + cost.backward_input + cost.backward_weight) / time;
+    const double work = chunks * (cost.forward + cost.backward_input + cost.backward_weight);
+    return std::round((1 - work / time) * 1e4) / 1e4;
   }
 };
 

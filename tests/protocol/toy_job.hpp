@@ -1,0 +1,91 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plan/virtual_cluster.hpp"
+#include "tests/protocol/toy_stage.hpp"
+
+namespace actorpp::testing {
+
+/// What outlives a crash.
+struct ToyDisk {
+  struct Checkpoint {
+    protocol::Progress progress;
+    ToyWeights weights;
+  };
+  std::map<std::string, ToyWeights> parts;    // durable, but where no reader looks
+  std::map<int64_t, Checkpoint> checkpoints;  // by step
+  std::optional<ToyWeights> exported;
+};
+
+struct ToySetup {
+  Topology topology;
+  Layout layout;
+  protocol::Job job;  // its start comes from the disk
+  Disturbance disturbance;
+  bool random_moves = false;
+};
+
+/// The toy model's job under the real state machines. It resumes from `disk`, and throws as soon as
+/// a promise of the protocol is broken. `unsplit` is what it must agree with.
+class ToyJob final : private VirtualWork {
+ public:
+  ToyJob(const ModelSpec& model, const ToyHistory& unsplit, ToySetup setup, ToyDisk& disk);
+
+  bool advance() { return cluster_.advance(); }
+  void run();
+  void interrupt();
+  /// The rank sends, hears and writes no more. The others go on.
+  void kill(int rank) { dead_rank_ = rank; }
+
+  std::vector<protocol::Stop> stops;  // as they reach the ranks
+  std::vector<Event> events;
+  std::vector<int64_t> generated;
+  std::map<std::pair<int64_t, int>, uint64_t> sum_orders;  // by update and bucket
+
+ private:
+  double run(VirtualCluster& cluster, int worker, protocol::Task& task) override;
+  void carry_out(VirtualCluster& cluster, const protocol::Command& command) override;
+  double travel_seconds(protocol::Address from, const protocol::Envelope& envelope) const override;
+  double reduction_seconds(const protocol::Envelope& envelope) const override;
+  bool reduction_overlaps() const override { return setup_.disturbance.seed % 2 == 0; }
+  protocol::Payload shard(const protocol::Payload& whole, int index, int count) const override;
+  void add(const protocol::Payload& to, const protocol::Payload& addend) const override;
+  void copy(const protocol::Payload& to, const protocol::Payload& from) const override;
+  double sum_of_squares(const protocol::Payload& values) const override;
+
+  protocol::Job resumed_job();
+  void obey(int worker, const protocol::Order& order);
+  void announce(int worker, int piece, double seconds);
+  void save(int worker, int64_t step);
+  void publish(const protocol::Publish& publish);
+  void check(const Event& event) const;
+  /// Does something slow on a rank, unless that dies first.
+  void later(protocol::Address doer, std::function<void()> deed);
+  bool dead(protocol::Address address) const;
+
+  const ModelSpec& model_;
+  const ToyHistory& unsplit_;
+  ToySetup setup_;
+  ToyDisk& disk_;
+  Dice dice_;
+  int dead_rank_ = -1;
+  int unwritten_parts_ = 0;
+  ToyWeights exporting_;
+  VirtualCluster cluster_;
+  std::vector<ToyStage> stages_;  // by worker
+};
+
+template <class Kind>
+std::vector<Kind> events_of(const std::vector<Event>& events) {
+  std::vector<Kind> found;
+  for (const Event& event : events) {
+    if (const auto* kind = std::get_if<Kind>(&event)) found.push_back(*kind);
+  }
+  return found;
+}
+
+}  // namespace actorpp::testing
