@@ -42,7 +42,7 @@ struct Context {
 /// Work that adds to weights' gradients, and owns the tensors that it needs.
 using WeightWork = std::vector<std::function<void()>>;
 
-/// What one microbatch left in one layer.
+/// What one microbatch left in one layer, which must outlive it.
 class Backward {
  public:
   virtual ~Backward() = default;
@@ -56,6 +56,7 @@ struct ForwardResult {
   std::unique_ptr<Backward> backward;  // null unless training, or if nothing here needs one
 };
 
+/// One thread at a time uses a layer.
 class Layer {
  public:
   virtual ~Layer() = default;

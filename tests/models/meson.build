@@ -1,1 +1,1 @@
-runtime_tests += files()
+runtime_tests += files('decode_test.cpp', 'gradient_test.cpp', 'load_test.cpp', 'whole_model.cpp')

@@ -1,0 +1,118 @@
+#include "models/attention.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace actorpp::models {
+namespace {
+
+enum CacheEntry { OwnKeysValues, MemoryKeysValues, CacheEntries };
+
+at::Tensor& cached(DecodeCache& cache, CacheEntry entry) {
+  cache.tensors.resize(CacheEntries);
+  return cache.tensors[entry];
+}
+
+/// Every row so far. The buffer doubles when full, so a token costs one row's copy on average.
+at::Tensor append(DecodeCache& cache, const at::Tensor& rows) {
+  at::Tensor& buffer = cached(cache, OwnKeysValues);
+  const int64_t held = cache.position;
+  const int64_t total = held + rows.size(0);
+  if (!buffer.defined() || buffer.size(0) < total) {
+    at::Tensor larger = rows.new_empty({std::max(total, 2 * held), rows.size(1)});
+    if (held > 0) larger.narrow(0, 0, held).copy_(buffer.narrow(0, 0, held));
+    buffer = std::move(larger);
+  }
+  buffer.narrow(0, held, rows.size(0)).copy_(rows);
+  return buffer.narrow(0, 0, total);
+}
+
+at::Tensor uninitialized_like(const at::Tensor& tensor) { return tensor.new_empty(tensor.sizes()); }
+
+}  // namespace
+
+Attention::Attention(const LayerWeights& weights, bool causal)
+    : heads_(weights.model().heads),
+      key_heads_(weights.model().key_heads),
+      head_width_(weights.model().head_width),
+      causal_(causal),
+      scale_(weights.model().attention_scale),
+      dropout_(weights.model().dropout.attention) {
+  const Architecture& model = weights.model();
+  if (model.attention_scale_by_depth) scale_ /= weights.place().block + 1;
+  if (model.rotary) rotary_.emplace(*model.rotary, head_width_);
+}
+
+at::Tensor Attention::heads(const at::Tensor& rows, int64_t first, int64_t count) const {
+  return rows.as_strided({rows.size(0), count, head_width_}, {rows.stride(0), head_width_, 1},
+                         rows.storage_offset() + first * head_width_);
+}
+
+ops::AttentionOperands Attention::operands(const at::Tensor& queries, const at::Tensor& keys_values,
+                                           const at::Tensor& bias) const {
+  const int64_t first_key = keys_values.size(1) / head_width_ - 2 * key_heads_;
+  return {heads(queries, 0, heads_), heads(keys_values, first_key, key_heads_),
+          heads(keys_values, first_key + key_heads_, key_heads_), bias};
+}
+
+void Attention::rotate(const at::Tensor& projected, std::span<const int64_t> lengths,
+                       int64_t first_position, bool inverse) const {
+  if (rotary_)
+    (*rotary_)(heads(projected, 0, heads_ + key_heads_), lengths, first_position, inverse);
+}
+
+Variable Attention::to_itself(Pass& pass, const Variable& projected, const Variable& bias) const {
+  rotate(projected.value, projected.lengths, pass.first_position(), /*inverse=*/false);
+  if (pass.cache() == nullptr || !causal_) return attend(pass, projected, projected, bias, causal_);
+
+  const at::Tensor keys_values = append(
+      *pass.cache(), projected.value.narrow(1, heads_ * head_width_, 2 * key_heads_ * head_width_));
+  const int64_t length = keys_values.size(0);
+  return attend(pass, projected, {keys_values, {&length, 1}}, bias, causal_);
+}
+
+Variable Attention::to_memory(Pass& pass, const Variable& queries, const Linear& project,
+                              const Variable& memory) const {
+  if (pass.cache() == nullptr) return attend(pass, queries, project(pass, memory), {}, false);
+
+  at::Tensor& keys_values = cached(*pass.cache(), MemoryKeysValues);
+  if (!keys_values.defined()) keys_values = project(pass, memory).value;
+  const int64_t length = keys_values.size(0);
+  return attend(pass, queries, {keys_values, {&length, 1}}, {}, false);
+}
+
+Variable Attention::attend(Pass& pass, const Variable& queries, const Variable& keys_values,
+                           const Variable& bias, bool causal) const {
+  ops::AttentionShape shape{{queries.lengths.begin(), queries.lengths.end()},
+                            {keys_values.lengths.begin(), keys_values.lengths.end()},
+                            causal,
+                            scale_,
+                            pass.dropout(dropout_)};
+  ops::AttentionOperands given = operands(queries.value, keys_values.value, bias.value);
+  ops::Attended attended = ops::attention(given, shape);
+  Variable result{attended.output, queries.lengths};
+  if (!queries.flows() && !keys_values.flows() && !bias.flows()) return result;
+
+  pass.tape().record(result, [this, shape = std::move(shape), given = std::move(given),
+                              attended = std::move(attended), query_rows = queries.value,
+                              key_rows = keys_values.value, query_slot = queries.slot,
+                              key_slot = keys_values.slot,
+                              bias_slot = bias.slot](Tape& tape, const at::Tensor& gradient) {
+    const bool fused = query_rows.is_same(key_rows);
+    const at::Tensor of_queries = uninitialized_like(query_rows);
+    const at::Tensor of_keys = fused ? of_queries : uninitialized_like(key_rows);
+    const at::Tensor of_bias = bias_slot == no_slot ? at::Tensor() : uninitialized_like(given.bias);
+    ops::attention_backward(gradient, given, attended, shape,
+                            operands(of_queries, of_keys, of_bias));
+    if (fused) {
+      rotate(of_queries, shape.query_lengths, 0, /*inverse=*/true);
+    } else {
+      tape.accumulate(key_slot, of_keys);
+    }
+    tape.accumulate(query_slot, of_queries);
+    tape.accumulate(bias_slot, of_bias);
+  });
+  return result;
+}
+
+}  // namespace actorpp::models

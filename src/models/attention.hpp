@@ -1,0 +1,44 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+
+#include "models/linear.hpp"
+#include "models/pass.hpp"
+#include "models/positions.hpp"
+
+namespace actorpp::models {
+
+/// Attention between projections. A row of `queries` starts with its query heads, and a row of
+/// `keys_values` ends with its key heads, then its value heads; the two may be one variable.
+class Attention {
+ public:
+  Attention(const LayerWeights& weights, bool causal);
+
+  /// Rotates `projected` in place, if the model has rotary positions. `bias` may be empty.
+  Variable to_itself(Pass& pass, const Variable& projected, const Variable& bias) const;
+  /// `project` gives the keys and values of the encoder's output, and runs once when decoding.
+  Variable to_memory(Pass& pass, const Variable& queries, const Linear& project,
+                     const Variable& memory) const;
+
+ private:
+  at::Tensor heads(const at::Tensor& rows, int64_t first, int64_t count) const;
+  ops::AttentionOperands operands(const at::Tensor& queries, const at::Tensor& keys_values,
+                                  const at::Tensor& bias) const;
+  void rotate(const at::Tensor& projected, std::span<const int64_t> lengths, int64_t first_position,
+              bool inverse) const;
+  Variable attend(Pass& pass, const Variable& queries, const Variable& keys_values,
+                  const Variable& bias, bool causal) const;
+
+  int64_t heads_;
+  int64_t key_heads_;
+  int64_t head_width_;
+  bool causal_;
+  double scale_;
+  double dropout_;
+  std::optional<Rotary> rotary_;
+};
+
+}  // namespace actorpp::models

@@ -1,0 +1,122 @@
+#include <algorithm>
+#include <optional>
+#include <string>
+
+#include "data/value_names.hpp"
+#include "models/attention.hpp"
+#include "models/functions.hpp"
+#include "models/model_layer.hpp"
+#include "models/norm.hpp"
+
+namespace actorpp::models {
+namespace {
+
+ops::Activation activation_of(Nonlinearity nonlinearity) {
+  if (nonlinearity == Nonlinearity::Silu) return ops::Activation::Silu;
+  if (nonlinearity == Nonlinearity::Relu) return ops::Activation::Relu;
+  return nonlinearity == Nonlinearity::GeluTanh ? ops::Activation::GeluTanh
+                                                : ops::Activation::GeluErf;
+}
+
+/// x + output(f(input(norm(x)))), in two halves, with f left to the caller.
+class Sublayer {
+ public:
+  Sublayer(const LayerWeights& weights, const std::string& prefix, const SublayerShape& shape)
+      : norm_(weights, prefix + shape.norm),
+        input_(weights, prefix, shape.input),
+        output_(weights, prefix, shape.output),
+        dropout_(weights.model().dropout.residual) {}
+
+  Variable enter(Pass& pass, const Variable& x) const { return input_(pass, norm_(pass, x)); }
+
+  Variable leave(Pass& pass, const Variable& inner, const Variable& x) const {
+    if (dropout_ == 0 || pass.mode() != Mode::Train) return output_(pass, inner, x);
+    return add(pass, x, dropout(pass, output_(pass, inner), dropout_));
+  }
+
+ private:
+  Norm norm_;
+  Linear input_;
+  Linear output_;
+  double dropout_;
+};
+
+class Block final : public ModelLayer {
+ public:
+  Block(const LayerWeights& weights, const LayerPlace& place, const StackShape& stack,
+        const std::string& prefix)
+      : ModelLayer(weights),
+        attention_(weights, /*causal=*/!place.in_encoder),
+        self_(weights, prefix, stack.attention),
+        feed_forward_(weights, prefix, stack.feed_forward),
+        activation_(activation_of(weights.model().nonlinearity)),
+        gated_(weights.model().gated),
+        activation_dropout_(weights.model().dropout.activation),
+        ends_stack_(place.block == stack.blocks - 1) {
+    if (stack.cross_attention) {
+      cross_.emplace(weights, prefix, *stack.cross_attention);
+      memory_.emplace(weights, prefix, *stack.cross_attention->memory);
+    }
+    if (const auto& relative = weights.model().relative_positions; relative && place.block == 0) {
+      relative_bias_.emplace(weights.at(prefix + relative->module + ".weight"), *relative,
+                             /*bidirectional=*/place.in_encoder);
+    }
+  }
+
+ private:
+  void compute(Pass& pass, std::span<const int64_t> lengths) const override {
+    if (relative_bias_) {
+      pass.put(position_bias,
+               (*relative_bias_)(pass, pass.first_position() + std::ranges::max(lengths)));
+    }
+    Variable x = attend_to_itself(pass, pass.get(hidden, lengths));
+    if (cross_) x = attend_to_encoder(pass, x);
+    pass.put(hidden, feed_forward(pass, x));
+
+    if (ends_stack_) pass.drop(position_bias);
+    if (ends_stack_ && cross_) {
+      pass.drop(encoder_output);
+      pass.drop(value_names::lengths);
+    }
+  }
+
+  Variable attend_to_itself(Pass& pass, const Variable& x) const {
+    const Variable bias = pass.has(position_bias) ? pass.get(position_bias) : Variable{};
+    return self_.leave(pass, attention_.to_itself(pass, self_.enter(pass, x), bias), x);
+  }
+
+  Variable attend_to_encoder(Pass& pass, const Variable& x) const {
+    // When decoding, only the first call brings it.
+    const Variable memory = pass.has(encoder_output)
+                                ? pass.get(encoder_output, pass.integers(value_names::lengths))
+                                : Variable{};
+    return cross_->leave(pass, attention_.to_memory(pass, cross_->enter(pass, x), *memory_, memory),
+                         x);
+  }
+
+  Variable feed_forward(Pass& pass, const Variable& x) const {
+    const Variable inner = activate(pass, feed_forward_.enter(pass, x), activation_, gated_);
+    return feed_forward_.leave(pass, dropout(pass, inner, activation_dropout_), x);
+  }
+
+  Attention attention_;
+  Sublayer self_;
+  Sublayer feed_forward_;
+  std::optional<Sublayer> cross_;
+  std::optional<Linear> memory_;
+  std::optional<RelativeBias> relative_bias_;
+  ops::Activation activation_;
+  bool gated_;
+  double activation_dropout_;
+  bool ends_stack_;
+};
+
+}  // namespace
+
+std::unique_ptr<Layer> make_block(const LayerWeights& weights) {
+  const LayerPlace place = weights.place();
+  return std::make_unique<Block>(weights, place, weights.model().stack(place),
+                                 weights.model().block_prefix(place));
+}
+
+}  // namespace actorpp::models

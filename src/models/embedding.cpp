@@ -1,0 +1,75 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "actorpp/error.hpp"
+#include "data/value_names.hpp"
+#include "models/functions.hpp"
+#include "models/model_layer.hpp"
+#include "models/norm.hpp"
+
+namespace actorpp::models {
+namespace {
+
+/// Starts a stack. As a bridge it first ends the encoder's.
+class Embedding final : public ModelLayer {
+ public:
+  explicit Embedding(const LayerWeights& weights)
+      : ModelLayer(weights),
+        table_(weights.at(weights.model().embedding + ".weight")),
+        padding_row_(weights.model().padding_row),
+        dropout_(weights.model().dropout) {
+    const Architecture& model = weights.model();
+    if (model.learned_positions) {
+      positions_ = weights.at(model.learned_positions->module + ".weight");
+    }
+    if (weights.place().kind == LayerKind::Bridge) {
+      encoder_norm_.emplace(weights, model.encoder->final_norm);
+    }
+    const auto& lora = weights.spec().lora;
+    needs_samples_ = dropout_.any() || (lora && lora->dropout > 0);
+  }
+
+ private:
+  void compute(Pass& pass, std::span<const int64_t> lengths) const override {
+    if (encoder_norm_ && pass.has(hidden)) {
+      const Variable encoded = pass.get(hidden, pass.integers(value_names::lengths));
+      pass.put(encoder_output, dropout(pass, (*encoder_norm_)(pass, encoded), dropout_.final_norm));
+    }
+    const std::string_view tokens =
+        encoder_norm_ ? value_names::decoder_tokens : value_names::tokens;
+    Variable x = look_up(pass, table_, pass.integers(tokens), padding_row_);
+    x.lengths = lengths;
+    if (positions_.value.defined()) x = add(pass, x, embed_positions(pass, lengths));
+    pass.put(hidden, dropout(pass, x, dropout_.embedding));
+
+    pass.drop(tokens);
+    if (!needs_samples_) pass.drop(value_names::samples);
+  }
+
+  Variable embed_positions(Pass& pass, std::span<const int64_t> lengths) const {
+    const int64_t needed = pass.first_position() + std::ranges::max(lengths);
+    if (needed > positions_.value.size(0)) {
+      throw InputError(
+          fmt::format("a sequence of {} tokens is longer than the model's {} positions", needed,
+                      positions_.value.size(0)));
+    }
+    return look_up(pass, positions_, positions_of(lengths, pass.first_position()));
+  }
+
+  Weight table_;
+  std::optional<int64_t> padding_row_;
+  DropoutRates dropout_;
+  Weight positions_;
+  std::optional<Norm> encoder_norm_;
+  bool needs_samples_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Layer> make_embedding(const LayerWeights& weights) {
+  return std::make_unique<Embedding>(weights);
+}
+
+}  // namespace actorpp::models

@@ -1,0 +1,112 @@
+#include "models/functions.hpp"
+
+#include <ATen/ops/tensor.h>
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+namespace actorpp::models {
+namespace {
+
+/// For a linear map that is its own backward.
+template <class Map>
+Variable self_adjoint(Pass& pass, const Variable& x, Map map) {
+  Variable result{map(x.value), x.lengths};
+  if (!x.flows()) return result;
+  pass.tape().record(result,
+                     [slot = x.slot, map = std::move(map)](Tape& tape, const at::Tensor& gradient) {
+                       tape.accumulate(slot, map(gradient));
+                     });
+  return result;
+}
+
+}  // namespace
+
+Variable add(Pass& pass, const Variable& left, const Variable& right) {
+  Variable result{left.value.add(right.value), left.lengths};
+  if (!left.flows() && !right.flows()) return result;
+  pass.tape().record(result,
+                     [first = left.slot, second = right.slot](Tape& tape, const at::Tensor& sum) {
+                       tape.accumulate(first, sum);
+                       tape.accumulate(second, sum);
+                     });
+  return result;
+}
+
+Variable scale(Pass& pass, const Variable& x, double factor) {
+  if (factor == 1) return x;
+  return self_adjoint(pass, x, [factor](const at::Tensor& value) { return value.mul(factor); });
+}
+
+Variable transpose(Pass& pass, const Variable& x) {
+  return self_adjoint(pass, x, [](const at::Tensor& value) { return value.t().contiguous(); });
+}
+
+Variable dropout(Pass& pass, const Variable& x, double probability) {
+  ops::Dropout mask = pass.dropout(probability);
+  if (mask.probability == 0) return x;
+  return self_adjoint(
+      pass, x,
+      [mask = std::move(mask), lengths = std::vector(x.lengths.begin(), x.lengths.end())](
+          const at::Tensor& value) { return ops::dropout(value, lengths, mask); });
+}
+
+Variable activate(Pass& pass, const Variable& x, ops::Activation function, bool gated) {
+  Variable result{ops::activate(function, gated, x.value), x.lengths};
+  if (!x.flows()) return result;
+  pass.tape().record(result, [function, gated, input = x.value, slot = x.slot](
+                                 Tape& tape, const at::Tensor& gradient) {
+    tape.accumulate(slot, ops::activate_backward(function, gated, gradient, input));
+  });
+  return result;
+}
+
+Variable select_rows(Pass& pass, const Variable& x, std::span<const int64_t> rows,
+                     std::span<const int64_t> lengths) {
+  const int64_t count = x.value.size(0);
+  if (std::ssize(rows) == count) return x;
+  const at::Tensor index = index_tensor(rows, x.value.device());
+  Variable result{x.value.index_select(0, index), lengths};
+  if (!x.flows()) return result;
+  pass.tape().record(result, [index, count, slot = x.slot](Tape& tape, const at::Tensor& gradient) {
+    const at::Tensor spread = gradient.new_zeros({count, gradient.size(1)});
+    tape.accumulate(slot, spread.index_copy_(0, index, gradient));
+  });
+  return result;
+}
+
+Variable look_up(Pass& pass, const Weight& table, std::span<const int64_t> ids,
+                 std::optional<int64_t> padding_row) {
+  at::Tensor index = index_tensor(ids, table.value.device());
+  Variable result{table.value.index_select(0, index)};
+  if (!pass.learns(table)) return result;
+
+  at::Tensor kept;
+  if (padding_row && std::ranges::find(ids, *padding_row) != ids.end()) {
+    kept = index.ne(*padding_row).nonzero().flatten();
+    index = index.index_select(0, kept);
+  }
+  pass.tape().record(
+      result, [total = table.gradient, index, kept](Tape& tape, const at::Tensor& gradient) {
+        tape.defer([total, index, kept, gradient] {
+          total.index_add_(0, index, kept.defined() ? gradient.index_select(0, kept) : gradient);
+        });
+      });
+  return result;
+}
+
+at::Tensor index_tensor(std::span<const int64_t> indices, at::Device device) {
+  return at::tensor(at::IntArrayRef(indices.data(), indices.size()),
+                    at::TensorOptions(at::kLong).device(device));
+}
+
+std::vector<int64_t> positions_of(std::span<const int64_t> lengths, int64_t first) {
+  std::vector<int64_t> positions;
+  for (const int64_t length : lengths) {
+    for (int64_t row = 0; row < length; ++row) positions.push_back(first + row);
+  }
+  return positions;
+}
+
+}  // namespace actorpp::models

@@ -1,0 +1,103 @@
+#include "models/linear.hpp"
+
+#include <utility>
+
+#include "models/functions.hpp"
+
+namespace actorpp::models {
+namespace {
+
+Weight fused(const LayerWeights& weights, const std::string& prefix, const LinearShape& shape,
+             const char* suffix) {
+  std::vector<std::string> names;
+  names.reserve(shape.parts.size());
+  for (const Projection& part : shape.parts) names.push_back(prefix + part.module + suffix);
+  return weights.joined(names);
+}
+
+}  // namespace
+
+Product::Product(Weight weight, Weight bias, bool transposed)
+    : weight_(std::move(weight)),
+      bias_(std::move(bias)),
+      transposed_(transposed),
+      forward_matrix_(transposed ? weight_.value : weight_.value.t()),
+      backward_matrix_(forward_matrix_.t()) {}
+
+at::Tensor Product::input_to_save(const Pass& pass, const Variable& x) const {
+  return pass.learns(weight_) ? x.value : at::Tensor();
+}
+
+Variable Product::operator()(Pass& pass, const Variable& x, const Variable& residual) const {
+  const bool has_residual = residual.value.defined();
+  Variable result{
+      ops::matmul(x.value, forward_matrix_, has_residual ? residual.value : bias_.value),
+      x.lengths};
+  if (has_residual && bias_.value.defined()) result.value.add_(bias_.value);
+  if (!x.flows() && !residual.flows() && !pass.learns(weight_)) return result;
+
+  pass.tape().record(result, [this, input = input_to_save(pass, x), slot = x.slot,
+                              skip = residual.slot](Tape& tape, const at::Tensor& gradient) {
+    tape.accumulate(skip, gradient);
+    backward(tape, gradient, input, slot);
+  });
+  return result;
+}
+
+void Product::add_to(Pass& pass, const Variable& x, Variable& sum, int64_t first_column) const {
+  const auto columns = [first_column, count = forward_matrix_.size(1)](const at::Tensor& whole) {
+    return count == whole.size(1) ? whole : whole.narrow(1, first_column, count);
+  };
+  const at::Tensor target = columns(sum.value);
+  ops::matmul_into(target, x.value, forward_matrix_, target);
+  if (!x.flows() && !pass.learns(weight_)) return;
+
+  pass.tape().record(sum, [this, columns, input = input_to_save(pass, x), slot = x.slot](
+                              Tape& tape, const at::Tensor& gradient) {
+    backward(tape, columns(gradient), input, slot);
+  });
+}
+
+void Product::backward(Tape& tape, const at::Tensor& gradient, const at::Tensor& input,
+                       int slot) const {
+  if (slot != no_slot) {
+    at::Tensor& total = tape.collected(slot);
+    total = ops::matmul(gradient, backward_matrix_, total);
+  }
+  if (weight_.gradient.defined()) {
+    tape.defer(
+        [sum = weight_.gradient, left = transposed_ ? input : gradient,
+         right = transposed_ ? gradient : input] { ops::matmul_into(sum, left.t(), right, sum); });
+  }
+  if (bias_.gradient.defined()) {
+    tape.defer([sum = bias_.gradient, gradient] { sum.add_(gradient.sum(0)); });
+  }
+}
+
+Linear::Linear(const LayerWeights& weights, const std::string& prefix, const LinearShape& shape)
+    : product_(fused(weights, prefix, shape, ".weight"),
+               shape.bias ? fused(weights, prefix, shape, ".bias") : Weight{}, shape.transposed) {
+  const auto& lora = weights.spec().lora;
+  if (!lora) return;
+  adapter_scale_ = lora->alpha / lora->rank;
+  adapter_dropout_ = lora->dropout;
+  int64_t column = 0;
+  for (const Projection& part : shape.parts) {
+    const std::string module = prefix + part.module;
+    if (const Weight down = weights.find(module + ".lora_A.weight"); down.value.defined()) {
+      adapters_.push_back({Product(down), Product(weights.at(module + ".lora_B.weight")), column});
+    }
+    column += part.outputs;
+  }
+}
+
+Variable Linear::operator()(Pass& pass, const Variable& x, const Variable& residual) const {
+  Variable result = product_(pass, x, residual);
+  for (const Adapter& adapter : adapters_) {
+    const Variable low = adapter.down(pass, dropout(pass, x, adapter_dropout_));
+    adapter.up.add_to(pass, scale(pass, low, adapter_scale_), result, adapter.first_column);
+  }
+  return result;
+}
+
+}  // namespace actorpp::models

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "models/pass.hpp"
+
+namespace actorpp::models {
+
+/// x times one matrix, plus a bias. Its backward returns the input's gradient and defers the
+/// weights'.
+class Product {
+ public:
+  /// The weight is [outputs, inputs], or the reverse if `transposed`.
+  explicit Product(Weight weight, Weight bias = {}, bool transposed = false);
+
+  /// Adds `residual`, if there is one, in the same call.
+  Variable operator()(Pass& pass, const Variable& x, const Variable& residual = {}) const;
+  /// Adds the product to `sum`'s columns from `first_column` on, in place.
+  void add_to(Pass& pass, const Variable& x, Variable& sum, int64_t first_column) const;
+
+ private:
+  at::Tensor input_to_save(const Pass& pass, const Variable& x) const;
+  void backward(Tape& tape, const at::Tensor& gradient, const at::Tensor& input, int slot) const;
+
+  Weight weight_;
+  Weight bias_;
+  bool transposed_;
+  at::Tensor forward_matrix_;   // [inputs, outputs]
+  at::Tensor backward_matrix_;  // [outputs, inputs]
+};
+
+/// Projections of one input as one product, with a LoRA adapter on each that has one.
+class Linear {
+ public:
+  Linear(const LayerWeights& weights, const std::string& prefix, const LinearShape& shape);
+
+  Variable operator()(Pass& pass, const Variable& x, const Variable& residual = {}) const;
+
+ private:
+  struct Adapter {
+    Product down;
+    Product up;
+    int64_t first_column = 0;
+  };
+
+  Product product_;
+  std::vector<Adapter> adapters_;
+  double adapter_scale_ = 1;
+  double adapter_dropout_ = 0;
+};
+
+}  // namespace actorpp::models

@@ -1,0 +1,64 @@
+#include "models/pass.hpp"
+
+#include <stdexcept>
+#include <utility>
+
+#include "data/value_names.hpp"
+
+namespace actorpp::models {
+
+Pass::Pass(const Values& inputs, const Context& context, int layer)
+    : inputs_(inputs), context_(context), layer_(layer), values_(inputs) {
+  if (mode() == Mode::Decode && context.cache == nullptr) {
+    throw std::invalid_argument("decoding needs a cache");
+  }
+  if (mode() != Mode::Train) return;
+  for (const Value& value : inputs) {
+    if (value.carries_gradient) tape_->add_input(value.name);
+  }
+}
+
+std::span<const int64_t> Pass::integers(std::string_view name) {
+  const at::Tensor& given = input(name);
+  const at::Tensor& here = given.is_cpu() && given.is_contiguous()
+                               ? given
+                               : host_copies_.emplace_back(given.cpu().contiguous());
+  return {here.const_data_ptr<int64_t>(), static_cast<size_t>(here.numel())};
+}
+
+Variable Pass::get(std::string_view name, std::span<const int64_t> lengths) const {
+  return {values_.at(name), lengths, tape_->output_slot(name)};
+}
+
+void Pass::put(std::string_view name, const Variable& variable) {
+  values_.set(name, variable.value, variable.flows());
+  tape_->set_output(name, variable.slot);
+}
+
+void Pass::drop(std::string_view name) {
+  values_.erase(name);
+  tape_->set_output(name, no_slot);
+}
+
+void Pass::drop_all() {
+  for (const Value& value : inputs_) drop(value.name);
+}
+
+ops::Dropout Pass::dropout(double probability) {
+  if (probability == 0 || mode() != Mode::Train) return {};
+  ops::Dropout result{probability};
+  for (const int64_t sample : integers(value_names::samples)) {
+    result.keys.push_back(ops::random_key({context_.seed, static_cast<uint64_t>(context_.step),
+                                           static_cast<uint64_t>(sample),
+                                           static_cast<uint64_t>(layer_), dropout_sites_}));
+  }
+  ++dropout_sites_;
+  return result;
+}
+
+ForwardResult Pass::finish() {
+  if (tape_->empty()) tape_.reset();
+  return {std::move(values_), std::move(tape_)};
+}
+
+}  // namespace actorpp::models

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "models/layer.hpp"
+#include "models/tape.hpp"
+#include "models/weights.hpp"
+#include "ops/ops.hpp"
+
+namespace actorpp::models {
+
+/// One microbatch on its way through one layer. Values that the layer leaves alone go on to the
+/// next, and their gradients come back.
+class Pass {
+ public:
+  Pass(const Values& inputs, const Context& context, int layer);
+
+  Mode mode() const { return context_.mode; }
+  Tape& tape() { return *tape_; }
+  bool learns(const Weight& weight) const {
+    return mode() == Mode::Train && weight.gradient.defined();
+  }
+
+  const at::Tensor& input(std::string_view name) const { return inputs_.at(name); }
+  /// An int64 input, readable here until the pass ends.
+  std::span<const int64_t> integers(std::string_view name);
+
+  bool has(std::string_view name) const { return values_.find(name) != nullptr; }
+  Variable get(std::string_view name, std::span<const int64_t> lengths = {}) const;
+  void put(std::string_view name, const Variable& variable);
+  void drop(std::string_view name);
+  void drop_all();
+
+  /// Keys for the next place in this layer that drops out. Nothing drops outside training.
+  ops::Dropout dropout(double probability);
+
+  /// Null unless decoding.
+  DecodeCache* cache() const { return mode() == Mode::Decode ? context_.cache : nullptr; }
+  /// Of each sample's first row.
+  int64_t first_position() const { return cache() != nullptr ? cache()->position : 0; }
+
+  ForwardResult finish();
+
+ private:
+  const Values& inputs_;
+  const Context& context_;
+  int layer_;
+  Values values_;
+  std::unique_ptr<Tape> tape_ = std::make_unique<Tape>();
+  std::vector<at::Tensor> host_copies_;
+  uint64_t dropout_sites_ = 0;
+};
+
+}  // namespace actorpp::models
