@@ -1,10 +1,8 @@
 #include "data/cache.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <cerrno>
 #include <cstdlib>
 #include <optional>
 #include <random>
@@ -12,7 +10,6 @@
 #include <utility>
 
 #include "actorpp/error.hpp"
-#include "data/data_file.hpp"
 
 namespace actorpp::data {
 namespace {
@@ -26,10 +23,13 @@ struct Trailer {
   int64_t file_bytes = 0;
 };
 
-[[noreturn]] void cannot_write(const fs::path& file, const std::error_code& error) {
-  throw InputError(
-      fmt::format("cannot write to the cache {}: {}; set ACTORPP_CACHE to a writable folder",
-                  file.parent_path().string(), error.message()));
+/// Nothing has run yet, so a cache that cannot be written is a matter of settings.
+void write_to_cache(const std::function<void()>& write) {
+  try {
+    write();
+  } catch (const RunError& error) {
+    throw InputError(fmt::format("{}, or set ACTORPP_CACHE to another folder", error.what()));
+  }
 }
 
 fs::path cache_folder() {
@@ -45,7 +45,7 @@ fs::path cache_folder() {
 std::optional<Part> find_part(const fs::path& path, uint64_t key) {
   std::error_code absent;
   if (!fs::exists(path, absent)) return std::nullopt;
-  const DataFile file(path);
+  const InputFile file(path);
   if (std::cmp_less(file.size(), sizeof(Trailer))) return std::nullopt;
   const auto trailer = file.read<Trailer>(file.size() - sizeof(Trailer));
   if (trailer.key != key || trailer.file_bytes != file.size()) return std::nullopt;
@@ -58,46 +58,35 @@ fs::path cache_path(uint64_t key, std::string_view extension) {
   return cache_folder() / fmt::format("{:016x}.{}", key, extension);
 }
 
-Draft::Draft(fs::path destination) : destination_(std::move(destination)) {
-  std::error_code error;
-  fs::create_directories(destination_.parent_path(), error);
-  if (error) cannot_write(destination_, error);
-  path_ =
-      fmt::format("{}.{}-{:08x}.partial", destination_.string(), getpid(), std::random_device()());
-  out_.open(path_, std::ios::binary);
-  check();
+Draft::Draft(fs::path destination)
+    : destination_(std::move(destination)),
+      path_(fmt::format("{}.{}-{:08x}.partial", destination_.string(), getpid(),
+                        std::random_device()())) {
+  write_to_cache([&] { file_.emplace(path_); });
 }
 
-Draft::~Draft() {
-  std::error_code already_published;
-  fs::remove(path_, already_published);
-}
-
-void Draft::check() const {
-  if (!out_) cannot_write(destination_, {errno, std::generic_category()});
+void Draft::flush() {
+  write_to_cache([&] { file_->write(pending_.data(), std::ssize(pending_)); });
+  pending_.clear();
 }
 
 void Draft::append(std::string_view bytes) {
-  out_ << bytes;
+  pending_ += bytes;
   size_ += std::ssize(bytes);
-  check();
+  if (std::ssize(pending_) >= buffer_bytes) flush();
 }
 
 void Draft::append(Draft& other) {
-  other.out_.flush();
-  other.check();
-  DataFile(other.path_).for_each_block([&](std::string_view block) { append(block); });
+  other.flush();
+  InputFile(other.path_).for_each_block([&](std::string_view block) { append(block); });
 }
 
 void Draft::publish() {
-  out_.close();
-  check();
-  const int descriptor = open(path_.c_str(), O_RDONLY | O_CLOEXEC);
-  std::error_code error;
-  if (descriptor < 0 || fsync(descriptor) != 0) error.assign(errno, std::generic_category());
-  close(descriptor);
-  if (!error) fs::rename(path_, destination_, error);
-  if (error) cannot_write(destination_, error);
+  flush();
+  write_to_cache([&] {
+    file_->finish();
+    rename_durably(path_, destination_);
+  });
 }
 
 Part cached_part(uint64_t key, const std::function<Contents(Draft&)>& convert) {

@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <fstream>
 #include <functional>
+#include <optional>
+#include <string>
 #include <string_view>
 
 #include "data/part.hpp"
+#include "store/files.hpp"
 
 namespace actorpp::data {
 
@@ -18,9 +20,6 @@ std::filesystem::path cache_path(uint64_t key, std::string_view extension);
 class Draft {
  public:
   explicit Draft(std::filesystem::path destination);
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
-  ~Draft();
 
   const std::filesystem::path& destination() const { return destination_; }
   int64_t size() const { return size_; }
@@ -30,11 +29,12 @@ class Draft {
   void publish();
 
  private:
-  void check() const;
+  void flush();
 
   std::filesystem::path destination_;
   std::filesystem::path path_;
-  std::ofstream out_;
+  std::optional<OutputFile> file_;
+  std::string pending_;
   int64_t size_ = 0;
 };
 

@@ -14,7 +14,7 @@ namespace {
 constexpr size_t max_open_files = 128;
 
 template <class Token>
-void read_tokens(const DataFile& file, int64_t first, int64_t count, std::vector<int32_t>& out) {
+void read_tokens(const InputFile& file, int64_t first, int64_t count, std::vector<int32_t>& out) {
   std::vector<Token> stored(count);
   file.read(first * sizeof(Token), stored.data(), count * sizeof(Token));
   out.insert(out.end(), stored.begin(), stored.end());
@@ -56,7 +56,7 @@ Corpus::Corpus(std::vector<Part> parts, int64_t seq_len)
     check_visible(part);
     starts_.push_back(starts_.back() + part.contents.count);
     if (open_files_.size() < max_open_files) {
-      open_files_.push_back(std::make_shared<const DataFile>(part.file));
+      open_files_.push_back(std::make_shared<const InputFile>(part.file));
     }
   }
 }
@@ -66,7 +66,7 @@ int64_t Corpus::samples() const {
 }
 
 uint64_t Corpus::fingerprint() const {
-  Hash hash;
+  RunningDigest hash;
   for (const Part& part : parts_) {
     hash.add(bytes_of(&part.contents.hash));
     if (part.contents.is_stream()) hash.add(fmt::format("{} {}", part.contents.count, seq_len_));
@@ -78,9 +78,9 @@ const Section& Corpus::section_of(int64_t index) const {
   return *(std::ranges::upper_bound(sections_, index, {}, &Section::first_sample) - 1);
 }
 
-std::shared_ptr<const DataFile> Corpus::file(size_t part) const {
+std::shared_ptr<const InputFile> Corpus::file(size_t part) const {
   if (part < open_files_.size()) return open_files_[part];
-  return std::make_shared<const DataFile>(parts_[part].file);
+  return std::make_shared<const InputFile>(parts_[part].file);
 }
 
 IndexEntry Corpus::entry(const Section& section, int64_t index) const {

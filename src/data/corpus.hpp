@@ -4,8 +4,8 @@
 #include <memory>
 #include <vector>
 
-#include "data/data_file.hpp"
 #include "data/part.hpp"
+#include "store/files.hpp"
 
 namespace actorpp::data {
 
@@ -20,7 +20,8 @@ struct Section {
 
 std::vector<Section> sections_of(const std::vector<Part>& parts, int64_t seq_len);
 
-/// The samples of a list of parts, by their place in file order. Safe to share among threads.
+/// The samples of a list of parts, by their place in file order. The files are never mapped, so
+/// they do not pile up in the process's memory. Safe to share among threads.
 class Corpus {
  public:
   /// Throws InputError if this process cannot see a part as it was prepared.
@@ -33,7 +34,7 @@ class Corpus {
 
  private:
   const Section& section_of(int64_t index) const;
-  std::shared_ptr<const DataFile> file(size_t part) const;
+  std::shared_ptr<const InputFile> file(size_t part) const;
   IndexEntry entry(const Section& section, int64_t index) const;
   void read_window(const Section& section, int64_t index, std::vector<int32_t>& tokens) const;
 
@@ -41,7 +42,7 @@ class Corpus {
   int64_t seq_len_;
   std::vector<Section> sections_;
   std::vector<int64_t> starts_;  // of each part, in the counts of all parts before it
-  std::vector<std::shared_ptr<const DataFile>> open_files_;
+  std::vector<std::shared_ptr<const InputFile>> open_files_;
 };
 
 }  // namespace actorpp::data

@@ -3,17 +3,17 @@
 #include <filesystem>
 
 #include "actorpp/events.hpp"
-#include "data/data_file.hpp"
 #include "data/part.hpp"
 #include "data/record.hpp"
 #include "data/tokenizer.hpp"
+#include "store/files.hpp"
 
 // Each of these checks a whole file and makes it ready to train on, or throws InputError.
 namespace actorpp::data {
 
-Part prepare_text(const DataFile& file, const SampleRules& rules, Tokenizer& tokenizer,
+Part prepare_text(const InputFile& file, const SampleRules& rules, Tokenizer& tokenizer,
                   const Notify& notify);
-Part prepare_records(const DataFile& file, const SampleRules& rules, Tokenizer& tokenizer,
+Part prepare_records(const InputFile& file, const SampleRules& rules, Tokenizer& tokenizer,
                      const Notify& notify);
 /// `prefix` is the two files' path without .bin and .idx.
 Part prepare_megatron(const std::filesystem::path& prefix, const SampleRules& rules);

@@ -9,8 +9,9 @@
 
 #include "actorpp/error.hpp"
 #include "data/cache.hpp"
-#include "data/data_file.hpp"
 #include "data/python.hpp"
+#include "store/companions.hpp"
+#include "store/files.hpp"
 
 namespace actorpp {
 namespace {
@@ -20,7 +21,7 @@ using nlohmann::json;
 
 /// Where the last download for this request is noted. The variables choose the hub and its cache.
 fs::path receipt_path(const json& request) {
-  data::Hash key;
+  RunningDigest key;
   key.add(request.dump());
   for (const char* variable : {"HF_ENDPOINT", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME",
                                "XDG_CACHE_HOME", "HOME"}) {
@@ -89,19 +90,6 @@ json ask_tokenizer(const fs::path& tokenizer, const json& request) {
 
 }  // namespace
 
-const std::vector<std::string>& tokenizer_file_names() {
-  static const std::vector<std::string> names = {"tokenizer.json",
-                                                 "tokenizer_config.json",
-                                                 "special_tokens_map.json",
-                                                 "added_tokens.json",
-                                                 "vocab.json",
-                                                 "merges.txt",
-                                                 "tokenizer.model",
-                                                 "spiece.model",
-                                                 "chat_template.jinja"};
-  return names;
-}
-
 bool tokenizes_as_bytes(const Topology& topology) {
   const std::string& name = topology.data.tokenizer;
   return name == "bytes" || (name == "auto" && topology.model.source.empty());
@@ -110,7 +98,8 @@ bool tokenizes_as_bytes(const Topology& topology) {
 fs::path fetch_model(const Topology& topology, Fetch what, const Notify& notify) {
   if (topology.model.source.empty()) return {};
   std::vector<std::string> optional;
-  if (topology.data.tokenizer == "auto") optional = tokenizer_file_names();
+  if (topology.data.tokenizer == "auto")
+    optional.assign(tokenizer_files.begin(), tokenizer_files.end());
   optional.emplace_back("generation_config.json");
   return fetch(topology, "model.source", topology.model.source, {"config.json"}, optional,
                what == Fetch::Everything && !topology.model.random_init, notify);
@@ -123,7 +112,7 @@ fs::path fetch_tokenizer(const Topology& topology, const fs::path& model_folder,
   if (name == "auto") {
     return !model_folder.empty() && has_tokenizer(model_folder) ? model_folder : fs::path();
   }
-  std::vector<std::string> optional = tokenizer_file_names();
+  std::vector<std::string> optional(tokenizer_files.begin(), tokenizer_files.end());
   optional.emplace_back("config.json");
   fs::path folder = fetch(topology, "data.tokenizer", name, {}, optional, false, notify);
   if (!has_tokenizer(folder)) {

@@ -26,9 +26,6 @@ std::filesystem::path fetch_tokenizer(const Topology& topology,
 /// Tells the two empty results of `fetch_tokenizer` apart.
 bool tokenizes_as_bytes(const Topology& topology);
 
-/// The files of a Hugging Face folder that may belong to its tokenizer.
-const std::vector<std::string>& tokenizer_file_names();
-
 /// An empty `tokenizer` is bytes.
 std::vector<int64_t> encode_prompt(const std::filesystem::path& tokenizer, const std::string& text);
 std::string decode_tokens(const std::filesystem::path& tokenizer,

@@ -16,7 +16,7 @@ namespace {
 /// The file as the parser reads it, which knows its line and bounds a record's size.
 class RecordBuffer : public std::streambuf {
  public:
-  explicit RecordBuffer(const DataFile& file) : file_(file), block_(1 << 16) {}
+  explicit RecordBuffer(const InputFile& file) : file_(file), block_(1 << 16) {}
 
   int64_t line() {
     line_ += std::count(counted_, gptr(), '\n');
@@ -54,7 +54,7 @@ class RecordBuffer : public std::streambuf {
     return at_end_ ? EOF : traits_type::to_int_type(block_[0]);
   }
 
-  const DataFile& file_;
+  const InputFile& file_;
   std::vector<char> block_;
   char* counted_ = nullptr;
   int64_t offset_ = 0;
@@ -79,7 +79,7 @@ void refuse_line(const std::filesystem::path& file, int64_t line, const std::str
   throw InputError(fmt::format("{}:{}: {}", file.string(), line, problem));
 }
 
-void for_each_json_record(const DataFile& file,
+void for_each_json_record(const InputFile& file,
                           const std::function<void(nlohmann::json&, int64_t)>& visit) {
   RecordBuffer buffer(file);
   std::istream stream(&buffer);

@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "data/data_file.hpp"
+#include "store/files.hpp"
 
 namespace actorpp::data {
 
@@ -13,7 +13,7 @@ inline constexpr int64_t max_record_bytes = 64 << 20;
 
 /// Visits each object of a JSONL file or of a JSON array, with the line that it starts on, holding
 /// only one at a time. Throws InputError.
-void for_each_json_record(const DataFile& file,
+void for_each_json_record(const InputFile& file,
                           const std::function<void(nlohmann::json& record, int64_t line)>& visit);
 
 /// Throws an InputError "FILE:LINE: problem".

@@ -26,12 +26,12 @@ constexpr int64_t sequences_at = 18;
 constexpr int64_t documents_at = 26;
 constexpr int64_t lengths_at = 34;
 
-[[noreturn]] void refuse(const DataFile& file, const std::string& problem) {
+[[noreturn]] void refuse(const InputFile& file, const std::string& problem) {
   throw InputError(fmt::format("{}: {}", file.path().string(), problem));
 }
 
 /// The tokens of all sequences, which must lie end to end.
-int64_t count_tokens(const DataFile& index, int64_t token_bytes) {
+int64_t count_tokens(const InputFile& index, int64_t token_bytes) {
   const auto sequences = index.read<uint64_t>(sequences_at);
   const auto documents = index.read<uint64_t>(documents_at);
   const uint64_t room = index.size() - lengths_at;
@@ -59,7 +59,7 @@ int64_t count_tokens(const DataFile& index, int64_t token_bytes) {
 }
 
 template <class Token>
-Part check_tokens(const DataFile& index, const DataFile& bin, int64_t vocab_size) {
+Part check_tokens(const InputFile& index, const InputFile& bin, int64_t vocab_size) {
   Contents contents{.count = count_tokens(index, sizeof(Token)), .token_bytes = sizeof(Token)};
   const int64_t expected_bytes = contents.count * contents.token_bytes;
   if (bin.size() != expected_bytes) {
@@ -70,7 +70,7 @@ Part check_tokens(const DataFile& index, const DataFile& bin, int64_t vocab_size
   const auto last =
       static_cast<Token>(std::min<int64_t>(vocab_size - 1, std::numeric_limits<Token>::max()));
   const auto outside = [last](Token token) { return std::cmp_less(token, 0) || token > last; };
-  Hash hash;
+  RunningDigest hash;
   int64_t position = 0;
   bin.for_each_block([&](std::string_view block) {
     hash.add(block);
@@ -96,13 +96,13 @@ fs::path megatron_file(const fs::path& prefix, const char* lower, const char* up
 }
 
 Part prepare_megatron(const fs::path& prefix, const SampleRules& rules) {
-  const DataFile bin(megatron_file(prefix, ".bin", ".BIN"));
+  const InputFile bin(megatron_file(prefix, ".bin", ".BIN"));
   const fs::path index_path = megatron_file(prefix, ".idx", ".IDX");
   if (!fs::exists(index_path)) {
     refuse(bin, fmt::format("a .bin is read as Megatron tokens, and needs {} beside it",
                             index_path.filename().string()));
   }
-  const DataFile index(index_path);
+  const InputFile index(index_path);
   if (index.size() < lengths_at) refuse(index, "is cut off inside its header; write it again");
   const auto start = index.read<std::array<char, magic.size()>>(0);
   if (bytes_of(&start) != magic || index.read<uint64_t>(version_at) != 1) {

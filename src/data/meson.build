@@ -10,7 +10,6 @@ runtime_sources += files(
   'batches.cpp',
   'cache.cpp',
   'corpus.cpp',
-  'data_file.cpp',
   'hub.cpp',
   'json_records.cpp',
   'megatron_format.cpp',

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace actorpp::data {
@@ -42,6 +43,11 @@ struct Sample {
   std::vector<int32_t> tokens;
   std::vector<int32_t> labels;
 };
+
+template <class Plain>
+std::string_view bytes_of(const Plain* first, size_t count = 1) {
+  return {reinterpret_cast<const char*>(first), count * sizeof(Plain)};
+}
 
 /// What `prepare_data` hands to the other ranks.
 std::string parts_to_text(const std::vector<Part>& parts);

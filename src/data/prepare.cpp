@@ -9,6 +9,7 @@
 #include "data/batches.hpp"
 #include "data/corpus.hpp"
 #include "data/formats.hpp"
+#include "dsl/nearest.hpp"
 
 namespace actorpp {
 namespace data {
@@ -32,7 +33,7 @@ constexpr auto foreign_extensions = std::to_array<std::string_view>(
     {".gz", ".zst", ".zip", ".bz2", ".xz", ".tar", ".parquet", ".arrow", ".npy", ".npz", ".pt",
      ".pkl", ".csv", ".tsv", ".xlsx", ".docx", ".pdf"});
 
-void check_start(const DataFile& file) {
+void check_start(const InputFile& file) {
   const std::string name = file.path().string();
   if (file.size() == 0) throw InputError(name + ": is empty; name a file that holds samples");
   const int mark = file.size() >= 2 ? file.read<uint16_t>(0) : 0;
@@ -41,7 +42,7 @@ void check_start(const DataFile& file) {
 
 Part prepare_file(const fs::path& path, const SampleRules& rules, Tokenizer& tokenizer,
                   const Notify& notify) {
-  const std::string extension = lower_case(path.extension());
+  const std::string extension = lower_case(path.extension().string());
   if (std::ranges::count(foreign_extensions, extension) > 0) {
     throw InputError(fmt::format(
         "{}: {} files are not read; unpack or convert it to JSONL (.jsonl) or plain text (.txt)",
@@ -57,7 +58,10 @@ Part prepare_file(const fs::path& path, const SampleRules& rules, Tokenizer& tok
     return prepare_megatron(fs::path(path).replace_extension(), rules);
   }
   if (!fs::exists(path)) return prepare_megatron(path, rules);
-  const DataFile file(path);
+  if (fs::is_directory(path)) {
+    throw InputError(path.string() + ": it is a folder; name a file in it, or a list of them");
+  }
+  const InputFile file(path);
   check_start(file);
   return (records ? prepare_records : prepare_text)(file, rules, tokenizer, notify);
 }

@@ -9,9 +9,9 @@
 #include <utility>
 #include <vector>
 
-#include "data/data_file.hpp"
 #include "data/json_records.hpp"
 #include "data/value_names.hpp"
+#include "dsl/nearest.hpp"
 
 namespace actorpp::data {
 namespace {
@@ -137,7 +137,7 @@ class RecordReader {
             (turn["content"].is_null() && turn.contains("tool_calls")))) {
         refuse(R"(message {} needs the strings "role" and "content")", index + 1);
       }
-      turn["role"] = lower_case(turn["role"]);
+      turn["role"] = lower_case(turn["role"].get<std::string>());
       answered = answered || turn["role"] == "assistant";
     }
     if (!answered) {

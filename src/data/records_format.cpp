@@ -62,11 +62,11 @@ class SampleWriter {
   Draft& draft_;
   Draft index_;
   const SampleRules& rules_;
-  Hash hash_;
+  RunningDigest hash_;
   Contents contents_;
 };
 
-Contents convert(const DataFile& file, const SampleRules& rules, Tokenizer& tokenizer,
+Contents convert(const InputFile& file, const SampleRules& rules, Tokenizer& tokenizer,
                  const Notify& notify, Draft& draft) {
   SampleWriter writer(draft, rules);
   std::vector<Record> batch;
@@ -108,10 +108,10 @@ Contents convert(const DataFile& file, const SampleRules& rules, Tokenizer& toke
 
 }  // namespace
 
-Part prepare_records(const DataFile& file, const SampleRules& rules, Tokenizer& tokenizer,
+Part prepare_records(const InputFile& file, const SampleRules& rules, Tokenizer& tokenizer,
                      const Notify& notify) {
-  Hash key;
-  key.add(file);
+  RunningDigest key;
+  key.add(digest_file(file.path()).checksum);
   key.add(fmt::format("records {} {} {} {} {} {}", conversion_version, tokenizer.identity(),
                       rules.vocab_size, rules.seq_len, rules.encoder_decoder, rules.fields));
   Part part = cached_part(

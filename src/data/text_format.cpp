@@ -10,7 +10,7 @@ namespace actorpp::data {
 namespace {
 
 /// Visits the file's bytes without a leading byte order mark, and without the CR of each CRLF.
-void for_each_clean_run(const DataFile& file, const std::function<void(std::string_view)>& visit) {
+void for_each_clean_run(const InputFile& file, const std::function<void(std::string_view)>& visit) {
   constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
   int64_t end = 0;
   file.for_each_block([&](std::string_view block) {
@@ -28,9 +28,9 @@ void for_each_clean_run(const DataFile& file, const std::function<void(std::stri
   });
 }
 
-Part prepare_bytes(const DataFile& file) {
+Part prepare_bytes(const InputFile& file) {
   Contents contents{.token_bytes = 1};
-  Hash hash;
+  RunningDigest hash;
   for_each_clean_run(file, [&](std::string_view run) {
     hash.add(run);
     contents.count += std::ssize(run);
@@ -48,20 +48,20 @@ Part prepare_bytes(const DataFile& file) {
 
 }  // namespace
 
-Part prepare_text(const DataFile& file, const SampleRules& rules, Tokenizer& tokenizer,
+Part prepare_text(const InputFile& file, const SampleRules& rules, Tokenizer& tokenizer,
                   const Notify& notify) {
   if (tokenizer.is_bytes()) {
     tokenizer.require_for(file.path());
     return prepare_bytes(file);
   }
-  Hash key;
-  key.add(file);
+  RunningDigest key;
+  key.add(digest_file(file.path()).checksum);
   key.add(fmt::format("text {} {} {}", conversion_version, tokenizer.identity(), rules.vocab_size));
   return cached_part(key.value(), [&](Draft& draft) {
     tokenizer.require_for(file.path());
     notify("Tokenizing " + file.path().string());
     Contents contents;
-    Hash hash;
+    RunningDigest hash;
     tokenizer.encode_text_file(file.path(), [&](const std::vector<int32_t>& tokens) {
       const std::string_view bytes = bytes_of(tokens.data(), tokens.size());
       draft.append(bytes);

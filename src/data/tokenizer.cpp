@@ -5,10 +5,11 @@
 #include <utility>
 
 #include "actorpp/error.hpp"
-#include "data/data_file.hpp"
 #include "data/hub.hpp"
 #include "data/json_records.hpp"
 #include "data/value_names.hpp"
+#include "store/companions.hpp"
+#include "store/files.hpp"
 
 namespace actorpp::data {
 namespace {
@@ -42,15 +43,15 @@ const fs::path& Tokenizer::folder() {
 
 uint64_t Tokenizer::identity() {
   if (identity_) return *identity_;
-  Hash hash;
+  RunningDigest hash;
   hash.add(is_bytes() ? "bytes" : "files");
   if (!folder().empty()) {
-    std::vector<std::string> names = tokenizer_file_names();
+    std::vector<std::string> names(tokenizer_files.begin(), tokenizer_files.end());
     names.emplace_back("config.json");  // it may choose the tokenizer's class
     for (const std::string& name : names) {
       if (!fs::exists(folder() / name)) continue;
       hash.add(name);
-      hash.add(DataFile(folder() / name));
+      hash.add(digest_file(folder() / name).checksum);
     }
   }
   return identity_.emplace(hash.value());

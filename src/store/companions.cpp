@@ -1,6 +1,5 @@
 #include "store/companions.hpp"
 
-#include <array>
 #include <system_error>
 
 #include "actorpp/error.hpp"
@@ -11,18 +10,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array tokenizer_files = {"tokenizer.json",
-                                        "tokenizer_config.json",
-                                        "special_tokens_map.json",
-                                        "added_tokens.json",
-                                        "vocab.json",
-                                        "vocab.txt",
-                                        "merges.txt",
-                                        "tokenizer.model",
-                                        "sentencepiece.bpe.model",
-                                        "spiece.model",
-                                        "chat_template.jinja",
-                                        "chat_template.json"};
 constexpr const char* template_folder = "additional_chat_templates";
 
 }  // namespace

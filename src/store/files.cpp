@@ -52,9 +52,9 @@ void RunningDigest::add(const void* data, int64_t bytes) {
   bytes_ += bytes;
 }
 
-FileDigest RunningDigest::result() const {
-  return {bytes_, fmt::format("{:016x}", XXH3_64bits_digest(state_.get()))};
-}
+uint64_t RunningDigest::value() const { return XXH3_64bits_digest(state_.get()); }
+
+FileDigest RunningDigest::result() const { return {bytes_, fmt::format("{:016x}", value())}; }
 
 std::string checksum_of(std::string_view content) {
   RunningDigest digest;
@@ -63,14 +63,8 @@ std::string checksum_of(std::string_view content) {
 }
 
 FileDigest digest_file(const fs::path& path) {
-  const InputFile file(path);
   RunningDigest digest;
-  std::vector<char> buffer(std::min(buffer_bytes, file.size()));
-  for (int64_t offset = 0; offset < file.size(); offset += buffer_bytes) {
-    const int64_t bytes = std::min(buffer_bytes, file.size() - offset);
-    file.read(offset, buffer.data(), bytes);
-    digest.add(buffer.data(), bytes);
-  }
+  InputFile(path).for_each_block([&](std::string_view block) { digest.add(block); });
   return digest.result();
 }
 
@@ -94,6 +88,15 @@ void InputFile::read(int64_t offset, void* into, int64_t bytes) const {
     if (count == 0) fail_to_read(path_, fmt::format("it is cut off at byte {}", offset + done));
     if (count < 0 && errno != EINTR) fail_to_read(path_, system_message(errno));
     done += std::max<ssize_t>(count, 0);
+  }
+}
+
+void InputFile::for_each_block(const std::function<void(std::string_view)>& visit) const {
+  std::vector<char> buffer(std::min(buffer_bytes, size_));
+  for (int64_t offset = 0; offset < size_; offset += buffer_bytes) {
+    const int64_t bytes = std::min(buffer_bytes, size_ - offset);
+    read(offset, buffer.data(), bytes);
+    visit({buffer.data(), static_cast<size_t>(bytes)});
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -32,8 +33,17 @@ class InputFile {
   InputFile& operator=(const InputFile&) = delete;
   ~InputFile();
 
+  const std::filesystem::path& path() const { return path_; }
   int64_t size() const { return size_; }
   void read(int64_t offset, void* into, int64_t bytes) const;
+  template <class Plain>
+  Plain read(int64_t offset) const {
+    Plain value{};
+    read(offset, &value, sizeof value);
+    return value;
+  }
+  /// Every block but the last has `buffer_bytes`.
+  void for_each_block(const std::function<void(std::string_view)>& visit) const;
 
  private:
   std::filesystem::path path_;
@@ -45,6 +55,8 @@ class RunningDigest {
  public:
   RunningDigest();
   void add(const void* data, int64_t bytes);
+  void add(std::string_view bytes) { add(bytes.data(), std::ssize(bytes)); }
+  uint64_t value() const;
   FileDigest result() const;
 
  private:

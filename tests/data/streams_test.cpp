@@ -1,5 +1,5 @@
-#include "data/data_file.hpp"
 #include "data/hub.hpp"
+#include "data/part.hpp"
 #include "tests/data/fixture.hpp"
 #include "tests/support/tensor_test.hpp"
 
