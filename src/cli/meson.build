@@ -11,3 +11,4 @@ cli_sources += files(
 )
 cli_sources += files('export.cpp', 'launch.cpp', 'mpi_job.cpp')
 cli_sources += files('report.cpp')
+cli_sources += files('check.cpp', 'plan.cpp', 'simulate.cpp', 'study.cpp')

@@ -15,6 +15,9 @@ namespace actorpp {
 
 enum class DataUse { Train, Eval };
 
+/// The files that the topology names, none of them opened. Throws InputError if one is missing.
+std::vector<std::filesystem::path> require_data_files(const Topology& topology, DataUse use);
+
 /// Checks every record, and tokenizes into the cache where that is needed. One rank calls it and
 /// hands the others the result, which they pass to Batches. Throws InputError.
 std::string prepare_data(const Topology& topology, DataUse use, const ModelSpec& model,

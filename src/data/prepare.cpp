@@ -69,11 +69,9 @@ Part prepare_file(const fs::path& path, const SampleRules& rules, Tokenizer& tok
 }  // namespace
 }  // namespace data
 
-std::string prepare_data(const Topology& topology, DataUse use, const ModelSpec& model,
-                         const std::filesystem::path& model_folder, const Notify& notify) {
+std::vector<std::filesystem::path> require_data_files(const Topology& topology, DataUse use) {
   const bool training = use == DataUse::Train;
   const std::string key = training ? "data.train" : "data.eval";
-  if (training && topology.data.random) return data::parts_to_text({});
   const auto& files = training ? topology.data.train : topology.data.eval;
   if (files.empty()) topology.refuse(key, "is not set; name a file, or a list of files");
   for (const auto& file : files) {
@@ -83,7 +81,13 @@ std::string prepare_data(const Topology& topology, DataUse use, const ModelSpec&
                                      "starts at the topology file's folder",
                                      file.string()));
   }
+  return files;
+}
 
+std::string prepare_data(const Topology& topology, DataUse use, const ModelSpec& model,
+                         const std::filesystem::path& model_folder, const Notify& notify) {
+  if (use == DataUse::Train && topology.data.random) return data::parts_to_text({});
+  const auto files = require_data_files(topology, use);
   const Notify tell = notify ? notify : [](const std::string&) {};
   const data::SampleRules rules{topology.data.seq_len, model.vocab_size, model.encoder_decoder,
                                 topology.data.fields};

@@ -194,9 +194,8 @@ class Adviser {
 StepReview review_step(const Topology& topology, const ModelSpec& model, const Layout& layout,
                        const std::vector<WorkerProfile>& workers, double concurrent_workers) {
   const double samples = microbatch_samples(topology, layout.replicas, layout.schedule.chunks);
-  Costs costs =
-      measured_costs(model, layout, workers,
-                     estimate_costs(topology, model, assumed_hardware(layout.devices), samples));
+  Costs costs = measured_costs(
+      model, layout, workers, estimate_costs(topology, model, assumed_hardware(topology), samples));
   if (concurrent_workers > 0 && concurrent_workers < layout.workers()) {
     costs = without_crowding(model, layout, std::move(costs), concurrent_workers);
   }

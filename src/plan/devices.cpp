@@ -73,8 +73,12 @@ bool on_accelerators(const std::vector<std::string>& devices) {
   return std::ranges::any_of(devices, [](const std::string& device) { return device != "cpu"; });
 }
 
-Hardware assumed_hardware(const std::vector<std::string>& devices) {
-  return on_accelerators(devices) ? load_hardware("a100") : Hardware{};
+bool asks_for_accelerators(const Topology& topology) {
+  return topology.pipeline.device == "cuda" || on_accelerators(topology.pipeline.devices);
+}
+
+Hardware assumed_hardware(const Topology& topology) {
+  return asks_for_accelerators(topology) ? load_hardware("a100") : Hardware{};
 }
 
 }  // namespace actorpp

@@ -18,7 +18,10 @@ std::vector<std::string> resolve_devices(const Topology& topology, int replicas)
 
 bool on_accelerators(const std::vector<std::string>& devices);
 
+/// Whether the topology names a GPU, whatever its layout.
+bool asks_for_accelerators(const Topology& topology);
+
 /// What costs are estimated for when the user names no hardware. Only its ratios shape a layout.
-Hardware assumed_hardware(const std::vector<std::string>& devices);
+Hardware assumed_hardware(const Topology& topology);
 
 }  // namespace actorpp

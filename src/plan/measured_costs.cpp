@@ -126,6 +126,8 @@ Costs mean_costs(std::span<const Costs> steps) {
   for (size_t stage = 0; stage < mean.slowdown.size(); ++stage) {
     mean.slowdown[stage] = average([&](const Costs& step) { return step.slowdown[stage]; });
   }
+  mean.norm_seconds_per_element =
+      average([](const Costs& step) { return step.norm_seconds_per_element; });
   mean.update_seconds_per_element =
       average([](const Costs& step) { return step.update_seconds_per_element; });
   return mean;

@@ -17,7 +17,7 @@ namespace actorpp {
 Costs measured_costs(const ModelSpec& model, const Layout& layout,
                      const std::vector<WorkerProfile>& workers, Costs prior);
 
-/// Of results of measured_costs; at least one.
+/// Of measurements of one model; at least one.
 Costs mean_costs(std::span<const Costs> steps);
 
 }  // namespace actorpp

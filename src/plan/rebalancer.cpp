@@ -19,7 +19,7 @@ namespace {
 constexpr double least_gain = 0.03;  // of a step
 constexpr size_t least_evidence_steps = 3;
 constexpr size_t remembered_steps = 48;
-constexpr double noise_margin = 3;  // in standard errors of the mean gain
+constexpr double noise_margin = 4;  // in standard errors of the mean gain
 constexpr double payback = 2;       // the steps left must repay the move this many times
 constexpr double move_overhead_seconds = 0.005;
 constexpr double thinking_share = 0.005;  // of the run, at most
@@ -52,8 +52,8 @@ class Rebalancer {
     remember(current, step);
     if (history_.size() < least_evidence_steps || !may_think(current, step)) return std::nullopt;
 
-    // The latest steps show a large change soon, and all of them show a small one through noise.
-    for (const size_t steps : {least_evidence_steps, history_.size()}) {
+    // The latest steps show a large change soon, and many of them show a small one through noise.
+    for (size_t steps = least_evidence_steps; steps <= history_.size(); steps *= 2) {
       const Costs costs = mean_costs(std::span(history_).last(steps));
       Layout better = resplit(topology_, model_, current, costs, rank_bytes_);
       if (better.blocks == current.blocks || !is_proven(current, better, steps)) continue;
@@ -73,7 +73,7 @@ class Rebalancer {
   void remember(const Layout& layout, const StepEvent& step) {
     const double samples = microbatch_samples(topology_, layout.replicas, layout.schedule.chunks);
     Costs prior = history_.empty()
-                      ? estimate_costs(topology_, model_, assumed_hardware(layout.devices), samples)
+                      ? estimate_costs(topology_, model_, assumed_hardware(topology_), samples)
                       : mean_costs(history_);
     if (history_.size() == remembered_steps) history_.erase(history_.begin());
     history_.push_back(measured_costs(model_, layout, step.workers, std::move(prior)));

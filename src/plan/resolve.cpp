@@ -70,7 +70,7 @@ class Resolver {
         model_(model),
         frame_(std::move(frame)),
         chunks_(chunks),
-        costs_(estimate_costs(topology, model, assumed_hardware(frame_.devices),
+        costs_(estimate_costs(topology, model, assumed_hardware(topology),
                               microbatch_samples(topology, frame_.replicas, chunks))) {}
 
   Layout fastest(const std::vector<std::vector<int>>& placements) const {

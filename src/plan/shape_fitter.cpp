@@ -91,8 +91,7 @@ Layout ShapeFitter::refined(Layout layout) const {
 
 std::optional<Plan> ShapeFitter::plan(const Layout& layout, const std::string& schedule) const {
   Topology topology = topology_;
-  const bool cuda =
-      topology.pipeline.device == "cuda" || on_accelerators(topology.pipeline.devices);
+  const bool cuda = asks_for_accelerators(topology);
   topology.pipeline = {.stages = layout.stages(),
                        .chunks = layout.schedule.chunks,
                        .schedule = schedule,

@@ -14,7 +14,7 @@ constexpr int64_t refining_effort = 2'000'000;  // actions and blocks looked at
 constexpr double least_gain = 0.01;             // below this, keep the more even split
 
 /// How many microbatches each piece holds when its stage holds most.
-std::vector<double> peak_in_flight(const Schedule& schedule) {
+std::vector<double> pieces_in_flight(const Schedule& schedule) {
   std::vector<double> held(schedule.pieces());
   for (const std::vector<Action>& actions : schedule.actions) {
     double total = 0;
@@ -101,7 +101,7 @@ void limit_memory(PartitionProblem& problem, const Topology& topology, const Mod
                   double worker_bytes) {
   const Schedule& schedule = layout.schedule;
   const double samples = std::ceil(microbatch_samples(topology, layout.replicas, schedule.chunks));
-  const std::vector<double> in_flight = peak_in_flight(schedule);
+  const std::vector<double> in_flight = pieces_in_flight(schedule);
   for (int piece = 0; piece < schedule.pieces(); ++piece) {
     problem.pieces[piece].in_flight = in_flight[piece];
   }

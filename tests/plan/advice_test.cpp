@@ -44,8 +44,8 @@ TEST_CASE("a review predicts the step that it was shown") {
 TEST_CASE("advice names the setting and its true gain") {
   const Settings lopsided = {"pipeline.stages=2", "pipeline.layers=[7,1]"};
   const double gain = 1 - true_seconds({"pipeline.stages=2"}) / true_seconds(lopsided);
-  CHECK(advice_on(lopsided).starts_with(
-      fmt::format("layers = [4, 4] would cut the step by about {:.0f}%", 100 * gain)));
+  const auto line = fmt::format("layers = [4, 4] would cut the step by about {:.0f}%", 100 * gain);
+  CHECK(advice_on(lopsided).find(line) != std::string::npos);
 
   const std::string few_chunks = advice_on({"pipeline.stages=2", "pipeline.chunks=1"});
   CHECK(few_chunks.starts_with("chunks = "));

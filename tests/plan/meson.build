@@ -1,4 +1,8 @@
 sim_tests += files(
+  'advice_test.cpp',
+  'memory_test.cpp',
   'partition_test.cpp',
+  'planner_test.cpp',
+  'rebalancer_test.cpp',
   'resolve_test.cpp',
 )

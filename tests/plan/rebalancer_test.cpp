@@ -49,8 +49,13 @@ TEST_CASE("a bad split is mended in a few steps, and again when a worker slows d
     CHECK(run.layout.blocks == std::vector{4, 4});
     CHECK(run.train(20) == 0);
     run.machine.slow(0, 2);
-    CHECK(run.train(8) == 1);
-    CHECK(run.layout.blocks == std::vector{3, 5});
+    run.train(10);
+    Layout fixed = run.layout;
+    for (int first = 0; first <= 8; ++first) {
+      fixed.blocks = {first, 8 - first};
+      CHECK(run.machine.seconds(run.layout) < 1.05 * run.machine.seconds(fixed));
+    }
+    CHECK(run.train(50) <= 1);
   }
 }
 

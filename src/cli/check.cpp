@@ -1,0 +1,101 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <iostream>
+#include <map>
+#include <numeric>
+
+#include "cli/commands.hpp"
+#include "cli/console.hpp"
+#include "cli/study.hpp"
+#include "data/batches.hpp"
+#include "plan/describe.hpp"
+#include "plan/devices.hpp"
+#include "plan/memory.hpp"
+#include "plan/resolve.hpp"
+#include "plan/text.hpp"
+
+namespace actorpp::cli {
+namespace {
+
+Json check_json(const Study& study, const Layout& layout, const MemoryModel& memory) {
+  const std::vector<WorkerMemory> stages = memory.stages(layout);
+  const auto layers = stage_layers(study.model, layout);
+  Json object = layout_json(layout);
+  object["family"] = study.model.family;
+  object["parameters"] = study.model.parameters();
+  object["peak_memory_bytes"] = bytes_json(memory.ranks(layout));
+  for (int worker = 0; worker < layout.workers(); ++worker) {
+    const int stage = layout.stage_of(worker);
+    object["workers"].push_back({{"rank", layout.rank_of(worker)},
+                                 {"stage", stage},
+                                 {"replica", layout.replica_of(worker)},
+                                 {"device", layout.devices[worker]},
+                                 {"layers", describe_layers(layout, stage)},
+                                 {"parameters", held_elements(study.model, layers[stage]).weights},
+                                 {"memory_bytes", bytes_json(stages[stage].total())}});
+  }
+  return object;
+}
+
+std::string breakdown(const std::vector<WorkerMemory>& stages) {
+  const auto fullest = std::ranges::max_element(stages, {}, &WorkerMemory::total);
+  return fmt::format(
+      "Memory:   stage {} holds most: weights {}, gradients {}, optimizer {}, activations {}{}\n",
+      fullest - stages.begin(), bytes_text(fullest->weights), bytes_text(fullest->gradients),
+      bytes_text(fullest->optimizer), bytes_text(fullest->activations),
+      fullest->checkpoint > 0 ? ", checkpoint's copy " + bytes_text(fullest->checkpoint) : "");
+}
+
+std::string device_verdict(const Layout& layout, const std::vector<WorkerMemory>& stages) {
+  std::map<std::string, double> by_device;
+  for (int worker = 0; worker < layout.workers(); ++worker) {
+    by_device[layout.devices[worker]] += stages[layout.stage_of(worker)].total();
+  }
+  const auto& [device, held] =
+      *std::ranges::max_element(by_device, {}, [](const auto& entry) { return entry.second; });
+  const double bytes = held + process_bytes;
+  const char* verdict = bytes <= 40e9   ? "fits a 40 GB device"
+                        : bytes <= 80e9 ? "fits an 80 GB device, and does not fit a 40 GB one"
+                                        : "does not fit a 40 GB or an 80 GB device";
+  return fmt::format(
+      "Fit:      {} needs {}, which {}\n"
+      "Note:     `run` trains only on the CPU in this release\n",
+      device, bytes_text(bytes), verdict);
+}
+
+std::string host_verdict(const std::vector<double>& ranks) {
+  const double total = std::accumulate(ranks.begin(), ranks.end(), 0.0);
+  const double host = static_cast<double>(host_memory_bytes());
+  const std::string fullest =
+      fmt::format(" ({} on the fullest rank)", bytes_text(std::ranges::max(ranks)));
+  return fmt::format("Fit:      the run needs {}{}, which {} this machine's {}\n",
+                     bytes_text(total), ranks.size() > 1 ? fullest : "",
+                     total <= host ? "fits" : "does not fit", bytes_text(host));
+}
+
+}  // namespace
+
+int check_command(const TopologyOptions& options) {
+  const Study study(options);
+  const Topology& topology = study.topology;
+  const Layout layout = resolve_layout(topology, study.model, options.ranks);
+  if (!topology.data.train.empty()) require_data_files(topology, DataUse::Train);
+  if (!topology.data.eval.empty()) require_data_files(topology, DataUse::Eval);
+  if (topology.data.train.empty() && !topology.data.random) {
+    say("data.train is not set, so this topology serves every command but `run`");
+  }
+
+  const bool accelerators = on_accelerators(layout.devices);
+  const MemoryModel memory(topology, study.model, accelerators);
+  if (options.json) {
+    print_json(check_json(study, layout, memory));
+    return 0;
+  }
+  const std::vector<WorkerMemory> stages = memory.stages(layout);
+  std::cout << describe_layout(topology, study.model, layout) << breakdown(stages)
+            << (accelerators ? device_verdict(layout, stages) : host_verdict(memory.ranks(layout)));
+  return 0;
+}
+
+}  // namespace actorpp::cli

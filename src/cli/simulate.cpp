@@ -1,0 +1,234 @@
+#include "actorpp/simulate.hpp"
+
+#include <ATen/Parallel.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "actorpp/error.hpp"
+#include "cli/commands.hpp"
+#include "cli/console.hpp"
+#include "cli/study.hpp"
+#include "engine/layer_timing.hpp"
+#include "plan/devices.hpp"
+#include "plan/forecast.hpp"
+#include "plan/resolve.hpp"
+#include "plan/text.hpp"
+#include "plan/timeline.hpp"
+#include "report/trace.hpp"
+
+namespace actorpp::cli {
+namespace {
+
+constexpr int most_rows = 32;
+constexpr int most_timing_copies = 4;
+
+Json timing_json(const Timing& timing, const std::vector<double>& peak_in_flight) {
+  return {{"makespan", timing.makespan},
+          {"span", timing.span},
+          {"bubble", timing.bubble},
+          {"peak_in_flight", peak_in_flight}};
+}
+
+/// Every replica does what the first does.
+void write_trace(const SimulateOptions& options, const Layout& layout, const Timing& timing) {
+  if (!options.trace) return;
+  std::vector<std::vector<Span>> spans;
+  for (const std::vector<Span>& stage : timing.spans)
+    spans.insert(spans.end(), layout.replicas, stage);
+  try {
+    TraceWriter(*options.trace, layout).add_step(1, spans);
+  } catch (const RunError& error) {
+    throw InputError(fmt::format("--trace: {}", error.what()));
+  }
+}
+
+/// A row for each rank, or for an even sample of very many.
+void print_ranks(int ranks, std::vector<std::string> heading,
+                 const std::function<std::vector<std::string>(int rank)>& row) {
+  std::vector<std::vector<std::string>> rows = {std::move(heading)};
+  const int shown = std::min(ranks, most_rows);
+  for (int64_t index = 0; index < shown; ++index) {
+    rows.push_back(row(static_cast<int>(index * (ranks - 1) / std::max(1, shown - 1))));
+  }
+  std::cout << table_text(rows) << '\n';
+}
+
+PieceCost parse_costs(const std::string& given) {
+  std::string text = given + ",";
+  std::erase(text, ' ');
+  PieceCost cost;
+  const char* next = text.data();
+  const char* const end = next + text.size();
+  bool valid = true;
+  for (double* part :
+       {&cost.forward, &cost.backward_input, &cost.backward_weight, &cost.transfer}) {
+    const auto [after, error] = std::from_chars(next, end, *part);
+    valid = valid && error == std::errc() && *after == ',' && *part >= 0 && *part <= 1e15;
+    if (valid) next = after + 1;
+  }
+  if (!valid || next != end || cost.forward + cost.backward_input + cost.backward_weight == 0) {
+    throw InputError(fmt::format(
+        "--costs: expected F,B,W,C as in 1,1,1,0: four numbers from 0 to 1e15, and some time in F, "
+        "B or W; got {:?}",
+        given));
+  }
+  return cost;
+}
+
+Schedule bare_schedule(const SimulateOptions& options, const PieceCost& whole_share) {
+  const std::string name = options.schedule.value_or("1f1b");
+  ScheduleRequest request{.virtual_stages = options.virtual_stages,
+                          .memory_limit = options.max_in_flight,
+                          .whole_share = whole_share};
+  if (is_schedule_file(name)) {
+    const Schedule written = read_schedule_csv(name);
+    request.stages = options.stages.value_or(written.stages());
+    request.chunks = options.chunks.value_or(written.chunks);
+  } else if (options.stages && options.chunks) {
+    request.stages = *options.stages;
+    request.chunks = *options.chunks;
+  } else {
+    throw InputError("simulate: name a topology file, or give --stages and --chunks");
+  }
+  return make_schedule(name, request);
+}
+
+int simulate_bare(const SimulateOptions& options) {
+  if (options.hardware || !options.topology.overrides.empty() || options.topology.ranks != 1) {
+    throw InputError("simulate: --hardware, --set and -n need a topology file; name one");
+  }
+  const double limit = options.max_in_flight.value_or(max_chunks);
+  if (!std::isfinite(limit) || limit <= 0) {
+    throw InputError(fmt::format("--max-in-flight: expected a number above 0, got {}", limit));
+  }
+  const PieceCost whole_share = parse_costs(options.costs.value_or("1,1,1,0"));
+  Layout layout{.schedule = bare_schedule(options, whole_share)};
+  layout.ranks = layout.stages();
+  const Schedule& schedule = layout.schedule;
+  const Timing timing = simulate(schedule, equal_piece_costs(schedule.stage_of_piece, whole_share));
+  const std::vector<double> in_flight =
+      peak_in_flight(schedule, equal_piece_costs(schedule.stage_of_piece));
+  if (const double most = std::ranges::max(in_flight); most > limit + 1e-6) {
+    throw InputError(
+        fmt::format("--max-in-flight is {}, but {} holds {} here; raise it, or use --schedule auto",
+                    limit, schedule.name, most));
+  }
+  write_trace(options, layout, timing);
+
+  if (options.topology.json) {
+    Json object = {{"schedule", schedule.name},
+                   {"stages", schedule.stages()},
+                   {"chunks", schedule.chunks},
+                   {"stage_of_piece", schedule.stage_of_piece}};
+    object.update(timing_json(timing, in_flight));
+    print_json(object);
+    return 0;
+  }
+  std::cout << fmt::format("{}: {}, {}, {}\nMakespan {:.6g}, span {:.6g}, bubble {:.2f}%\n",
+                           schedule.name, counted(schedule.stages(), "stage"),
+                           counted(schedule.pieces(), "piece"), counted(schedule.chunks, "chunk"),
+                           timing.makespan, timing.span, 100 * timing.bubble);
+  print_ranks(layout.ranks, {"rank", "busy", "peak in flight"}, [&](int rank) {
+    return std::vector{fmt::to_string(rank), fmt::format("{:.6g}", timing.busy[rank]),
+                       fmt::format("{:.4g}", in_flight[rank])};
+  });
+  std::cout << draw_timeline(timing.spans);
+  return 0;
+}
+
+struct Basis {
+  Costs costs;
+  std::string source;
+  bool accelerator = false;
+};
+
+Basis find_costs(const SimulateOptions& options, const Study& study, const Layout& layout) {
+  const auto estimated = [&](const Hardware& hardware) {
+    const double samples =
+        microbatch_samples(study.topology, layout.replicas, layout.schedule.chunks);
+    return Basis{estimate_costs(study.topology, study.model, hardware, samples),
+                 "estimated for " + hardware.name, hardware.accelerator};
+  };
+  if (options.hardware) return estimated(load_hardware(*options.hardware));
+  if (on_accelerators(layout.devices)) return estimated(assumed_hardware(study.topology));
+
+  const int cores = host_cores();
+  const int threads = study.topology.train.threads.value_or(std::max(1, cores / layout.workers()));
+  at::set_num_threads(threads);
+  const int concurrent = std::clamp(cores / threads, 1, layout.workers());
+  std::optional<Costs> timed =
+      time_layers(study.topology, study.model, layout, std::min(concurrent, most_timing_copies));
+  if (!timed) {
+    say("these layers are too large to time on this machine; --hardware names another");
+    return estimated({});
+  }
+  timed->concurrent_workers = concurrent;
+  return {std::move(*timed), fmt::format("timed on this machine, {} with {} each on {}",
+                                         counted(layout.workers(), "worker"),
+                                         counted(threads, "thread"), counted(cores, "core"))};
+}
+
+/// The flags that stand for keys.
+TopologyOptions with_flags(const SimulateOptions& options) {
+  if (options.costs || options.max_in_flight) {
+    throw InputError(
+        "simulate: --costs and --max-in-flight take the place of a topology file; "
+        "leave out the file, or them");
+  }
+  TopologyOptions result = options.topology;
+  const auto set = [&](const char* key, const auto& value) {
+    if (value) result.overrides.push_back(fmt::format("pipeline.{}={}", key, *value));
+  };
+  set("schedule", options.schedule);
+  set("stages", options.stages);
+  set("chunks", options.chunks);
+  set("virtual_stages", options.virtual_stages);
+  return result;
+}
+
+int simulate_topology(const SimulateOptions& options) {
+  const Study study(with_flags(options));
+  const Layout layout = resolve_layout(study.topology, study.model, options.topology.ranks);
+  const Basis basis = find_costs(options, study, layout);
+  const Forecast forecast =
+      forecast_step(study.topology, study.model, layout, basis.costs, basis.accelerator);
+  const Timing& timing = forecast.timing;
+  const double tokens =
+      static_cast<double>(study.topology.train.batch_size) * study.topology.data.seq_len;
+  write_trace(options, layout, timing);
+
+  if (options.topology.json) {
+    Json object = layout_json(layout);
+    object.update(timing_json(timing, forecast.peak_in_flight));
+    object.update({{"step_seconds", forecast.seconds},
+                   {"tokens_per_second", tokens / forecast.seconds},
+                   {"peak_memory_bytes", bytes_json(forecast.peak_bytes)},
+                   {"costs", basis.source}});
+    print_json(object);
+    return 0;
+  }
+  std::cout << describe_layout(study.topology, study.model, layout)
+            << fmt::format(
+                   "Costs:    {}\nStep:     {} ({} pipeline, {} reduction and update), bubble "
+                   "{:.1f}%, {} tokens/s\n",
+                   basis.source, seconds_text(forecast.seconds), seconds_text(timing.makespan),
+                   seconds_text(forecast.seconds - timing.makespan), 100 * timing.bubble,
+                   count_text(tokens / forecast.seconds));
+  print_ranks(layout.ranks, {"rank", "peak in flight", "peak memory"}, [&](int rank) {
+    return std::vector{fmt::to_string(rank), fmt::format("{:.3g}", forecast.peak_in_flight[rank]),
+                       bytes_text(forecast.peak_bytes[rank])};
+  });
+  std::cout << draw_timeline(timing.spans);
+  return 0;
+}
+
+}  // namespace
+
+int simulate_command(const SimulateOptions& options) {
+  return options.topology.file.empty() ? simulate_bare(options) : simulate_topology(options);
+}
+
+}  // namespace actorpp::cli

@@ -1,0 +1,194 @@
+#include "engine/layer_timing.hpp"
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/scalar_tensor.h>
+
+#include <algorithm>
+#include <cmath>
+#include <future>
+#include <latch>
+#include <map>
+#include <ranges>
+#include <utility>
+
+#include "comm/transport.hpp"
+#include "data/batches.hpp"
+#include "data/value_names.hpp"
+#include "engine/bucket_state.hpp"
+#include "ops/ops.hpp"
+#include "plan/measured_costs.hpp"
+#include "plan/memory.hpp"
+
+namespace actorpp {
+namespace {
+
+constexpr double timing_seconds = 1.5;
+constexpr size_t least_rounds = 3;
+constexpr double most_round_seconds = 10;        // estimated, with one sample
+constexpr double ample_round_seconds = 1;        // larger microbatches are scaled from this size
+constexpr int64_t cache_filling_elements = 4e6;  // with their gradients, more than a cache holds
+
+/// Every distinct layer, and enough twins that weights come from memory as they do in a run.
+std::vector<int> layers_to_time(const ModelSpec& model) {
+  std::vector<int> layers;
+  int64_t block_elements = 0;
+  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    const bool enough = block_elements >= cache_filling_elements || layers.size() > 8;
+    if (model.layers[layer].twin != layer && enough) continue;
+    layers.push_back(layer);
+    if (model.layers[layer].kind != LayerKind::Block) continue;
+    block_elements += held_elements(model, {layer}).weights;
+  }
+  return layers;
+}
+
+/// A short model of some layers, which it runs as a worker would.
+class Rehearsal {
+ public:
+  Rehearsal(const Assignment& assignment, const ModelSpec& model, const std::vector<int>& layers,
+            bool split_backward)
+      : model_(model), held_(held_elements(model, layers)), split_backward_(split_backward) {
+    for (const int layer : layers) {
+      std::vector<BucketView> views;
+      for (const int index : model.layers[layer].buckets) {
+        const auto [bucket, added] =
+            buckets_.try_emplace(index, model.buckets[index], assignment, at::kCPU);
+        if (added) bucket->second.load();
+        views.push_back(bucket->second.view(layer));
+        if (views.back().gradient.defined()) gradients_.push_back(views.back().gradient);
+      }
+      parts_.push_back({layer, make_layer(model, layer, views)});
+    }
+  }
+
+  /// One microbatch and one update. Each twin's cost is the mean of those that ran.
+  Costs round(const Values& microbatch, Costs costs) {
+    std::map<int, std::vector<LayerCost>> by_twin;
+    pass(microbatch);
+    for (const Part& part : parts_) by_twin[model_.layers[part.index].twin].push_back(part.cost);
+    for (size_t layer = 0; layer < model_.layers.size(); ++layer) {
+      const std::vector<LayerCost>& twins = by_twin.at(model_.layers[layer].twin);
+      LayerCost& mean = costs.layers[layer] = {.transfer = costs.layers[layer].transfer};
+      for (const LayerCost& twin : twins) {
+        mean.forward += twin.forward / twins.size();
+        mean.backward_input += twin.backward_input / twins.size();
+        mean.backward_weight += twin.backward_weight / twins.size();
+      }
+    }
+    for (const at::Tensor& gradient : gradients_) ops::sum_of_squares(gradient);
+    costs.norm_seconds_per_element = lap() / std::max<int64_t>(1, held_.gradients);
+    ++updates_;
+    for (auto& [index, bucket] : buckets_) bucket.update({.update = updates_, .lr = 1e-6});
+    costs.update_seconds_per_element = lap() / std::max<int64_t>(1, held_.trained);
+    return costs;
+  }
+
+ private:
+  struct Part {
+    int index = 0;
+    std::unique_ptr<Layer> layer;
+    std::unique_ptr<Backward> backward;
+    WeightWork weight_work;
+    LayerCost cost;
+  };
+
+  double lap() {
+    const double start = std::exchange(lap_start_, steady_seconds());
+    return lap_start_ - start;
+  }
+
+  void pass(Values values) {
+    lap();
+    for (Part& part : parts_) {
+      ForwardResult result = part.layer->forward(values, {});
+      part.backward = std::move(result.backward);
+      values = std::move(result.outputs);
+      part.cost.forward = lap();
+    }
+    values = {};
+    for (Part& part : parts_ | std::views::reverse) {
+      if (const auto backward = std::move(part.backward)) {
+        values = backward->run(values, split_backward_ ? &part.weight_work : nullptr);
+      }
+      part.cost.backward_input = lap();
+    }
+    for (Part& part : parts_ | std::views::reverse) {
+      for (auto& work : std::exchange(part.weight_work, {})) std::exchange(work, nullptr)();
+      part.cost.backward_weight = lap();
+    }
+  }
+
+  const ModelSpec& model_;
+  HeldElements held_;
+  bool split_backward_;
+  std::map<int, BucketState> buckets_;
+  std::vector<at::Tensor> gradients_;
+  std::vector<Part> parts_;
+  int64_t updates_ = 0;
+  double lap_start_ = 0;
+};
+
+Values random_microbatch(Topology topology, const ModelSpec& model, int64_t samples) {
+  topology.data.random = true;
+  const Batches batches(topology, DataUse::Train, model,
+                        prepare_data(topology, DataUse::Train, model, {}, {}));
+  Values values = batches.microbatch({0, samples});
+  const double scored = std::max<int64_t>(1, batches.scored_tokens({0, samples}));
+  values.set(value_names::loss_scale, at::scalar_tensor(1 / scored, at::kDouble));
+  return values;
+}
+
+double total_seconds(const Costs& costs, const std::vector<int>& layers) {
+  double seconds = 0;
+  for (const int layer : layers) seconds += costs.layers[layer].compute();
+  return seconds;
+}
+
+}  // namespace
+
+std::optional<Costs> time_layers(const Topology& topology, const ModelSpec& model,
+                                 const Layout& layout, int copies) {
+  const std::vector<int> layers = layers_to_time(model);
+  const double sample_seconds =
+      total_seconds(estimate_costs(topology, model, {}, 1), layers) / at::get_num_threads();
+  const double wanted_samples =
+      microbatch_samples(topology, layout.replicas, layout.schedule.chunks);
+  const double samples = std::ceil(std::min(wanted_samples, ample_round_seconds / sample_seconds));
+  double bytes = MemoryModel(topology, model, true).state(layers, 1).total();
+  for (const int layer : layers) bytes += samples * backward_bytes(model, layer);
+  copies = static_cast<int>(std::min<double>(copies, host_memory_bytes() / 2.0 / bytes));
+  if (copies < 1 || sample_seconds > most_round_seconds) return std::nullopt;
+
+  const Assignment assignment{.topology = topology};
+  const Values microbatch = random_microbatch(topology, model, static_cast<int64_t>(samples));
+  const Costs estimate = estimate_costs(topology, model, {}, samples);
+  const bool split_backward = layout.schedule.actions.front().back().kind != ActionKind::Backward;
+  std::latch ready(copies);
+  const auto rehearse = [&] {
+    at::init_num_threads();
+    std::optional<Rehearsal> rehearsal;
+    {
+      // Counted down even after an exception, so that the other copies do not wait for ever.
+      const std::shared_ptr<void> arrival(nullptr, [&](void*) { ready.count_down(); });
+      rehearsal.emplace(assignment, model, layers, split_backward).round(microbatch, estimate);
+    }
+    ready.wait();
+    std::vector<Costs> rounds;
+    for (const double end = steady_seconds() + timing_seconds;
+         rounds.size() < least_rounds || steady_seconds() < end;) {
+      rounds.push_back(rehearsal->round(microbatch, estimate));
+    }
+    return rounds;
+  };
+  std::vector<std::future<std::vector<Costs>>> running(copies);
+  for (auto& copy : running) copy = std::async(std::launch::async, rehearse);
+  std::vector<Costs> rounds;
+  for (auto& copy : running) std::ranges::move(copy.get(), std::back_inserter(rounds));
+
+  // The slowest fifth is left out: those rounds met another program.
+  std::ranges::sort(rounds, {}, [&](const Costs& costs) { return total_seconds(costs, layers); });
+  rounds.resize(rounds.size() - rounds.size() / 5);
+  return resized(mean_costs(rounds), topology, model, samples, wanted_samples);
+}
+
+}  // namespace actorpp

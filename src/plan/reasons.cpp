@@ -1,0 +1,70 @@
+#include "plan/reasons.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+
+#include "plan/text.hpp"
+
+namespace actorpp {
+namespace {
+
+constexpr std::array<std::string_view, 5> uses = {"computing", "recomputing", "waiting",
+                                                  "reducing gradients", "updating"};
+
+/// The mean worker's seconds in each of `uses`.
+std::array<double, uses.size()> time_spent(const ModelSpec& model, const Cluster& cluster,
+                                           const Plan& plan) {
+  const Layout& layout = plan.layout;
+  const int chunks = layout.schedule.chunks;
+  const Costs costs = estimate_costs(plan.topology, model, cluster.hardware,
+                                     microbatch_samples(plan.topology, layout.replicas, chunks));
+  double computing = 0;
+  double recomputing = 0;
+  for (const PieceLayers& piece : piece_layers(model, layout)) {
+    for (int layer = piece.first; layer < piece.end; ++layer) {
+      computing += costs.layers[layer].compute() * chunks / layout.stages();
+      if (!piece.recomputes(model, layer)) continue;
+      recomputing += costs.layers[layer].forward * chunks / layout.stages();
+    }
+  }
+  return {computing, recomputing, plan.step.timing.makespan - computing - recomputing,
+          plan.step.reduce_seconds, plan.step.update_seconds};
+}
+
+}  // namespace
+
+std::vector<std::string> explain_plans(const ModelSpec& model, const Cluster& cluster,
+                                       const std::vector<Plan>& plans) {
+  const Plan& best = plans.front();
+  const auto best_spent = time_spent(model, cluster, best);
+  std::vector<std::string> shares;
+  for (size_t use = 0; use < uses.size(); ++use) {
+    const double percent = 100 * best_spent[use] / best.step.seconds();
+    if (percent >= 0.5) shares.push_back(fmt::format("{:.0f}% {}", percent, uses[use]));
+  }
+  std::vector<std::string> reasons = {
+      fmt::format("The fastest that fits: a worker's step is {}.", fmt::join(shares, ", "))};
+
+  for (size_t index = 1; index < plans.size(); ++index) {
+    const Plan& plan = plans[index];
+    auto extra = time_spent(model, cluster, plan);
+    for (size_t use = 0; use < uses.size(); ++use) extra[use] -= best_spent[use];
+    const auto* worst = std::ranges::max_element(extra);
+    const double slower = 100 * (plan.step.seconds() / best.step.seconds() - 1);
+    const std::string time = slower < 0.05
+                                 ? "As fast"
+                                 : fmt::format("{:.1f}% slower: {} more {}", slower,
+                                               seconds_text(*worst), uses[worst - extra.begin()]);
+    const double saved_bytes = best.peak_bytes - plan.peak_bytes;
+    reasons.push_back(
+        saved_bytes > 0.02 * best.peak_bytes
+            ? fmt::format("{}. It needs {} less memory.", time, bytes_text(saved_bytes))
+            : time + ".");
+  }
+  return reasons;
+}
+
+}  // namespace actorpp
