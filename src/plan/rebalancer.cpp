@@ -19,7 +19,7 @@ namespace {
 constexpr double least_gain = 0.03;  // of a step
 constexpr size_t least_evidence_steps = 3;
 constexpr size_t remembered_steps = 48;
-constexpr double noise_margin = 4;  // in standard errors of the mean gain
+constexpr double noise_margin = 3;  // in standard errors of the mean gain
 constexpr double payback = 2;       // the steps left must repay the move this many times
 constexpr double move_overhead_seconds = 0.005;
 constexpr double thinking_share = 0.005;  // of the run, at most
@@ -38,7 +38,8 @@ double noise_of(const std::vector<double>& series) {
   }
   // For normal noise, the median difference is about one deviation. Few differences can all be
   // small by luck.
-  return quantile(differences, 0.6) * (1 + 4.0 / static_cast<double>(differences.size()));
+  const double count = static_cast<double>(differences.size());
+  return quantile(differences, 0.5 + 1 / count) * (1 + 2 / count);
 }
 
 class Rebalancer {
@@ -53,13 +54,14 @@ class Rebalancer {
     if (history_.size() < least_evidence_steps || !may_think(current, step)) return std::nullopt;
 
     // The latest steps show a large change soon, and many of them show a small one through noise.
-    for (size_t steps = least_evidence_steps; steps <= history_.size(); steps *= 2) {
+    for (size_t steps = least_evidence_steps; steps <= fresh_steps_; steps *= 2) {
       const Costs costs = mean_costs(std::span(history_).last(steps));
       Layout better = resplit(topology_, model_, current, costs, rank_bytes_);
       if (better.blocks == current.blocks || !is_proven(current, better, steps)) continue;
       const double saved = seconds(current, costs) - seconds(better, costs);
       if (saved * steps_left < payback * move_seconds(current, better, costs)) continue;
       ++times_left_[current.blocks];
+      fresh_steps_ = steps;
       return better;
     }
     return std::nullopt;
@@ -77,6 +79,7 @@ class Rebalancer {
                       : mean_costs(history_);
     if (history_.size() == remembered_steps) history_.erase(history_.begin());
     history_.push_back(measured_costs(model_, layout, step.workers, std::move(prior)));
+    fresh_steps_ = std::min(fresh_steps_ + 1, remembered_steps);
   }
 
   /// Where steps are very short, looking for a better split after each would itself slow the run.
@@ -96,16 +99,30 @@ class Rebalancer {
       needed = std::min(needed << std::min(left->second, 8), remembered_steps);
     }
     steps = std::max(steps, needed);
-    if (steps > history_.size()) return false;
+    if (steps > fresh_steps_) return false;
 
+    // The gain is flat wherever one stage is the bottleneck of both splits, which hides the noise.
+    // The speed of the stage that gives most against the one that takes most does not.
+    std::vector<int> change(current.stages());
+    for (int piece = 0; piece < current.schedule.pieces(); ++piece) {
+      change[current.schedule.stage_of_piece[piece]] +=
+          better.blocks[piece] - current.blocks[piece];
+    }
+    const auto [giver, taker] = std::ranges::minmax_element(change);
+    std::vector<double> speeds;
     std::vector<double> gains;
     for (const Costs& costs : history_) {
+      speeds.push_back(std::log(costs.slowdown[giver - change.begin()] /
+                                costs.slowdown[taker - change.begin()]));
       gains.push_back(std::log(seconds(current, costs) / seconds(better, costs)));
     }
     const std::vector<double> latest(gains.end() - static_cast<ptrdiff_t>(steps), gains.end());
     const double mean = std::accumulate(latest.begin(), latest.end(), 0.0) / latest.size();
-    return gains.back() > 0 && quantile(latest, 0.25) > 0 && quantile(latest, 0.5) > least_gain &&
-           mean > least_gain + noise_margin * noise_of(gains) / std::sqrt(latest.size());
+    const double noise = std::max(noise_of(gains), noise_of(speeds));
+    const auto last = std::span(gains).last(least_evidence_steps);
+    return std::ranges::min(last) > 0 && quantile(latest, 0.25) > 0 &&
+           quantile(latest, 0.5) > least_gain &&
+           mean > least_gain + noise_margin * noise / std::sqrt(latest.size());
   }
 
   /// As if one link carried everything that changes stage.
@@ -124,6 +141,7 @@ class Rebalancer {
   ModelSpec model_;
   double rank_bytes_;
   std::vector<Costs> history_;  // oldest first; costs outlive a move, as they hold for any split
+  size_t fresh_steps_ = 0;      // those before the last move's evidence tell only of the noise
   std::map<std::vector<int>, int> times_left_;
   double thinking_debt_ = 0;  // in seconds
 };
