@@ -1,1 +1,2 @@
-runtime_tests += files()
+rank_tests += files('job_test.cpp')
+runtime_tests += files('scheduler_test.cpp')

@@ -1,1 +1,1 @@
-runtime_tests += files()
+rank_tests += files('transport_test.cpp')

@@ -1,1 +1,1 @@
-runtime_tests += files()
+runtime_tests += files('sampling_test.cpp')

@@ -1,0 +1,157 @@
+#include <ATen/ops/ones.h>
+#include <fmt/format.h>
+
+#include <atomic>
+#include <mutex>
+
+#include "actors/run_job.hpp"
+#include "data/value_names.hpp"
+#include "plan/resolve.hpp"
+#include "tests/support/ranks.hpp"
+#include "tests/support/tensor_test.hpp"
+
+using namespace actorpp;
+using Reason = protocol::Stop::Reason;
+
+namespace {
+
+constexpr std::string_view tiny_topology = R"(
+model.config = { model_type = "llama", vocab_size = 64, hidden_size = 16, intermediate_size = 24, num_hidden_layers = 4, num_attention_heads = 2, tie_word_embeddings = true }
+data = { train = "random", seq_len = 8 }
+pipeline = { stages = 2, chunks = 4, layers = "even" }
+parallel.replicas = 2
+train = { steps = 3, batch_size = 8, threads = 1 }
+checkpoint.every = 0
+output.export = false
+)";
+
+/// A layer whose every forward passes through `after`.
+class WatchedLayer final : public Layer {
+ public:
+  using After = std::function<void(const Values& inputs, const Context&, ForwardResult&)>;
+  WatchedLayer(std::unique_ptr<Layer> layer, After after)
+      : layer_(std::move(layer)), after_(std::move(after)) {}
+  ForwardResult forward(const Values& inputs, const Context& context) const override {
+    ForwardResult result = layer_->forward(inputs, context);
+    after_(inputs, context, result);
+    return result;
+  }
+
+ private:
+  std::unique_ptr<Layer> layer_;
+  After after_;
+};
+
+/// Holds a share of `token` until the weights' gradients are in.
+class CountedBackward final : public Backward {
+ public:
+  CountedBackward(std::unique_ptr<Backward> backward, std::shared_ptr<int> token)
+      : backward_(std::move(backward)), token_(std::move(token)) {}
+  Values run(const Values& gradients, WeightWork* deferred) override {
+    if (deferred != nullptr) deferred->emplace_back([token = token_] {});
+    return backward_->run(gradients, deferred);
+  }
+
+ private:
+  std::unique_ptr<Backward> backward_;
+  std::shared_ptr<int> token_;
+};
+
+struct TinyJob {
+  explicit TinyJob(const std::vector<std::string>& overrides = {})
+      : topology(Topology::parse(tiny_topology, "tiny.toml", overrides)),
+        model(describe_model(topology, {})) {
+    setup.placement =
+        std::make_shared<Placement>(model, resolve_layout(topology, model, transport->ranks()));
+    setup.assignment.topology = topology;
+    setup.assignment.train_data = std::make_shared<Batches>(
+        topology, DataUse::Train, model,
+        prepare_data(topology, DataUse::Train, model, {}, [](const std::string&) {}));
+  }
+
+  void watch(int watched, const WatchedLayer::After& after) {
+    setup.assignment.layer_factory = [=](const ModelSpec& spec, int layer, const auto& buckets) {
+      std::unique_ptr<Layer> made = make_layer(spec, layer, buckets);
+      return layer == watched ? std::make_unique<WatchedLayer>(std::move(made), after)
+                              : std::move(made);
+    };
+  }
+  protocol::Stop run() const { return run_job(setup, *transport); }
+
+  std::unique_ptr<Transport> transport = testing::connect_ranks();
+  Topology topology;
+  ModelSpec model;
+  JobSetup setup;
+};
+
+}  // namespace
+
+TEST_CASE("an exception in a layer ends the job on every rank, and says where") {
+  TinyJob job;
+  job.watch(3, [](const Values& inputs, const Context& context, ForwardResult&) {
+    if (context.step == 2 && inputs.at(value_names::samples).item<int64_t>() == 14) {
+      at::ones({2}).add(at::ones({3}));
+    }
+  });
+  const protocol::Stop stop = job.run();
+  CHECK(stop.reason == Reason::Failed);
+  CHECK(stop.text.starts_with(fmt::format(
+      "rank {}, stage 1, replica 1, step 2, microbatch 2, in the forward: The size of tensor",
+      job.transport->ranks() - 1)));
+  CHECK(stop.text.find('\n') == std::string::npos);
+}
+
+TEST_CASE("an exception in an event's callback ends the job on every rank") {
+  TinyJob job;
+  job.setup.supervision.on_event = [](const Event&) { throw std::runtime_error("disk is full"); };
+  const protocol::Stop stop = job.run();
+  CHECK(stop.reason == Reason::Failed);
+  CHECK(stop.text == "disk is full");
+}
+
+TEST_CASE("a stop that the last rank asks for interrupts them all") {
+  TinyJob job({"train.steps=1000000"});
+  job.setup.stop_requested = [&] { return job.transport->rank() + 1 == job.transport->ranks(); };
+  CHECK(job.run().reason == Reason::Interrupted);
+}
+
+TEST_CASE("the copies of a tied weight stay bit-identical") {
+  TinyJob job;
+  std::mutex mutex;
+  std::vector<at::Tensor> copies;
+  at::Tensor initial;
+  job.setup.assignment.layer_factory = [&](const ModelSpec& spec, int layer, const auto& buckets) {
+    const std::scoped_lock lock(mutex);
+    for (size_t index = 0; index < buckets.size(); ++index) {
+      if (spec.buckets[spec.layers[layer].buckets[index]].layers.size() < 2) continue;
+      copies.push_back(buckets[index].weights);
+      initial = copies.back().clone();
+    }
+    return make_layer(spec, layer, buckets);
+  };
+  CHECK(job.run().reason == Reason::Finished);
+  CHECK(std::ssize(copies) == 4 / job.transport->ranks());
+  for (const at::Tensor& copy : copies) {
+    CHECK_FALSE(copy.equal(initial));
+    const std::string bytes(static_cast<const char*>(copy.data_ptr()), copy.nbytes());
+    for (const std::string& other : job.transport->all_gather(bytes)) CHECK((other == bytes));
+    CHECK(copy.equal(copies.front()));
+  }
+}
+
+TEST_CASE("live activations do not grow with the chunks") {
+  for (const std::string schedule : {"1f1b", "zb-h1", "gpipe"}) {
+    for (const int chunks : {4, 32}) {
+      TinyJob job({"pipeline.schedule=" + schedule, fmt::format("pipeline.chunks={}", chunks),
+                   fmt::format("train.batch_size={}", 2 * chunks), "train.steps=1"});
+      std::atomic<long> peak = 0;
+      job.watch(1, [&](const Values&, const Context&, ForwardResult& result) {
+        thread_local const auto token = std::make_shared<int>();  // each stage has its own thread
+        result.backward = std::make_unique<CountedBackward>(std::move(result.backward), token);
+        if (token.use_count() - 1 > peak) peak = token.use_count() - 1;
+      });
+      CHECK(job.run().reason == Reason::Finished);
+      if (job.transport->rank() == 0) CHECK(peak == (schedule == "gpipe" ? chunks : 2));
+    }
+  }
+}

@@ -1,0 +1,90 @@
+#include <ATen/ops/arange.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/scalar_tensor.h>
+
+#include <cmath>
+#include <map>
+#include <mutex>
+
+#include "comm/mpi_host.hpp"
+#include "tests/support/ranks.hpp"
+#include "tests/support/tensor_test.hpp"
+
+using namespace actorpp;
+
+namespace {
+
+constexpr int parcels_each = 12;
+
+/// Shapes on both sides of the limit for riding in the head, and awkward ones.
+Values sample_values(int from, int index) {
+  const int64_t rows = int64_t{1} << index;
+  Values values;
+  values.set("hidden", at::arange(rows * 300, at::kFloat).add(from).view({rows, 300}), true);
+  values.set("transposed", at::arange(rows * 7, at::kLong).view({rows, 7}).t());
+  values.set("scalar", at::scalar_tensor(0.1 * index, at::kDouble));
+  values.set("nothing", at::empty({0, 5}, at::kFloat));
+  return index == 3 ? Values() : values;
+}
+
+bool same(const Values& first, const Values& second) {
+  return std::ranges::equal(first, second, [](const Value& one, const Value& other) {
+    return one.name == other.name && one.carries_gradient == other.carries_gradient &&
+           one.tensor.dtype() == other.tensor.dtype() && one.tensor.equal(other.tensor);
+  });
+}
+
+}  // namespace
+
+TEST_CASE("all_gather gives every rank's text, empty ones too") {
+  const auto transport = testing::connect_ranks();
+  const auto text_of = [](int rank) { return std::string(rank * 1000, 'a' + rank); };
+  const std::vector<std::string> texts = transport->all_gather(text_of(transport->rank()));
+  CHECK(std::ssize(texts) == transport->ranks());
+  for (int rank = 0; rank < std::ssize(texts); ++rank) CHECK(texts[rank] == text_of(rank));
+}
+
+TEST_CASE("parcels arrive whole and in order, though the sender drops them and reuses the memory") {
+  const auto transport = testing::connect_ranks();
+  std::mutex mutex;
+  std::map<int, std::vector<Values>> received;
+  int count = 0;
+  transport->listen([&](Parcel parcel) {
+    const std::scoped_lock lock(mutex);
+    received[std::stoi(parcel.header)].push_back(std::move(parcel.values));
+    ++count;
+  });
+  transport->all_gather({});
+
+  for (int index = 0; index < parcels_each; ++index) {
+    for (int to = 0; to < transport->ranks(); ++to) {
+      transport->send(to,
+                      {std::to_string(transport->rank()), sample_values(transport->rank(), index)});
+      const at::Tensor overwrite = at::full({int64_t{300} << index}, std::nanf(""), at::kFloat);
+    }
+  }
+  poll_until([&] {
+    const std::scoped_lock lock(mutex);
+    return count == parcels_each * transport->ranks();
+  });
+  transport->listen(nullptr);
+  for (const auto& [from, parcels] : received) {
+    for (int index = 0; index < parcels_each; ++index) {
+      CHECK(same(parcels.at(index), sample_values(from, index)));
+    }
+  }
+}
+
+TEST_CASE("a transport closes with parcels on their way, and the next hears none of them") {
+  for (int round = 0; round < 2; ++round) {
+    std::atomic<int> strays = 0;
+    const auto transport = testing::connect_ranks();
+    transport->listen([&](const Parcel&) { ++strays; });
+    transport->all_gather({});
+    transport->listen(nullptr);
+    transport->all_gather({});
+    CHECK(strays == 0);
+    transport->send((transport->rank() + 1) % transport->ranks(), {"late", sample_values(0, 10)});
+  }
+}
