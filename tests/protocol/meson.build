@@ -1,5 +1,6 @@
 sim_tests += files(
   'crash_test.cpp',
+  'liveness_test.cpp',
   'random_topology_test.cpp',
   'simulate_test.cpp',
   'supervisor_test.cpp',
