@@ -11,7 +11,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,13 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         pass
+
+    def __getattr__(self, _: str) -> Callable[..., None]:
+        """The rest of tqdm only draws."""
+        return lambda *_, **__: None
+
+    def update_transfer(self, _: int) -> None:
+        """Without this, a Xet download makes a second bar for the same file."""
 
     def update(self, n: int = 1) -> None:
         self.n += n

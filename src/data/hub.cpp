@@ -35,7 +35,7 @@ fs::path receipt_path(const json& request) {
 std::optional<fs::path> downloaded_before(const fs::path& receipt_file) {
   const json receipt = json::parse(std::ifstream(receipt_file), nullptr, false);
   if (!receipt.contains("folder")) return std::nullopt;
-  const fs::path folder = receipt["folder"].get<std::string>();
+  fs::path folder = receipt["folder"].get<std::string>();
   std::string newest;
   std::ifstream(folder.parent_path().parent_path() / "refs/main") >> newest;
   if (newest != folder.filename()) return std::nullopt;

@@ -63,6 +63,9 @@ Part prepare_file(const fs::path& path, const SampleRules& rules, Tokenizer& tok
   }
   const InputFile file(path);
   check_start(file);
+  if (!records && file.size() >= 2 && file.read<std::array<char, 2>>(0) == std::array{'{', '"'}) {
+    notify(path.string() + ": is read as plain text; if it holds JSON records, name it .jsonl");
+  }
   return (records ? prepare_records : prepare_text)(file, rules, tokenizer, notify);
 }
 

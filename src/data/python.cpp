@@ -138,7 +138,7 @@ nlohmann::json Python::receive() {
 void Python::ended_early() {
   // A traceback's last line names the cause.
   std::string cause = "no reason given\n";
-  std::rewind(errors_.get());
+  std::fseek(errors_.get(), 0, SEEK_SET);
   for (std::array<char, 1024> line; std::fgets(line.data(), line.size(), errors_.get());) {
     if (line[0] != '\n') cause = line.data();
   }

@@ -50,6 +50,12 @@ TEST_CASE_FIXTURE(DataFixture, "neighbouring text files read as one, however man
   CHECK(ids_of(epoch(), "tokens") == ids_of(joined + "abcvwxy"));
 }
 
+TEST_CASE_FIXTURE(DataFixture, "records under a text file's name are pointed out") {
+  use("a.jsonl.txt", R"({"text": "abc"})");
+  prepare();
+  CHECK_SAYS(notes, "is read as plain text");
+}
+
 TEST_CASE_FIXTURE(DataFixture, "text that cannot be trained on is refused") {
   CHECK_SAYS(refused("a.txt", "abc"), "a.txt: has 3 tokens, fewer than one window");
   CHECK_SAYS(refused("a.txt", ""), "a.txt: is empty");

@@ -123,3 +123,20 @@ def test_each_failure_names_its_cause(hub, download):
     assert "valid hub name" in download("test/a--b")["error"]
     hub.reachable = False
     assert "cannot be reached" in download("test/sharded")["error"]
+
+
+def test_the_program_fetches_once_a_job_and_then_needs_no_python(hub, workspace):
+    settings = {key: value for key, value in TINY.items() if "model.config" not in key}
+    settings |= {"model.source": "test/sharded", "model.init": "random", "pipeline.stages": 2}
+    first = workspace.train(settings, ranks=2, env=hub.env)
+    assert [request for request in hub.requests if request.startswith("GET")] == [
+        "GET /api/models/test/sharded",
+        "GET /test/sharded/resolve/main/config.json",
+        "GET /test/sharded/resolve/main/tokenizer.json",
+    ]
+    again = workspace.train(settings, name="again", env=hub.env | {"ACTORPP_PYTHON": "absent"})
+    assert again.losses == pytest.approx(first.losses)
+
+    gated = settings | {"model.source": "test/gated"}
+    message = workspace.train(gated, name="gated", ranks=2, env=hub.env, status=2).outcome.stderr
+    assert message.count("test/gated is gated") == 1 and "Traceback" not in message
