@@ -10,7 +10,6 @@ namespace {
 
 constexpr double infinity = std::numeric_limits<double>::infinity();
 constexpr double tolerance = 1e-9;  // relative: sums in another order are the same split
-constexpr size_t max_dead_ends = 20'000;
 
 struct Burden {
   double seconds = 0;
@@ -25,8 +24,9 @@ struct Burden {
 /// Looks, depth first, for a split that keeps every worker within a deadline.
 class DeadlineSearch {
  public:
-  DeadlineSearch(const PartitionProblem& problem, double deadline)
+  DeadlineSearch(const PartitionProblem& problem, double deadline, size_t max_dead_ends)
       : problem_(problem),
+        max_dead_ends_(max_dead_ends),
         blocks_(static_cast<int>(problem.blocks.size())),
         pieces_(static_cast<int>(problem.pieces.size())),
         seconds_from_(blocks_ + 1),
@@ -120,7 +120,7 @@ class DeadlineSearch {
 
   bool place(int piece, int first) {
     if (piece == pieces_) return first == blocks_;
-    if (bounded_ && dead_ends_.size() > max_dead_ends) return false;
+    if (bounded_ && dead_ends_.size() > max_dead_ends_) return false;
     const std::optional<double> fair = fair_seconds(piece, first);
     if (!fair || dead_ends_.contains(state(piece, first))) return false;
 
@@ -147,6 +147,7 @@ class DeadlineSearch {
   }
 
   const PartitionProblem& problem_;
+  size_t max_dead_ends_;
   int blocks_;
   int pieces_;
   std::vector<double> seconds_from_;                 // of the blocks from each one on
@@ -181,14 +182,16 @@ std::optional<double> bottleneck_seconds(const PartitionProblem& problem,
   return longest;
 }
 
-std::optional<std::vector<int>> partition(const PartitionProblem& problem) {
+std::optional<std::vector<int>> partition(const PartitionProblem& problem, size_t max_dead_ends) {
   double all_blocks = 0;
   for (const auto& block : problem.blocks) all_blocks += block.seconds;
   double reached = 0;
   for (const auto& worker : problem.workers) {
     reached = std::max(reached, worker.slowdown * (worker.fixed_seconds + all_blocks));
   }
-  const auto within = [&](double deadline) { return DeadlineSearch(problem, deadline).run(); };
+  const auto within = [&](double deadline) {
+    return DeadlineSearch(problem, deadline, max_dead_ends).run();
+  };
 
   std::optional<std::vector<int>> best = within(2 * reached);
   if (!best) return best;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <limits>
 #include <optional>
 #include <vector>
@@ -37,7 +38,8 @@ std::optional<double> bottleneck_seconds(const PartitionProblem& problem,
 ///
 /// Exact and quick with one piece a worker, or with blocks that are all alike. Unlike blocks on
 /// workers of several pieces are NP-hard: there the answer is exact unless proving it takes over
-/// 20,000 dead ends, and then it is the best one found.
-std::optional<std::vector<int>> partition(const PartitionProblem& problem);
+/// `max_dead_ends`, and then it is the best one found.
+std::optional<std::vector<int>> partition(const PartitionProblem& problem,
+                                          size_t max_dead_ends = 20'000);
 
 }  // namespace actorpp

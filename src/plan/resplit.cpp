@@ -9,6 +9,7 @@ namespace actorpp {
 
 Layout resplit(const Topology& topology, const ModelSpec& model, const Layout& current,
                const Costs& costs, double rank_bytes) {
+  constexpr size_t max_dead_ends = 200;  // a run is waiting
   const MemoryModel memory(topology, model, on_accelerators(current.devices));
   const std::vector<double> bytes_now = memory.ranks(current);
   const Recompute& recompute = topology.pipeline.recompute;
@@ -29,7 +30,7 @@ Layout resplit(const Topology& topology, const ModelSpec& model, const Layout& c
       split_problem(model, current.schedule.stage_of_piece, costs, recomputed);
   limit_memory(problem, topology, model, memory, current, recomputed,
                (rank_bytes - process_bytes) / current.workers_per_rank());
-  std::vector<int> start = partition(problem).value_or(current.blocks);
+  std::vector<int> start = partition(problem, max_dead_ends).value_or(current.blocks);
   if (start != current.blocks && seconds(start) >= seconds(current.blocks)) start = current.blocks;
   const std::vector<int> least = least_blocks(current.schedule.pieces(), false);
   set_blocks(layout, refine_split(start, least, current.schedule, seconds), recompute);

@@ -11,6 +11,7 @@ namespace actorpp {
 namespace {
 
 constexpr double never = std::numeric_limits<double>::infinity();
+constexpr size_t dead_ends_a_shape = 500;  // there are hundreds of shapes
 
 }  // namespace
 
@@ -43,7 +44,7 @@ std::optional<double> ShapeFitter::least_seconds(const Shape& shape) const {
   PartitionProblem problem = split_problem(model_, idle.schedule.stage_of_piece,
                                            costs(shape.replicas, shape.chunks), false);
   limit_memory(problem, topology_, model_, memory_, idle, true, worker_bytes_);
-  const std::optional<std::vector<int>> blocks = partition(problem);
+  const std::optional<std::vector<int>> blocks = partition(problem, dead_ends_a_shape);
   if (!blocks) return std::nullopt;
   return shape.chunks * bottleneck_seconds(problem, *blocks).value();
 }
@@ -69,7 +70,7 @@ std::optional<Layout> ShapeFitter::fit(const Shape& shape) const {
   for (const bool recomputed : {false, true}) {
     PartitionProblem problem = split_problem(model_, layout.schedule.stage_of_piece, costs, false);
     limit_memory(problem, topology_, model_, memory_, layout, recomputed, worker_bytes_);
-    const std::optional<std::vector<int>> blocks = partition(problem);
+    const std::optional<std::vector<int>> blocks = partition(problem, dead_ends_a_shape);
     if (!blocks || *blocks == layout.blocks) continue;
     if (const double time = fitted_seconds(layout, *blocks, costs); time < shortest) {
       shortest = time;

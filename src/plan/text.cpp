@@ -9,7 +9,7 @@
 namespace actorpp {
 namespace {
 
-constexpr size_t longest_plain_list = 16;
+constexpr size_t longest_list = 128;
 
 /// Three digits, in the first of `units` that allows it. Each unit is 1000 of the one before.
 std::string scaled(double value, std::initializer_list<std::string_view> units) {
@@ -32,15 +32,9 @@ std::string bytes_text(double bytes) { return scaled(bytes, {" B", " kB", " MB",
 std::string seconds_text(double seconds) { return scaled(seconds * 1e6, {" us", " ms", " s"}); }
 
 std::string list_text(const std::vector<int>& counts) {
-  if (counts.size() <= longest_plain_list) return fmt::format("[{}]", fmt::join(counts, ", "));
-  std::vector<std::string> runs;
-  for (auto first = counts.begin(); first != counts.end();) {
-    const auto end = std::find_if(first, counts.end(), [&](int count) { return count != *first; });
-    runs.push_back(end - first == 1 ? fmt::to_string(*first)
-                                    : fmt::format("{} x {}", *first, end - first));
-    first = end;
-  }
-  return fmt::format("[{}]", fmt::join(runs, ", "));
+  const size_t shown = std::min(counts.size(), longest_list);
+  return fmt::format("[{}{}]", fmt::join(counts.data(), counts.data() + shown, ", "),
+                     shown < counts.size() ? ", ..." : "");
 }
 
 std::string table_text(const std::vector<std::vector<std::string>>& rows) {

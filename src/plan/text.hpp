@@ -16,7 +16,7 @@ std::string count_text(double count);
 std::string bytes_text(double bytes);
 /// "412 ms", "9.80 s".
 std::string seconds_text(double seconds);
-/// "[3, 3, 2]"; a long list as its runs, "[2 x 16, 1 x 48]".
+/// "[3, 3, 2]"; a very long list is cut short.
 std::string list_text(const std::vector<int>& counts);
 
 /// Columns padded to their widest cell, each line indented. The first row is the heading.

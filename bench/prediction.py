@@ -1,0 +1,94 @@
+"""Prints what `actorpp simulate` predicts beside what `actorpp run` measures, as a Markdown table."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from runner import ACTORPP, run_actorpp, topology
+
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-h2", "zbv", "auto"]
+TIME_TARGET = 0.10
+MEMORY_TARGET = 0.15
+
+
+@dataclass
+class Figures:
+    step_seconds: float
+    peak_memory_bytes: list[int]  # by rank
+
+
+def predict(workload: str, schedule: str) -> Figures:
+    command = [str(ACTORPP), "simulate", str(topology(workload)), "-n", "2", "--json"]
+    command += ["--set", f"pipeline.schedule={schedule}"]
+    answer = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    return Figures(answer["step_seconds"], answer["peak_memory_bytes"])
+
+
+def measure(workload: str, schedule: str, steps: int | None) -> Figures:
+    length = {"train.steps": steps} if steps else {}
+    run = run_actorpp(workload, {"pipeline.schedule": schedule, **length})
+    return Figures(run.step_seconds(), run.of("end")[-1]["peak_memory_bytes"])
+
+
+def median(repeats: list[Figures]) -> Figures:
+    ranks = zip(*(figures.peak_memory_bytes for figures in repeats), strict=True)
+    return Figures(
+        statistics.median(figures.step_seconds for figures in repeats),
+        [statistics.median_high(rank) for rank in ranks],
+    )
+
+
+def megabytes(figures: Figures) -> str:
+    return ", ".join(f"{size / 1e6:.0f}" for size in figures.peak_memory_bytes)
+
+
+def compare(workload: str, schedule: str, steps: int | None, repeats: int) -> bool:
+    """Prints one row, and says whether it meets both targets."""
+    # In turns, so that a change in the machine's speed reaches both alike.
+    pairs = [
+        (predict(workload, schedule), measure(workload, schedule, steps)) for _ in range(repeats)
+    ]
+    predicted, measured = (median(list(side)) for side in zip(*pairs, strict=True))
+    time_error = predicted.step_seconds / measured.step_seconds - 1
+    ranks = zip(predicted.peak_memory_bytes, measured.peak_memory_bytes, strict=True)
+    memory_error = max((ours / real - 1 for ours, real in ranks), key=abs)
+    print(
+        f"| {workload} | {schedule} | {predicted.step_seconds:.3f} | {measured.step_seconds:.3f} "
+        f"| {time_error:+.1%} | {megabytes(predicted)} | {megabytes(measured)} "
+        f"| {memory_error:+.1%} |",
+        flush=True,
+    )
+    return abs(time_error) <= TIME_TARGET and abs(memory_error) <= MEMORY_TARGET
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["small", "base"])
+    parser.add_argument("--schedules", nargs="+", default=SCHEDULES)
+    parser.add_argument("--steps", type=int, help="of each run; the first is not counted")
+    parser.add_argument("--repeats", type=int, default=1, help="a row is their median")
+    options = parser.parse_args()
+    if options.repeats < 1 or (options.steps is not None and options.steps < 2):
+        parser.error("--repeats must be at least 1, and --steps at least 2")
+
+    print(
+        "| Workload | Schedule | Predicted step, s | Measured | Error "
+        "| Predicted peak by rank, MB | Measured | Worst error |\n" + "|---" * 8 + "|"
+    )
+    met = [
+        compare(workload, schedule, options.steps, options.repeats)
+        for workload in options.workloads
+        for schedule in options.schedules
+    ]
+    print(
+        f"\n{sum(met)} of {len(met)} rows are within {TIME_TARGET:.0%} in time "
+        f"and {MEMORY_TARGET:.0%} in memory."
+    )
+    sys.exit(0 if all(met) else 1)
+
+
+if __name__ == "__main__":
+    main()
