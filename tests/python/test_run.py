@@ -33,9 +33,9 @@ def test_resolved_topology_repeats_the_run(workspace):
 
 def test_run_starts_by_printing_what_check_prints(workspace):
     run = workspace.prepare(TINY | layout(2, 2))
-    table = workspace.actorpp("check", run.topology, "-n", 4).stdout
-    assert "PP+DP" in table
-    assert workspace.actorpp("run", run.topology, ranks=4).output.count(table.strip()) == 1
+    table, _ = workspace.actorpp("check", run.topology, "-n", 4).stdout.split("Memory:")
+    assert "PP+DP" in table and table.count("cpu") == 4
+    assert workspace.actorpp("run", run.topology, ranks=4).stdout.startswith(table)
 
 
 def test_cpu_run_does_not_load_the_cuda_library(workspace):

@@ -77,5 +77,17 @@ def test_t5_with_one_block_a_stage(oracle, workspace, schedule):
     oracle.check(workspace, "t5", settings, samples=samples, ranks=4)
 
 
+@pytest.mark.parametrize("model", ["llama-wide", "gpt2", "t5"])
+def test_samples_longer_than_a_kernels_tile_or_a_small_message(oracle, workspace, model):
+    generator = random.Random(3)
+    lengths = [300, 65, 129, 257, 31, 192]
+    if model == "t5":
+        samples = [pair_sample(length, 310 - length, generator) for length in lengths]
+    else:
+        samples = decoder_samples((length, length // 2) for length in lengths)
+    settings = layout(2, 2, chunks=2, schedule="zb-h1") | {"data.seq_len": 300}
+    oracle.check(workspace, model, settings | {"train.batch_size": 6}, samples=samples, ranks=4)
+
+
 def test_t5_with_empty_microbatches(oracle, workspace):
     oracle.check(workspace, "t5", layout(3, 2, chunks=6), ranks=3)

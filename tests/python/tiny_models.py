@@ -1,6 +1,7 @@
 """Tiny random models, saved by transformers in the forms that real folders take."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,7 +23,7 @@ LLAMA = {
     "tie_word_embeddings": False,
 }
 QWEN2 = LLAMA | {"model_type": "qwen2"}
-GPT2 = {"model_type": "gpt2", "n_embd": 36, "n_layer": 4, "n_head": 3, "n_positions": 40}
+GPT2 = {"model_type": "gpt2", "n_embd": 36, "n_layer": 4, "n_head": 3, "n_positions": 320}
 GPT2 |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 GPT2 |= {"bos_token_id": 2, "eos_token_id": 2}
 T5 = {"model_type": "t5", "d_model": 36, "d_kv": 5, "d_ff": 43, "num_heads": 3, "num_layers": 2}
@@ -117,6 +118,7 @@ RECIPES = {
     "llama-v4": Recipe(LLAMA3, after_saving=as_transformers_4),
     "llama-bf16-sharded": Recipe(LLAMA, torch.bfloat16, "20KB"),
     "llama-fp16": Recipe(LLAMA, torch.float16),
+    "llama-wide": Recipe(LLAMA | {"hidden_size": 192, "intermediate_size": 500}),
     "llama-poisoned": Recipe(LLAMA, after_saving=with_poisoned_row),
     "qwen2": Recipe(QWEN2),
     "qwen2-pad-tied": Recipe(QWEN2 | {"pad_token_id": PAD_TOKEN, "tie_word_embeddings": True}),
@@ -145,7 +147,8 @@ def save_model(name, folder):
     # The usual start has unit norms, zero biases and flat attention, which hide mistakes.
     for parameter_name, parameter in model.named_parameters():
         is_gain = parameter.dim() == 1 and parameter_name.endswith("weight")
-        torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.15)
+        spread = 0.9 / math.sqrt(config.hidden_size)
+        torch.nn.init.normal_(parameter, mean=float(is_gain), std=spread)
     model.to(recipe.dtype).save_pretrained(folder, max_shard_size=recipe.max_shard_size)
     recipe.after_saving(folder)
 
