@@ -71,6 +71,21 @@ double agree_on_origin(MPI_Comm communicator, int rank, int ranks_here, int rank
   return origin;
 }
 
+/// MPI_Finalize hangs in MPICH 4.0 over UCX's TCP when a rank has to flush a connection whose peer
+/// has already closed its own. So every rank gets something to flush to every other, and all stop
+/// answering before any begins.
+void even_out_connections(MPI_Comm communicator, int ranks) {
+  const char sent = 0;
+  std::vector<char> received(ranks);
+  std::vector<MPI_Request> requests;
+  for (int other = 0; other < ranks; ++other) {
+    MPI_Irecv(&received[other], 1, MPI_CHAR, other, 0, communicator, &requests.emplace_back());
+    MPI_Isend(&sent, 1, MPI_CHAR, other, 0, communicator, &requests.emplace_back());
+  }
+  for (const MPI_Request request : requests) await(request);
+  std::this_thread::sleep_for(std::chrono::milliseconds(200));
+}
+
 }  // namespace
 
 double poll_pause_seconds(double waited_seconds) {
@@ -85,7 +100,7 @@ void poll_until(const std::function<bool()>& done) {
   }
 }
 
-MpiHost::MpiHost(MPI_Comm communicator) {
+MpiHost::MpiHost(MPI_Comm communicator) : communicator_(communicator) {
   int rank = 0;
   int ranks = 0;
   MPI_Comm_rank(communicator, &rank);
@@ -124,7 +139,12 @@ MpiHost::MpiHost(MPI_Comm communicator) {
   await(request);
 }
 
-MpiHost::~MpiHost() { MPI_Win_free(&window_); }
+MpiHost::~MpiHost() {
+  MPI_Win_free(&window_);
+  int job_ranks = 0;
+  MPI_Comm_size(communicator_, &job_ranks);
+  if (ranks() < job_ranks) even_out_connections(communicator_, job_ranks);
+}
 
 Doorbell* MpiHost::doorbell(int rank) const {
   const auto found = doorbells_.find(rank);

@@ -31,6 +31,7 @@ class MpiHost {
   double clock_origin() const { return clock_origin_; }
 
  private:
+  MPI_Comm communicator_;
   MPI_Win window_ = MPI_WIN_NULL;
   std::map<int, Doorbell*> doorbells_;
   double clock_origin_ = 0;

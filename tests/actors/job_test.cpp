@@ -5,7 +5,6 @@
 #include <mutex>
 
 #include "actors/run_job.hpp"
-#include "data/value_names.hpp"
 #include "plan/resolve.hpp"
 #include "tests/support/ranks.hpp"
 #include "tests/support/tensor_test.hpp"
@@ -87,16 +86,16 @@ struct TinyJob {
 }  // namespace
 
 TEST_CASE("an exception in a layer ends the job on every rank, and says where") {
-  TinyJob job;
-  job.watch(3, [](const Values& inputs, const Context& context, ForwardResult&) {
-    if (context.step == 2 && inputs.at(value_names::samples).item<int64_t>() == 14) {
-      at::ones({2}).add(at::ones({3}));
-    }
+  TinyJob job({"pipeline.stages=4", "parallel.replicas=1"});
+  int forwards = 0;
+  job.watch(4, [&](const Values&, const Context&, ForwardResult&) {
+    if (++forwards == 7) at::ones({2}).add(at::ones({3}));
   });
   const protocol::Stop stop = job.run();
   CHECK(stop.reason == Reason::Failed);
+  CAPTURE(stop.text);
   CHECK(stop.text.starts_with(fmt::format(
-      "rank {}, stage 1, replica 1, step 2, microbatch 2, in the forward: The size of tensor",
+      "rank {}, stage 3, replica 0, step 2, microbatch 2, in the forward: The size of tensor",
       job.transport->ranks() - 1)));
   CHECK(stop.text.find('\n') == std::string::npos);
 }
