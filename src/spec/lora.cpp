@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "spec/config.hpp"
 
@@ -68,7 +69,7 @@ std::optional<Topology::Lora> resolve_lora(const Topology& topology, const Archi
                                   target, fmt::join(choices, ", "), model.head, all_linear));
     }
   }
-  lora->targets = targets;
+  lora->targets = std::move(targets);
   return lora;
 }
 
