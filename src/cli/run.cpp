@@ -122,7 +122,8 @@ int run(const Session& session, Topology given, bool allow_changes) {
     write_file_atomically(topology.output.dir / "resolved.toml",
                           supervision.checkpoint.topology_toml);
     std::cout << describe_layout(topology, *startup.model, startup.layout()) << std::flush;
-    report.emplace(topology, *startup.model, startup.layout(), std::cout, isatty(STDOUT_FILENO));
+    report.emplace(topology, *startup.model, startup.layout(), std::cout, isatty(STDOUT_FILENO),
+                   startup.share.cores * start.ranks / *topology.train.threads);
     report->record(start);
     if (step > 0) report->record(ResumeEvent{step});
     supervision.on_event = [&](const Event& event) { report->record(event); };
