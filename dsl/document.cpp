@@ -72,6 +72,9 @@ std::string syntax_problem(const toml::parse_error& error, std::string_view line
   if (cause.find("utf-8") != std::string_view::npos) {
     return "this is not UTF-8 text; save the file as UTF-8";
   }
+  if (line.find('\r') != std::string_view::npos) {
+    return "lines end in CR alone; save the file with LF or CRLF line endings";
+  }
   if (cause.starts_with("Error while parsing")) cause.remove_prefix(cause.find(": ") + 2);
   const std::string_view cure =
       cause.find("redefine") != std::string_view::npos

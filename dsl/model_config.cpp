@@ -53,8 +53,13 @@ std::string to_toml(const json& value) {
 std::string read_model_config(const Document& document) {
   const toml::node* config = document.root().at_path(config_table).node();
   if (config == nullptr) return "{}";
-  return to_json(document, *config, config_table)
-      .dump(-1, ' ', false, json::error_handler_t::replace);
+  json object = to_json(document, *config, config_table);
+  // It is a word like our own, in any letter case; transformers knows only the lower one.
+  if (const auto family = object.find("model_type");
+      family != object.end() && family->is_string()) {
+    *family = lower_case(family->get<std::string>());
+  }
+  return object.dump(-1, ' ', false, json::error_handler_t::replace);
 }
 
 std::map<std::string, std::string> model_config_texts(const std::string& text) {

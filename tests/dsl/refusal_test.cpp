@@ -75,6 +75,7 @@ TEST_CASE("bad syntax is refused with its line") {
   check_refused("[pipeline]\r\nschedule = gpipe\r\n",
                 {"t.toml:2", "`schedule = gpipe`", "\"text\""});
   check_refused("[train]\nseed = 1\nseed = 2", {"t.toml:3", "each key once"});
+  check_refused("[train]\rseed = 1\r", {"CR alone"});
   check_refused("[data]\ntrain = 'cut", {"t.toml:2"});
   for (const char* header : {"[", "[.a]", "[=]", "[[]]", "[\n", "[#", "a = [}", "a = {,}"}) {
     check_refused(header, {"t.toml:1"});

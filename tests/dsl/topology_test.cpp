@@ -142,12 +142,12 @@ TEST_CASE("differing keys are named, and their values printed") {
 TEST_CASE("a BOM, CRLF and the letter case of words change nothing") {
   const Topology clean = Topology::parse(
       "[data]\ntrain='random'\ntokenizer='bytes'\n[optimizer]\nname='sgd'\nschedule='cosine'\n"
-      "[pipeline]\nschedule='zb-h1'\nlayers='even'",
+      "[pipeline]\nschedule='zb-h1'\nlayers='even'\n[model.config]\nmodel_type='gpt2'",
       "t.toml");
   const Topology saved = Topology::parse(
       "\xEF\xBB\xBF[data]\r\ntrain='Random'\r\ntokenizer='BYTES'\r\n\r\n[optimizer]\r\n"
       "name='SGD'\r\nschedule='Cosine'\r\n[pipeline]\r\nschedule='ZB-H1'\r\nlayers='Even'\r\n"
-      "chunks='AUTO'\r\n",
+      "chunks='AUTO'\r\n[model.config]\r\nmodel_type='GPT2'\r\n",
       "t.toml");
   CHECK(clean.data.random);
   CHECK(clean.optimizer.schedule == Topology::RateSchedule::Cosine);

@@ -17,7 +17,8 @@ TEST_CASE_FIXTURE(StagedRun, "the page is written again the same, from the run's
   for (const int number : {1, 2, 3}) report.record(step(number));
   report.record(EndEvent{3, false, {1, 2}});
   const std::string page = file("report.html");
-  for (const std::string part : {"Finished after step 3", "Measured: step 3", "Predicted", "would cut"}) {
+  for (const std::string part :
+       {"Finished after step 3", "Measured: step 3", "Predicted", "would cut"}) {
     CHECK_MESSAGE(contains(page, part), part);
   }
   for (const char* outside : {"http", "src=", "href=", "<script", "url("}) {
