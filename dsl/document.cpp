@@ -131,7 +131,7 @@ std::string Document::origin(const toml::node& node) const {
 }
 
 std::filesystem::path Document::folder(const toml::node& node) const {
-  const std::filesystem::path working = std::filesystem::current_path();
+  std::filesystem::path working = std::filesystem::current_path();
   if (!from_file(node)) return working;
   // Links are followed so that ".." leads where it does in a shell.
   std::error_code error;

@@ -2,7 +2,9 @@
 
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <limits>
+#include <tuple>
 
 #include "dsl/keys.hpp"
 #include "dsl/settings.hpp"
