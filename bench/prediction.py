@@ -1,4 +1,4 @@
-"""Prints what `actorpp simulate` predicts beside what `actorpp run` measures, as a Markdown table."""
+"""Prints what `actorpp simulate` predicts beside what `actorpp run` measures, in Markdown."""
 
 import argparse
 import json

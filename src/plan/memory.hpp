@@ -10,8 +10,8 @@
 
 namespace actorpp {
 
-/// A process before it holds a tensor: the libraries, or a GPU's context.
-inline constexpr double process_bytes = 200e6;
+/// A process before it holds a tensor, as measured for a CPU run.
+inline constexpr double process_bytes = 150e6;
 
 /// One worker's peak. Sizes are doubles because an absurd topology's would overflow integers.
 struct WorkerMemory {

@@ -48,9 +48,13 @@ std::vector<std::vector<int>> usable_placements(const Topology& topology, const 
   if (!virtual_stages && pipeline.schedule == "auto" && counts != nullptr) {
     virtual_stages = std::max(1, static_cast<int>(counts->size()) / pipeline.stages);
   }
-  auto placements = blaming(topology, "pipeline.schedule", [&] {
+  const auto place = [&] {
     return piece_placements(pipeline.schedule, pipeline.stages, virtual_stages);
-  });
+  };
+  const bool is_named = std::ranges::count(schedule_names(), pipeline.schedule) > 0;
+  auto placements = blaming(
+      topology,
+      is_named && pipeline.virtual_stages ? "pipeline.virtual_stages" : "pipeline.schedule", place);
 
   std::optional<Objection> first_objection;
   std::erase_if(placements, [&](const std::vector<int>& placement) {

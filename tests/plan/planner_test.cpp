@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include "plan/forecast.hpp"
 #include "plan/memory.hpp"
 #include "tests/plan/models.hpp"
 #include "tests/support/scratch.hpp"
@@ -76,6 +77,34 @@ TEST_CASE("when nothing fits, the planner finds how many devices would") {
   }
   CHECK_FALSE(smallest_plan(given.topology, given.model, cluster_of(2, 10e6)));
   CHECK(least_rank_bytes(given.topology, given.model, {}) > process_bytes + 10e6);
+}
+
+TEST_CASE("the planner's step time is the one that the state machines take") {
+  for (const std::string schedule : {"1f1b", "interleaved", "zbv"}) {
+    for (const char* hardware : {"", "h100"}) {
+      const Case given({"pipeline.stages=2", "pipeline.schedule=" + schedule,
+                        "model.config.tie_word_embeddings=true", "data.seq_len=1024"});
+      const Layout layout = given.layout(4);
+      const Costs costs = estimate_costs(given.topology, given.model,
+                                         *hardware != 0 ? load_hardware(hardware) : Hardware{}, 1);
+      const Forecast forecast = forecast_step(given.topology, given.model, layout, costs, false);
+      const double ratio = predict_step(given.model, layout, costs).seconds() / forecast.seconds;
+      CHECK(std::abs(ratio - 1) < 0.02);
+    }
+  }
+}
+
+TEST_CASE("workers on one core take the sum of their times") {
+  const Case given({"pipeline.stages=4"});
+  const Layout layout = given.layout(8);
+  Costs costs = estimate_costs(given.topology, given.model, {}, 1);
+  double all_work = 0;
+  for (LayerCost& layer : costs.layers) {
+    layer.transfer = 0;
+    all_work += 16 * layer.compute();
+  }
+  costs.concurrent_workers = 1;
+  CHECK(predict_step(given.model, layout, costs).timing.makespan == doctest::Approx(all_work));
 }
 
 TEST_CASE("sizes and hardware are read as people write them") {

@@ -70,6 +70,7 @@ TEST_CASE("each block is placed once, or the layout is refused") {
 TEST_CASE("a list of layers is held against the model") {
   CHECK(Case({"pipeline.stages=3", "pipeline.layers=[0,8,0]"}).layout().blocks ==
         std::vector{0, 8, 0});
+  check_refused({"pipeline.virtual_stages=2"}, {"pipeline.virtual_stages: ", "interleaved"});
   check_refused({"pipeline.stages=3", "pipeline.layers=[4,0,4]"}, {"piece 1", "[3, 3, 2]"});
   check_refused({"pipeline.stages=2", "pipeline.layers=[4,3]"}, {"7 blocks", "has 8", "[4, 4]"});
   check_refused({"pipeline.stages=2", "pipeline.layers=[4,4]", "pipeline.schedule=zbv"},

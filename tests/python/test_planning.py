@@ -1,0 +1,122 @@
+"""check, simulate and plan, through the real program."""
+
+import json
+
+import pytest
+
+from program import ROOT, TINY, Run
+
+BARE = ["simulate", "--stages", 4, "--chunks", 8]
+TINY_T5 = {
+    "model.config.model_type": "t5",
+    "model.config.vocab_size": 64,
+    "model.config.d_model": 16,
+    "model.config.d_kv": 8,
+    "model.config.d_ff": 32,
+    "model.config.num_layers": 3,
+    "model.config.num_heads": 2,
+    "data.train": "random",
+    "data.seq_len": 8,
+}
+
+
+def example(name):
+    return ROOT / f"examples/{name}.toml"
+
+
+@pytest.mark.parametrize(
+    ("schedule", "makespan", "span", "in_flight"),
+    [
+        ("1f1b", 33, 33, [4, 3, 2, 1]),
+        ("interleaved", 28.5, 28.5, [5.5, 4.5, 3.5, 2.5]),
+        ("zb-h1", 27, 27, [4, 4, 4, 4]),
+        ("zb-h2", 27, 24, [7, 7, 7, 7]),
+        ("zbv", 25.5, 24, [4, 4, 4, 4]),
+    ],
+)
+def test_simulate_from_bare_costs(workspace, schedule, makespan, span, in_flight):
+    answer = workspace.actorpp(*BARE, "--schedule", schedule, "--json").json()
+    assert (answer["makespan"], answer["span"]) == (makespan, span)
+    assert answer["bubble"] == pytest.approx(1 - 24 / makespan)
+    assert answer["peak_in_flight"] == in_flight
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [
+        (["--costs", "1,1"], "F,B,W,C"),
+        (["--costs", "1,-1,1,0"], "F,B,W,C"),
+        (["--schedule", "gpipe", "--max-in-flight", 4], "gpipe holds 8"),
+        (["--hardware", "h100"], "need a topology"),
+        (["--trace", "missing/trace.json"], "--trace"),
+    ],
+)
+def test_simulate_refuses(workspace, arguments, phrase):
+    assert phrase in workspace.actorpp(*BARE, *arguments, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        TINY | {"pipeline.schedule": "zbv", "model.config.tie_word_embeddings": True},
+        TINY | {"model.lora.rank": 2, "pipeline.recompute": True},
+        TINY_T5,
+    ],
+    ids=["tied", "lora", "t5"],
+)
+def test_simulate_times_a_topology_and_writes_its_trace(workspace, settings):
+    topology = workspace.prepare(settings | {"pipeline.stages": 2}).topology
+    answer = workspace.actorpp("simulate", topology, "-n", 4, "--json", "--trace", "t.json").json()
+    assert answer["costs"].startswith("timed on this machine")
+    assert 0 < answer["span"] <= answer["makespan"] < answer["step_seconds"]
+    assert len(answer["peak_in_flight"]) == len(answer["peak_memory_bytes"]) == 4
+    events = json.loads((workspace.folder / "t.json").read_text())["traceEvents"]
+    assert {event["pid"] for event in events if event["ph"] == "X"} == {0, 1, 2, 3}
+
+
+def test_check_reports_a_missing_data_file(workspace):
+    topology = workspace.prepare(TINY | {"data.eval": "absent.txt"}).topology
+    assert "absent.txt does not exist" in workspace.actorpp("check", topology, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "verdict"),
+    [
+        ("qwen2-7b", 7_615_616_512, "fits an 80 GB device"),
+        ("qwen2-72b", 72_706_203_648, "does not fit a 40 GB or an 80 GB device"),
+        ("t5-11b", 11_307_321_344, "does not fit a 40 GB one"),
+    ],
+)
+def test_check_on_large_models(workspace, name, parameters, verdict):
+    assert verdict in workspace.actorpp("check", example(name), "-n", 4).stdout
+    answer = workspace.actorpp("check", example(name), "-n", 4, "--json").json()
+    assert (answer["mode"], answer["parameters"]) == ("PP", parameters)
+    assert [worker["device"] for worker in answer["workers"]] == [f"cuda:{n}" for n in range(4)]
+    assert sum(answer["peak_memory_bytes"]) > 16 * parameters
+
+
+def test_plan_writes_a_topology_that_runs(workspace):
+    topology = workspace.prepare(TINY).topology
+    (workspace.folder / "plans").mkdir()
+    command = ["plan", topology, "-n", 2, "--json", "-o"]
+    best = workspace.actorpp(*command, "plans/best.toml").json()["plans"][0]
+    run = Run(workspace.folder / "plans/best.toml", workspace.folder / "runs/best")
+    workspace.actorpp("run", run.topology, ranks=2)
+    (start,) = run.events("start")
+    assert all(start[key] == best[key] for key in ["stages", "replicas", "layers"])
+    assert "name another file" in workspace.actorpp(*command, topology, status=2).stderr
+
+
+def test_plan_for_72b_fits_by_check(workspace):
+    workspace.actorpp("plan", example("qwen2-72b"), "-n", 64, "--memory", "80GB", "-o", "p.toml")
+    peaks = workspace.actorpp("check", "p.toml", "-n", 64, "--json").json()["peak_memory_bytes"]
+    assert len(peaks) == 64
+    assert max(peaks) <= 80e9
+
+
+def test_plan_says_how_many_devices_would_fit(workspace):
+    command = ["plan", example("t5-11b"), "--memory", "40GB", "--json", "-n"]
+    outcome = workspace.actorpp(*command, 4, status=2)
+    assert outcome.json() == {"fits": False, "devices_needed": 5, "plans": []}
+    assert "5 devices would" in outcome.stderr
+    assert workspace.actorpp(*command, 5).json()["fits"]
