@@ -5,7 +5,7 @@
 #include <cstring>
 #include <limits>
 #include <string_view>
-#include <utility>
+#include <type_traits>
 #include <vector>
 
 #include "actorpp/error.hpp"
@@ -67,20 +67,27 @@ Part check_tokens(const InputFile& index, const InputFile& bin, int64_t vocab_si
                             "pair; write both again",
                             bin.size(), index.path().filename().string(), expected_bytes));
   }
+  // Read as unsigned, a negative token is above any limit. Runs of a fixed length vectorize.
+  using Bits = std::make_unsigned_t<Token>;
   const auto last =
-      static_cast<Token>(std::min<int64_t>(vocab_size - 1, std::numeric_limits<Token>::max()));
-  const auto outside = [last](Token token) { return std::cmp_less(token, 0) || token > last; };
+      static_cast<Bits>(std::min<int64_t>(vocab_size - 1, std::numeric_limits<Token>::max()));
+  const auto outside = [last](Bits token) { return token > last; };
+  std::array<Bits, 1024> run{};
   RunningDigest hash;
   int64_t position = 0;
   bin.for_each_block([&](std::string_view block) {
     hash.add(block);
-    for (size_t at = 0; at < block.size(); at += sizeof(Token), ++position) {
-      Token token = 0;
-      std::memcpy(&token, block.data() + at, sizeof token);
-      if (!outside(token)) continue;
-      refuse(bin, fmt::format("token {} at position {} is outside the vocabulary, 0 to {}; use the "
-                              "model's tokenizer, or a larger vocab_size",
-                              static_cast<int64_t>(token), position, vocab_size - 1));
+    for (size_t at = 0; at < block.size(); at += sizeof run, position += std::ssize(run)) {
+      std::memcpy(run.data(), block.data() + at, std::min(sizeof run, block.size() - at));
+      Bits any_outside = 0;
+      for (const Bits token : run) any_outside |= static_cast<Bits>(outside(token));
+      if (any_outside == 0) continue;
+      const auto found = std::ranges::find_if(run, outside);
+      refuse(bin,
+             fmt::format("token {:d} at position {} is outside the vocabulary, 0 to {}; use the "
+                         "model's tokenizer, or a larger vocab_size",
+                         static_cast<Token>(*found), position + (found - run.begin()),
+                         vocab_size - 1));
     }
   });
   contents.hash = hash.value();

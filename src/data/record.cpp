@@ -89,6 +89,9 @@ class RecordReader {
 
   json& require(const std::string& field) const {
     json* value = find(field);
+    if (value == nullptr && object_.contains(name(field))) {
+      refuse(R"("{}" is null; give it a value, or remove the record)", name(field));
+    }
     if (value == nullptr) refuse_missing('"' + name(field) + '"');
     return *value;
   }

@@ -87,6 +87,7 @@ TEST_CASE_FIXTURE(DataFixture, "a bad record is refused by file and line") {
       {R"({"input_ids": [1, 2], "labels": [1]})", R"("labels" has 1 items but "input_ids" has 2)"},
       {R"({"text": 5})", R"("text" must be a string, but is 5)"},
       {R"({"prompt": "a"})", R"(the record has no "completion"; its fields are ["prompt"])"},
+      {R"({"prompt": null, "completion": "a"})", R"("prompt" is null)"},
       {R"({"question": "a"})", R"(the record has no "text")"},
       {R"({"messages": [{"role": "user"}]})", "message 1 needs"},
       {R"({"messages": [{"role": "user", "content": "a"}]})", "no message has the role"},

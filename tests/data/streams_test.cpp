@@ -11,10 +11,10 @@ std::string packed(const std::vector<Plain>& values) {
   return std::string(data::bytes_of(values.data(), values.size()));
 }
 
-/// The index of two sequences, of 3 and 6 tokens.
-std::string megatron_index(char type, int64_t token_bytes) {
+/// The index of two sequences, the first of 3 tokens.
+std::string megatron_index(char type, int64_t token_bytes, int32_t second_length = 6) {
   return std::string("MMIDIDX\0\0", 9) + packed<uint64_t>({1}) + type + packed<uint64_t>({2, 3}) +
-         packed<int32_t>({3, 6}) + packed<int64_t>({0, 3 * token_bytes, 0, 1, 2});
+         packed<int32_t>({3, second_length}) + packed<int64_t>({0, 3 * token_bytes, 0, 1, 2});
 }
 
 TEST_CASE_FIXTURE(DataFixture, "text is cut into windows, and the remainder dropped") {
@@ -95,6 +95,11 @@ TEST_CASE_FIXTURE(DataFixture, "damaged Megatron files are refused") {
   CHECK_SAYS(refused("a.bin", tokens.substr(4)), "a.bin: has 32 bytes, but a.idx describes 36");
   CHECK_SAYS(refused("a.bin", tokens.substr(4) + packed<int32_t>({256})), "256 at position 8");
   CHECK_SAYS(refused("a.bin", packed<int32_t>({-1}) + tokens.substr(4)), "-1 at position 0");
+
+  std::vector<uint16_t> several_blocks(600003);
+  several_blocks[600001] = 300;
+  scratch.write("a.idx", megatron_index(8, 2, 600000));
+  CHECK_SAYS(refused("a.bin", packed(several_blocks)), "300 at position 600001");
 }
 
 TEST_CASE("bytes decode to valid UTF-8") {

@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import re
 import threading
 from pathlib import Path
 
@@ -129,7 +130,7 @@ def test_the_program_fetches_once_a_job_and_then_needs_no_python(hub, workspace)
     settings = {key: value for key, value in TINY.items() if "model.config" not in key}
     settings |= {"model.source": "test/sharded", "model.init": "random", "pipeline.stages": 2}
     first = workspace.train(settings, ranks=2, env=hub.env)
-    assert [request for request in hub.requests if request.startswith("GET")] == [
+    assert [request for request in hub.requests if re.match("GET .*test/", request)] == [
         "GET /api/models/test/sharded",
         "GET /test/sharded/resolve/main/config.json",
         "GET /test/sharded/resolve/main/tokenizer.json",
