@@ -44,6 +44,10 @@ void resolve_run(const Session& session, Startup& startup) {
     }
     resolve_steps(topology, assignment.train_data->samples());
     const fs::path tokenizer = fetch_tokenizer(topology, startup.model_folder, say);
+    // Workers that take turns on cores time each other's work, and no split shortens their step.
+    if (startup.share.cores < startup.layout().workers_per_rank()) {
+      topology.supervisor.rebalance = topology.supervisor.rebalance.value_or(false);
+    }
     topology = with_layout(topology, startup.layout());
     if (*topology.supervisor.rebalance && startup.layout().stages() > 1) {
       supervision.job.rebalance =

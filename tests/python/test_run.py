@@ -1,6 +1,10 @@
 """What a run prints, writes and loads."""
 
 import math
+import os
+import tomllib
+
+import pytest
 
 from layouts import layout
 from program import ROOT, TINY, Run
@@ -29,6 +33,14 @@ def test_resolved_topology_repeats_the_run(workspace):
     again = Run(first.dir / "resolved.toml", workspace.folder / "again")
     workspace.actorpp("run", again.topology, "--set", f"output.dir='{again.dir}'", ranks=4)
     assert again.losses == first.losses
+
+
+@pytest.mark.parametrize(("workers_a_core", "expected"), [(0, True), (2, False)])
+def test_rebalancing_is_on_unless_workers_share_cores(workspace, workers_a_core, expected):
+    replicas = max(1, workers_a_core * len(os.sched_getaffinity(0)))
+    run = workspace.train(TINY | layout(1, replicas))
+    resolved = tomllib.loads((run.dir / "resolved.toml").read_text())
+    assert resolved["supervisor"]["rebalance"] == expected
 
 
 def test_run_starts_by_printing_what_check_prints(workspace):
