@@ -106,16 +106,17 @@ int launch_command(const LaunchOptions& options) {
     const int64_t saved_step = last_published_step(topology.output.dir);
     const auto [status, signalled] =
         run_once(command, signals, topology.supervisor.timeout_seconds);
-    if (status == 0 || status == exit_interrupted) return status;
-    // mpirun reports death by signal N as status N, so a 2 after a signal is not bad input.
-    if (signalled) break;
-    if (status == exit_bad_input) return status;
+    const bool saved = last_published_step(topology.output.dir) > saved_step;
+    // After a signal, mpirun may report ranks that it killed as 0, or as the signal's number: 2 is
+    // then not bad input, and 0 means done only if the last checkpoint is there.
+    if (signalled && status != exit_interrupted && !(status == 0 && saved)) break;
+    if (status == 0 || status == exit_interrupted || status == exit_bad_input) return status;
     if (restarts >= options.max_restarts) {
       say(fmt::format("the job failed with status {}; giving up after {} restarts (--max-restarts)",
                       status, restarts));
       return exit_failure;
     }
-    if (last_published_step(topology.output.dir) > saved_step) pause = first_pause;
+    if (saved) pause = first_pause;
     say(fmt::format("the job failed with status {}; restart {} of {} in {:g} s", status,
                     restarts + 1, options.max_restarts, pause / 1.0s));
     if (!signals.sleep(pause)) break;

@@ -105,6 +105,7 @@ StartEvent start_event(const Session& session, const Layout& layout) {
 }
 
 int run(const Session& session, Topology given, bool allow_changes) {
+  catch_early_signals();
   std::optional<RunLock> lock;
   session.together([&] {
     if (session.first()) lock.emplace(given.output.dir);
@@ -148,9 +149,11 @@ int run(const Session& session, Topology given, bool allow_changes) {
 }  // namespace
 
 int run_command(const TopologyOptions& options, bool allow_changes) {
-  return in_session(options, [&](const Session& session, Topology topology) {
+  const int status = in_session(options, [&](const Session& session, Topology topology) {
     return run(session, std::move(topology), allow_changes);
   });
+  if (stop_signalled()) keep_exit_status();
+  return status;
 }
 
 }  // namespace actorpp::cli

@@ -1,5 +1,8 @@
 #include "cli/signals.hpp"
 
+#include <poll.h>
+#include <unistd.h>
+
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
@@ -15,13 +18,40 @@ void on_signal(int number) {
   signalled = true;
 }
 
-}  // namespace
-
-void catch_stop_signals() {
+void catch_signal(int number) {
   struct sigaction action{};
   action.sa_handler = on_signal;
   action.sa_flags = SA_RESTART;
-  for (const int number : {SIGTERM, SIGINT, SIGUSR1}) sigaction(number, &action, nullptr);
+  sigaction(number, &action, nullptr);
+}
+
+}  // namespace
+
+void catch_stop_signals() {
+  for (const int number : {SIGTERM, SIGINT, SIGUSR1}) catch_signal(number);
+}
+
+void catch_early_signals() {
+  catch_signal(SIGUSR1);
+  std::signal(SIGXFSZ, SIG_IGN);
+}
+
+// Once it has passed a signal on, MPICH's launcher keeps a rank's status only if it wakes to find
+// the rank dead while some output is still open. So a child holds this rank's output, and closes
+// one stream after the rank's death and the other after the launcher has collected it.
+void keep_exit_status() {
+  const pid_t rank = getpid();
+  if (std::getenv("PMI_RANK") == nullptr || fork() != 0) return;
+  constexpr int pause_ms = 2;
+  constexpr int longest_wait_ms = 1000;
+  closefrom(STDERR_FILENO + 1);  // among them are copies of both streams
+  while (getppid() == rank) poll(nullptr, 0, pause_ms);
+  close(STDOUT_FILENO);
+  for (int waited_ms = 0; waited_ms < longest_wait_ms && kill(rank, 0) == 0;
+       waited_ms += pause_ms) {
+    poll(nullptr, 0, pause_ms);
+  }
+  std::_Exit(0);
 }
 
 bool stop_signalled() { return signalled; }
