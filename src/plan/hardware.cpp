@@ -111,9 +111,8 @@ std::optional<int64_t> parse_bytes(std::string_view text) {
       {"k", 1e3},      {"m", 1e6},      {"g", 1e9},     {"t", 1e12}, {"kib", 0x1p10},
       {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
   double number = 0;
-  const char* const end = text.data() + text.size();
-  const auto [rest, error] = std::from_chars(text.data(), end, number);
-  std::string unit = lower_case({rest, end});
+  const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  std::string unit = lower_case(text.substr(rest - text.data()));
   std::erase(unit, ' ');
   if (error != std::errc() || !units.contains(unit)) return std::nullopt;
   const double bytes = number * units.at(unit);
