@@ -2,6 +2,9 @@
 
 #include <doctest/doctest.h>
 
+#include <algorithm>
+#include <cmath>
+
 #include "plan/forecast.hpp"
 #include "plan/memory.hpp"
 #include "tests/plan/models.hpp"
