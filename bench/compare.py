@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 
 from runner import BENCH, run_actorpp, topology
 
+PEER = str(BENCH / "torch_pipeline.py")
 OUR_SCHEDULES = ["1f1b", "zb-h1", "zbv", "auto"]
 # Blocks per piece. The head costs about 0.7, 1.4 and 8 blocks in the three workloads.
 PEER_SPLITS = {
@@ -121,7 +122,7 @@ class Peer(Setting):
             "warmup": self.warmup,
             "steps": self.steps,
         }
-        command = [sys.executable, str(BENCH / "torch_pipeline.py")]
+        command = [sys.executable, PEER]
         command += [f"--{name}={value}" for name, value in options.items()]
         command += ["--compile"] if self.compiled else []
         peer = subprocess.run(command, capture_output=True, text=True)
@@ -201,6 +202,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
+    # A first import compiles bytecode and fills the disk cache, which is not the peer's doing.
+    subprocess.run([sys.executable, PEER, "--help"], stdout=subprocess.DEVNULL, check=True)
     rows, notes = [], []
     for workload in args.workloads:
         print(workload, flush=True)
