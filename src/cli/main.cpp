@@ -1,12 +1,16 @@
+#include <fmt/format.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <functional>
+#include <iostream>
 #include <limits>
 
 #include "actorpp/error.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
 #include "cli/session.hpp"
+#include "dsl/nearest.hpp"
 #include "engine/failure.hpp"
 #include "ops/buffer_pool.hpp"
 
@@ -31,16 +35,57 @@ class CommandLine {
       app_.parse(split_mpirun_arguments(count, arguments), arguments);
     } catch (const CLI::Success& asked) {
       return app_.exit(asked);
+    } catch (const CLI::ExtrasError&) {
+      return refuse(unexpected(app_.remaining(/*recurse=*/true).front()));
     } catch (const CLI::ParseError& error) {
-      const auto given = app_.get_subcommands();
-      return refuse_command_line(std::string(error.what()) + "; see `actorpp " +
-                                 (given.empty() ? "" : given.front()->get_name() + " ") +
-                                 "--help`");
+      return refuse(error.what());
     }
-    return chosen_ ? chosen_() : refuse_command_line("name a command\n" + app_.help());
+    if (!chosen_) return refuse_command_line("name a command\n" + app_.help());
+    if (const int ranks = launched_ranks().value_or(1); ranks > 1 && !runs_on_ranks()) {
+      const bool takes_ranks = command()->get_option_no_throw("-n") != nullptr;
+      return refuse(fmt::format("{} runs as one process; leave out mpirun{}", command()->get_name(),
+                                takes_ranks ? fmt::format(", and give -n {}", ranks) : ""));
+    }
+    return chosen_();
   }
 
  private:
+  /// Null until one has been named.
+  const CLI::App* command() const {
+    const auto given = app_.get_subcommands();
+    return given.empty() ? nullptr : given.front();
+  }
+
+  bool runs_on_ranks() const {
+    return app_.got_subcommand("run") || app_.got_subcommand("eval") ||
+           app_.got_subcommand("generate");
+  }
+
+  int refuse(const std::string& problem) const {
+    return refuse_command_line(
+        fmt::format("{}; see `actorpp {}--help`", problem,
+                    command() != nullptr ? command()->get_name() + " " : ""));
+  }
+
+  std::string unexpected(const std::string& word) const {
+    if (runs_on_ranks() && (word.starts_with("-n") || word.starts_with("--ranks"))) {
+      return fmt::format("{0} takes its ranks from mpirun: write mpirun -n RANKS actorpp {0}",
+                         command()->get_name());
+    }
+    std::vector<std::string> known;
+    if (command() == nullptr) {
+      for (const CLI::App* each : app_.get_subcommands({})) known.push_back(each->get_name());
+    } else {
+      for (const CLI::Option* option : command()->get_options()) {
+        if (option->nonpositional()) known.push_back(option->get_name());
+      }
+    }
+    const auto nearest = nearest_name(word.substr(0, word.find('=')), known);
+    return fmt::format(
+        "\"{}\" is {}{}", excerpt(word), command() == nullptr ? "no command" : "not expected here",
+        nearest && *nearest != word ? fmt::format(" (did you mean {}?)", *nearest) : "");
+  }
+
   CLI::App* add(const char* name, const char* purpose, std::function<int()> command) {
     return app_.add_subcommand(name, purpose)->callback([this, command = std::move(command)] {
       chosen_ = command;
@@ -170,7 +215,9 @@ int main(int count, char** arguments) {
   using namespace actorpp;
   try {
     ops::use_pooled_cpu_allocator();
-    return cli::CommandLine().run(count, arguments);
+    const int status = cli::CommandLine().run(count, arguments);
+    if (status == 0 && !std::cout.flush()) throw RunError("cannot write to standard output");
+    return status;
   } catch (const InputError& error) {
     cli::say_error(error.what());
     return cli::exit_bad_input;

@@ -90,10 +90,12 @@ void write_topology(Topology topology, int ranks, const fs::path& file) {
     throw InputError(
         fmt::format("-o: {} is the topology being planned; name another file", file.string()));
   }
-  if (!topology.origins.contains("output.dir")) topology.output.dir.replace_filename(file.stem());
+  // Left to its default, it follows the new file's name and wherever that is run.
+  if (!topology.origins.contains("output.dir")) topology.output.dir.clear();
+  const std::string text =
+      fmt::format("# Planned for mpirun -n {}.\n\n{}", ranks, topology.to_toml());
   std::ofstream stream(file);
-  stream << fmt::format("# Planned for mpirun -n {}.\n\n", ranks) << topology.to_toml()
-         << std::flush;
+  stream << text << std::flush;
   if (!stream) {
     throw InputError(fmt::format("-o: {} cannot be written: {}", file.string(),
                                  std::generic_category().message(errno)));

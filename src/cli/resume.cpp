@@ -3,11 +3,12 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "actorpp/error.hpp"
 #include "dsl/settings.hpp"
+#include "report/files.hpp"
+#include "report/metrics.hpp"
 #include "store/run_folder.hpp"
 
 namespace actorpp::cli {
@@ -64,22 +65,14 @@ void refuse_changes(const Topology& topology, const Topology& stored, bool same_
 
 constexpr std::string_view allow_hint = "give --allow-changes, ";
 
-struct History {
-  int64_t last_step = 0;
-  bool ended = false;
-};
-
-History read_history(const fs::path& metrics) {
-  History history;
-  std::ifstream in(metrics);
-  for (std::string line; std::getline(in, line);) {
-    const auto event = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (!event.is_object()) continue;  // torn by a crash
-    const std::string kind = event.value("event", "");
-    if (kind == "step") history = {event.value("step", int64_t{0}), false};
-    if (kind == "end") history.ended = history.last_step > 0;
+/// Another program's metrics.jsonl is refused, so that nothing is appended to it.
+report::History history_in(const Topology& topology) {
+  const fs::path metrics = topology.output.dir / report::metrics_file;
+  try {
+    return fs::exists(metrics) ? report::read_history(metrics) : report::History();
+  } catch (const InputError& error) {
+    topology.refuse("output.dir", fmt::format("{}, or name a new folder", error.what()));
   }
-  return history;
 }
 
 }  // namespace
@@ -120,9 +113,11 @@ protocol::Progress resume_point(const Topology& topology, const std::string& dat
 bool finished_without_checkpoint(const Topology& topology, bool allow_changes) {
   const fs::path& folder = topology.output.dir;
   const fs::path resolved = folder / "resolved.toml";
-  const History history = read_history(folder / "metrics.jsonl");
-  const bool has_result = history.ended || fs::exists(folder / "model");
-  if (!has_result && history.last_step == 0) return false;
+  const report::History history = history_in(topology);
+  const auto last_step = history.loss.empty() ? 0 : static_cast<int64_t>(history.loss.back().step);
+  const bool ended = history.end && last_step > 0;
+  const bool has_result = ended || fs::exists(folder / "model");
+  if (!has_result && last_step == 0) return false;
 
   if (fs::exists(resolved)) {
     const Topology before = Topology::parse(read_file(resolved), resolved);
@@ -132,8 +127,8 @@ bool finished_without_checkpoint(const Topology& topology, bool allow_changes) {
       refuse_changes(topology, before, /*same_samples=*/false, has_result ? "" : allow_hint);
     }
     // A run that died before its first checkpoint starts again.
-    if (!has_result || (!history.ended && history.last_step == before.train.steps)) return false;
-    if (history.ended && history.last_step >= topology.train.steps) return true;
+    if (!has_result || (!ended && last_step == before.train.steps)) return false;
+    if (ended && last_step >= topology.train.steps) return true;
   }
   topology.refuse("output.dir",
                   fmt::format("{} holds a run's output but no checkpoint to go on from, and it is "

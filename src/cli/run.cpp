@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <cmath>
+#include <numeric>
 #include <optional>
 
 #include "cli/commands.hpp"
@@ -10,8 +11,11 @@
 #include "cli/signals.hpp"
 #include "cli/startup.hpp"
 #include "data/hub.hpp"
+#include "plan/devices.hpp"
+#include "plan/memory.hpp"
 #include "plan/rebalancer.hpp"
 #include "plan/resolve.hpp"
+#include "plan/text.hpp"
 #include "report/run_report.hpp"
 #include "store/run_folder.hpp"
 
@@ -104,6 +108,27 @@ StartEvent start_event(const Session& session, const Layout& layout) {
   return event;
 }
 
+/// What a user would otherwise find out at the run's end, or from the kernel's killing it.
+void give_warnings(const Topology& topology, const Startup& startup) {
+  if (topology.train.eval_every > 0 && topology.data.eval.empty()) {
+    say("train.eval_every has no effect, as data.eval is not set");
+  }
+  if (const auto& trace = topology.output.trace; trace && trace->front() > topology.train.steps) {
+    say(fmt::format("output.trace has no effect, as the run ends at step {}",
+                    topology.train.steps));
+  }
+  const Layout& layout = startup.layout();
+  if (on_accelerators(layout.devices)) return;
+  const std::vector<double> ranks = MemoryModel(topology, *startup.model, false).ranks(layout);
+  const double needed = std::accumulate(ranks.begin(), ranks.end(), 0.0);
+  const double memory = static_cast<double>(startup.share.memory_bytes) * layout.ranks;
+  if (needed <= memory) return;
+  say(fmt::format(
+      "with samples of data.seq_len tokens the run needs {}, and its ranks have {}; if it is "
+      "killed, `actorpp plan` looks for a layout that fits",
+      bytes_text(needed), bytes_text(memory)));
+}
+
 int run(const Session& session, Topology given, bool allow_changes) {
   catch_early_signals();
   std::optional<RunLock> lock;
@@ -127,6 +152,7 @@ int run(const Session& session, Topology given, bool allow_changes) {
     write_file_atomically(topology.output.dir / "resolved.toml",
                           supervision.checkpoint.topology_toml);
     std::cout << describe_layout(topology, *startup.model, startup.layout()) << std::flush;
+    give_warnings(topology, startup);
     report.emplace(topology, *startup.model, startup.layout(), std::cout, isatty(STDOUT_FILENO),
                    startup.share.cores * start.ranks / *topology.train.threads);
     report->record(start);

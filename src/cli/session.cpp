@@ -57,14 +57,11 @@ class Deadline {
 
 /// Another MPI's launcher starts each rank as a job of its own, and they would all train alone.
 void check_launcher(int ranks) {
-  for (const char* name : {"PMI_SIZE", "OMPI_COMM_WORLD_SIZE"}) {
-    const char* started = std::getenv(name);
-    if (started != nullptr && started != std::to_string(ranks)) {
-      throw InputError(fmt::format(
-          "mpirun started {} ranks, but MPI sees {}: use the mpirun of the MPI that actorpp was "
-          "built with, which `. .venv/bin/activate` gives",
-          started, ranks));
-    }
+  if (const int started = launched_ranks().value_or(ranks); started != ranks) {
+    throw InputError(fmt::format(
+        "mpirun started {} ranks, but MPI sees {}: use the mpirun of the MPI that actorpp was "
+        "built with, which `. .venv/bin/activate` gives",
+        started, ranks));
   }
 }
 
@@ -156,6 +153,14 @@ int in_session(const TopologyOptions& options,
     });
     return command(session, topology);
   });
+}
+
+std::optional<int> launched_ranks() {
+  for (const char* name : {"PMI_SIZE", "OMPI_COMM_WORLD_SIZE"}) {
+    if (const char* ranks = std::getenv(name))
+      return static_cast<int>(std::strtol(ranks, nullptr, 10));
+  }
+  return std::nullopt;
 }
 
 int refuse_command_line(const std::string& text) {

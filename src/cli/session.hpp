@@ -33,6 +33,9 @@ class Session {
 int in_session(const TopologyOptions& options,
                const std::function<int(const Session&, Topology)>& command);
 
+/// How many ranks mpirun says that it started; empty without it.
+std::optional<int> launched_ranks();
+
 /// Prints a bad command line once, however many ranks were started with it.
 int refuse_command_line(const std::string& text);
 

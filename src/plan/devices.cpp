@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "plan/text.hpp"
+
 namespace actorpp {
 namespace {
 
@@ -17,6 +19,11 @@ std::vector<int64_t> divisors(int64_t number) {
   return found;
 }
 
+std::string workers_text(int stages, int replicas) {
+  return fmt::format("{} x {} = {}", counted(stages, "stage"), counted(replicas, "replica"),
+                     counted(int64_t{stages} * replicas, "worker"));
+}
+
 }  // namespace
 
 int resolve_replicas(const Topology& topology, int ranks) {
@@ -24,8 +31,7 @@ int resolve_replicas(const Topology& topology, int ranks) {
   const int fewest = ranks / std::gcd(ranks, stages);
   const int replicas = topology.parallel.replicas.value_or(fewest);
   const int64_t workers = int64_t{stages} * replicas;
-  const std::string product =
-      fmt::format("{} stages x {} replicas = {} workers", stages, replicas, workers);
+  const std::string product = workers_text(stages, replicas);
   if (workers > max_workers) {
     topology.refuse("parallel.replicas",
                     fmt::format("{}, and the limit is {}; use fewer", product, max_workers));
@@ -45,10 +51,11 @@ std::vector<std::string> resolve_devices(const Topology& topology, int replicas)
   const int workers = pipeline.stages * replicas;
   if (!pipeline.devices.empty()) {
     if (std::ssize(pipeline.devices) != workers) {
-      topology.refuse("pipeline.device_map",
-                      fmt::format("it lists {} devices, but {} stages x {} replicas = {} workers; "
-                                  "list one for each worker, or change stages or replicas",
-                                  pipeline.devices.size(), pipeline.stages, replicas, workers));
+      topology.refuse(
+          "pipeline.device_map",
+          fmt::format("it lists {}, but {}; list one for each worker, or change stages or replicas",
+                      counted(std::ssize(pipeline.devices), "device"),
+                      workers_text(pipeline.stages, replicas)));
     }
     std::vector<std::string> devices = pipeline.devices;
     for (int worker = 0; worker < workers; ++worker) {

@@ -118,3 +118,30 @@ def test_another_models_run_is_left_untouched(workspace, checkpoint_every):
     before = contents()
     workspace.train(settings | {"model.config.hidden_size": 64}, ranks=2, status=2)
     assert contents() == before
+
+
+@pytest.mark.parametrize("line", ['{"step": 1, "loss": 2.5}', '{"event": 3}', "step,loss"])
+def test_another_programs_metrics_are_left_untouched(workspace, line):
+    metrics = workspace.folder / "runs/run/metrics.jsonl"
+    metrics.parent.mkdir(parents=True)
+    metrics.write_text(line + "\n")
+    assert "metrics.jsonl:1" in workspace.train(TINY, status=2).outcome.stderr
+    assert [path.read_text() for path in metrics.parent.iterdir()] == [line + "\n"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [
+        (["chekc", "run.toml"], "did you mean check?"),
+        (["run", "run.toml", "-n", 4], "mpirun -n RANKS actorpp run"),
+        (["run", "run.toml", "--allow_changes"], "did you mean --allow-changes?"),
+        (["check", "run.toml", "one", "two"], '"one" is not expected'),
+    ],
+)
+def test_command_line_slips_name_the_cure(workspace, arguments, phrase):
+    assert phrase in workspace.actorpp(*arguments, status=2).stderr
+
+
+def test_command_of_one_process_is_refused_under_mpirun(workspace):
+    outcome = workspace.actorpp("check", workspace.prepare(TINY).topology, ranks=2, status=2)
+    assert outcome.output.count("leave out mpirun, and give -n 2") == 1, outcome.output

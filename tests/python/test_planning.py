@@ -1,10 +1,11 @@
 """check, simulate and plan, through the real program."""
 
 import json
+import subprocess
 
 import pytest
 
-from program import ROOT, TINY, Run
+from program import ACTORPP, ROOT, TINY, Run
 
 BARE = ["simulate", "--stages", 4, "--chunks", 8]
 TINY_T5 = {
@@ -105,6 +106,14 @@ def test_plan_writes_a_topology_that_runs(workspace):
     (start,) = run.events("start")
     assert all(start[key] == best[key] for key in ["stages", "replicas", "layers"])
     assert "name another file" in workspace.actorpp(*command, topology, status=2).stderr
+    assert "No such file" in workspace.actorpp(*command, "absent/best.toml", status=2).stderr
+    assert "runs/" not in run.topology.read_text()
+
+
+def test_answer_that_cannot_be_written_is_a_failure():
+    with open("/dev/full", "w") as full:
+        command = [ACTORPP, *map(str, BARE), "--json"]
+        assert subprocess.run(command, stdout=full, check=False).returncode == 1
 
 
 def test_plan_for_72b_fits_by_check(workspace):

@@ -54,3 +54,13 @@ def test_cpu_run_does_not_load_the_cuda_library(workspace):
     run = workspace.train(TINY | {"pipeline.device": "cpu"}, env={"LD_DEBUG": "files"})
     assert "libtorch_cpu" in run.outcome.stderr
     assert "libtorch_cuda" not in run.outcome.stderr
+
+
+def test_run_warns_of_idle_keys_and_of_memory(workspace):
+    workspace.write_jsonl("ids.jsonl", [{"input_ids": [1, 2]}] * 8)
+    settings = TINY | {"data.train": "ids.jsonl", "train.threads": 1}
+    assert workspace.train(settings).outcome.stderr == ""
+    idle = {"train.eval_every": 1, "output.trace": [4, 5]}
+    vast = {"data.seq_len": 1 << 24, "train.batch_size": 4096, "train.steps": 1}
+    warnings = workspace.train(settings | idle | vast, name="warned").outcome.stderr
+    assert all(part in warnings for part in ["train.eval_every", "output.trace", "actorpp plan"])
