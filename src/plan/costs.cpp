@@ -44,7 +44,19 @@ int64_t replica_samples(const Topology& topology, int replicas) {
 }
 
 double microbatch_samples(const Topology& topology, int replicas, int chunks) {
-  return static_cast<double>(replica_samples(topology, replicas)) / chunks;
+  return std::max(1.0, static_cast<double>(replica_samples(topology, replicas)) / chunks);
+}
+
+std::vector<double> microbatch_sizes(const Layout& layout, const Costs& costs) {
+  const int64_t samples = (costs.batch_size + layout.replicas - 1) / layout.replicas;
+  const int chunks = layout.schedule.chunks;
+  if (samples % chunks == 0) return {};
+  const double mean = std::max(1.0, static_cast<double>(samples) / chunks);
+  std::vector<double> sizes(chunks);
+  for (int microbatch = 0; microbatch < chunks; ++microbatch) {
+    sizes[microbatch] = static_cast<double>(samples_in(microbatch, samples, chunks)) / mean;
+  }
+  return sizes;
 }
 
 Costs estimate_costs(const Topology& topology, const ModelSpec& model, const Hardware& hardware,
@@ -54,7 +66,8 @@ Costs estimate_costs(const Topology& topology, const ModelSpec& model, const Har
               .norm_seconds_per_element = pass_seconds,
               .link_seconds_per_element = element_bytes / hardware.link_bytes_per_second,
               .link_latency_seconds = hardware.link_latency_seconds,
-              .reduction_overlaps = hardware.accelerator};
+              .reduction_overlaps = hardware.accelerator,
+              .batch_size = topology.train.batch_size};
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
     costs.layers.push_back(estimate_layer(model, layer, hardware, samples));
   }

@@ -33,6 +33,7 @@ struct Costs {
   bool reduction_overlaps = false;  // the replicas' reduction takes no time from compute
   std::vector<double> slowdown;     // by stage; empty: all alike
   double concurrent_workers = std::numeric_limits<double>::infinity();  // that the cores can serve
+  int64_t batch_size = 0;  // says which microbatches are uneven or empty; 0: none are
 
   double slowdown_of(int stage) const { return slowdown.empty() ? 1 : slowdown[stage]; }
 };
@@ -40,8 +41,16 @@ struct Costs {
 /// The samples of the replica that gets most.
 int64_t replica_samples(const Topology& topology, int replicas);
 
-/// The samples in that replica's mean microbatch.
+/// The samples in that replica's mean microbatch, of those that are not empty.
 double microbatch_samples(const Topology& topology, int replicas, int chunks);
+
+/// The samples that `microbatch` gets when a replica deals out `samples`.
+inline int64_t samples_in(int64_t microbatch, int64_t samples, int chunks) {
+  return samples * (microbatch + 1) / chunks - samples * microbatch / chunks;
+}
+
+/// Each microbatch of that replica as a multiple of the mean one; empty if they are all alike.
+std::vector<double> microbatch_sizes(const Layout& layout, const Costs& costs);
 
 /// From each layer's FLOPs and bytes, for microbatches of `samples`.
 Costs estimate_costs(const Topology& topology, const ModelSpec& model, const Hardware& hardware,

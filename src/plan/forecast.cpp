@@ -56,8 +56,8 @@ Forecast forecast_step(const Topology& topology, const ModelSpec& model, const L
                        const Costs& costs, bool accelerator) {
   Forecast forecast{.peak_in_flight = std::vector<double>(layout.ranks),
                     .peak_bytes = MemoryModel(topology, model, accelerator).ranks(layout)};
-  // The state machines' clock gives every worker a device of its own.
-  if (costs.concurrent_workers >= layout.workers() &&
+  // The state machines' clock gives every worker a device of its own, and equal microbatches.
+  if (costs.concurrent_workers >= layout.workers() && microbatch_sizes(layout, costs).empty() &&
       messages_of(model, layout) <= most_simulated_messages) {
     SimulatedStep step = simulate_step(model, layout, step_costs(model, layout, costs));
     forecast.seconds = step.seconds;

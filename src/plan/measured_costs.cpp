@@ -28,7 +28,8 @@ const WorkerProfile& slowest_replica(const Layout& layout,
 std::vector<Observation> observe(const ModelSpec& model, const Layout& layout,
                                  const std::vector<WorkerProfile>& workers, const Costs& prior) {
   const std::vector<PieceLayers> pieces = piece_layers(model, layout);
-  const double chunks = layout.schedule.chunks;
+  const double chunks = layout.schedule.chunks - std::ranges::count(microbatch_sizes(layout, prior),
+                                                                    0);  // empty ones take no time
   std::vector<Observation> observations;
   for (int stage = 0; stage < layout.stages(); ++stage) {
     for (const LayerSeconds& seconds : slowest_replica(layout, workers, stage).layers) {

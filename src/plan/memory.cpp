@@ -70,13 +70,9 @@ WorkerMemory MemoryModel::stage(const Layout& layout, const std::vector<PieceLay
   WorkerMemory memory = state(layers, layout.replicas);
 
   const int64_t all_samples = replica_samples(topology_, layout.replicas);
-  const auto samples_before = [&](int64_t microbatch) {
-    return all_samples * microbatch / layout.schedule.chunks;
-  };
   double held = 0;
   for (const Action& action : layout.schedule.actions[stage]) {
-    const double samples =
-        samples_before(action.microbatch + 1) - samples_before(action.microbatch);
+    const double samples = samples_in(action.microbatch, all_samples, layout.schedule.chunks);
     const PieceBytes& piece = bytes[action.piece];
     const auto pass = [&](double before, double during, double after) {
       memory.activations = std::max(memory.activations, held + samples * (during - before));

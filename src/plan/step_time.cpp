@@ -91,7 +91,8 @@ StepTime predict_step(const ModelSpec& model, const Layout& layout, const Costs&
                       KeepSpans keep_spans) {
   const double crowding = std::max(1.0, layout.workers() / costs.concurrent_workers);
   const std::vector<PieceCost> pieces = piece_costs(model, layout, costs);
-  StepTime step{time_schedule(layout.schedule, pieces, crowding > 1 ? KeepSpans::Yes : keep_spans)};
+  StepTime step{time_schedule(layout.schedule, pieces, crowding > 1 ? KeepSpans::Yes : keep_spans,
+                              microbatch_sizes(layout, costs))};
   if (crowding > 1) share_cores(step.timing, layout.replicas, costs.concurrent_workers);
 
   const std::vector<std::vector<int>> layers = stage_layers(model, layout);

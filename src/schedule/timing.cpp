@@ -16,7 +16,7 @@ constexpr double max_cost = 1e100;  // so that no sum overflows
 // taken up again only when something is sent to it, which keeps the time linear in the actions.
 template <class Visit>
 std::vector<size_t> run_actions(const Schedule& schedule, std::span<const PieceCost> costs,
-                                const Visit& visit) {
+                                std::span<const double> sizes, const Visit& visit) {
   constexpr double not_sent = -1;
   const int pieces = schedule.pieces();
   std::vector<double> arrivals(size_t{2} * pieces * schedule.chunks, not_sent);
@@ -39,7 +39,8 @@ std::vector<size_t> run_actions(const Schedule& schedule, std::span<const PieceC
       const double ready = input_piece(action, pieces) < 0 ? 0 : arrival(action.piece, action);
       if (ready == not_sent) break;
       const double begin = std::max(ready, free_at[stage]);
-      free_at[stage] = begin + duration(action.kind, costs[action.piece]);
+      const double size = sizes.empty() ? 1 : sizes[action.microbatch];
+      free_at[stage] = begin + size * duration(action.kind, costs[action.piece]);
       visit(stage, Span{action, begin, free_at[stage]});
 
       const int next = output_piece(action, pieces);
@@ -104,9 +105,10 @@ Timing TimingRecorder::finish() && {
 }
 
 Timing time_schedule(const Schedule& schedule, std::span<const PieceCost> costs,
-                     KeepSpans keep_spans) {
+                     KeepSpans keep_spans, std::span<const double> sizes) {
   TimingRecorder recorder(schedule, costs, keep_spans);
-  run_actions(schedule, costs, [&](int stage, const Span& span) { recorder.add(stage, span); });
+  run_actions(schedule, costs, sizes,
+              [&](int stage, const Span& span) { recorder.add(stage, span); });
   return std::move(recorder).finish();
 }
 
@@ -137,7 +139,7 @@ double peak_memory(std::span<const Action> actions, std::span<const PieceCost> c
 
 std::vector<size_t> runnable_actions(const Schedule& schedule) {
   const std::vector<PieceCost> costs(schedule.pieces());
-  return run_actions(schedule, costs, [](int, const Span&) {});
+  return run_actions(schedule, costs, {}, [](int, const Span&) {});
 }
 
 }  // namespace actorpp

@@ -28,8 +28,9 @@ class TimingRecorder {
 
 /// An action starts when its stage is free and its input has ended, plus the transfer if that came
 /// from another stage. Transfers occupy nobody. `schedule` is verified, and `costs` is by piece.
+/// `sizes`, if given, multiplies each microbatch's compute.
 Timing time_schedule(const Schedule& schedule, std::span<const PieceCost> costs,
-                     KeepSpans keep_spans = KeepSpans::No);
+                     KeepSpans keep_spans = KeepSpans::No, std::span<const double> sizes = {});
 
 /// Throws InputError unless each piece has a cost, none negative or absurd.
 void check_costs(std::span<const PieceCost> costs, int pieces);

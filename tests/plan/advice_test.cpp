@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "plan/forecast.hpp"
 #include "tests/plan/machine.hpp"
 
 namespace actorpp {
@@ -39,6 +40,21 @@ TEST_CASE("a review predicts the step that it was shown") {
     CHECK(review.predicted_spans[1].size() == layout.schedule.actions[1].size());
     CHECK(review.advice.back() == "Stage 1 takes 1.5 times as long as stage 0 for the same work.");
   }
+}
+
+TEST_CASE("empty microbatches do not shorten a predicted step, and uneven ones lengthen it") {
+  const auto seconds = [](int batch_size, int chunks) {
+    const Case given({"pipeline.stages=4", "pipeline.layers=even", "pipeline.schedule=gpipe",
+                      fmt::format("train.batch_size={}", batch_size),
+                      fmt::format("pipeline.chunks={}", chunks)});
+    const Layout layout = given.layout(4);
+    const Costs costs = estimate_costs(given.topology, given.model, {},
+                                       microbatch_samples(given.topology, 1, chunks));
+    return forecast_step(given.topology, given.model, layout, costs, false).timing.makespan;
+  };
+  CHECK(seconds(2, 32) / seconds(2, 2) == doctest::Approx(1).epsilon(0.001));
+  // Sizes 1 and 2 take 1 + 4 x 2 turns, where two of 1.5 would take 5 x 1.5; two of 2 take 10.
+  CHECK(seconds(3, 2) / seconds(4, 2) == doctest::Approx(0.9).epsilon(0.02));
 }
 
 TEST_CASE("advice names the setting and its true gain") {
