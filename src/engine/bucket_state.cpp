@@ -130,7 +130,9 @@ std::vector<TensorSlice> BucketState::snapshot(int share, int shares) const {
   const auto [first, count] = share_of(spec_->elements, share, shares);
   std::vector<TensorSlice> slices;
   for (const auto& [slot, tensor] : slots_) {
-    const at::Tensor copy = at::empty({count}, at::kFloat).copy_(tensor.narrow(0, first, count));
+    at::Tensor copy = tensor.narrow(0, first, count);
+    // Frozen weights never change, and copying them would double a LoRA run's memory.
+    if (spec_->trainable) copy = at::empty({count}, at::kFloat).copy_(copy);
     for (const ParameterSpec& parameter : spec_->parameters) {
       const int64_t begin = std::max(first, parameter.offset);
       const int64_t end = std::min(first + count, parameter.offset + parameter.elements());
