@@ -43,8 +43,8 @@ struct GenerateOptions {
   TopologyOptions topology;
   std::string prompt;
   int64_t max_new_tokens = 64;
-  double temperature = 0;
-  double top_p = 1;
+  std::optional<double> temperature;
+  std::optional<double> top_p;
   uint64_t seed = 0;
 };
 

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "actorpp/error.hpp"
@@ -11,6 +12,16 @@
 
 namespace actorpp::cli {
 namespace {
+
+/// A nucleus means nothing to greedy choice, so --top-p alone asks for sampling.
+Sampling sampling_of(const GenerateOptions& options) {
+  const Sampling sampling{options.temperature.value_or(options.top_p ? 1 : 0),
+                          options.top_p.value_or(1), options.seed};
+  // The command line's ranges let NaN through.
+  if (std::isnan(sampling.temperature)) throw InputError("--temperature: give a number, not nan");
+  if (std::isnan(sampling.top_p)) throw InputError("--top-p: give a number, not nan");
+  return sampling;
+}
 
 void check_prompt(const std::vector<int64_t>& prompt, int64_t new_tokens, const ModelSpec& model) {
   if (prompt.empty()) throw InputError("--prompt: has no tokens; give some text to go on from");
@@ -31,8 +42,10 @@ void check_prompt(const std::vector<int64_t>& prompt, int64_t new_tokens, const 
 
 int generate_command(const GenerateOptions& options) {
   return in_session(options.topology, [&](const Session& session, Topology topology) {
+    Sampling sampling;
+    session.together([&] { sampling = sampling_of(options); });
     Startup startup = start_up(session, std::move(topology));
-    startup.setup.assignment.sampling = {options.temperature, options.top_p, options.seed};
+    startup.setup.assignment.sampling = sampling;
     protocol::Job& job = startup.setup.supervision.job;
     job.kind = protocol::Job::Kind::Generate;
     job.max_new_tokens = options.max_new_tokens;

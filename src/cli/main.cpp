@@ -174,7 +174,8 @@ class CommandLine {
     generate->add_option("--max-new-tokens", generate_.max_new_tokens, "At most this many")
         ->check(CLI::Range(1, 1 << 24))
         ->capture_default_str();
-    generate->add_option("--temperature", generate_.temperature, "0 is greedy")
+    generate
+        ->add_option("--temperature", generate_.temperature, "0 is greedy; 1 with --top-p alone")
         ->check(CLI::Range(0.0, 1000.0));
     generate
         ->add_option("--top-p", generate_.top_p, "Sample from the likeliest tokens with this mass")

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from layouts import layout, on_ranks
+from program import TINY
 
 PROMPT = "Pipes, 管道"
 NEW_TOKENS = 20
@@ -62,6 +63,16 @@ def test_sampling_follows_the_seed_and_not_the_layout(oracle, workspace):
     assert sample("--seed", 1, "--set", "pipeline.stages=2", ranks=2) == first
     assert sample("--seed", 2) != first
     assert sample("--top-p", 1e-6) == greedy(oracle.load("qwen2")) != first
+
+
+def test_top_p_alone_samples(workspace):
+    run = workspace.prepare(TINY)
+    sampled = generate(workspace, run, "--top-p", 0.9)
+    assert sampled == generate(workspace, run, "--top-p", 0.9, "--temperature", 1)
+    assert sampled != generate(workspace, run, "--top-p", 0.9, "--temperature", 0)
+    for option in ("--top-p", "--temperature"):
+        command = ["generate", run.topology, "--prompt", "a", option, "nan"]
+        assert option in workspace.actorpp(*command, status=2).stderr
 
 
 def test_exported_model_works_in_a_transformers_pipeline(oracle, workspace):
