@@ -1,26 +1,16 @@
 #include <fmt/format.h>
 
-#include <nlohmann/json.hpp>
-
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
 #include "cli/startup.hpp"
+#include "report/metrics.hpp"
 
 namespace actorpp::cli {
 namespace {
 
-std::string describe(const EvalEvent& result, bool json) {
-  if (!json) {
-    return fmt::format("loss {:.4f}, perplexity {:.3f}, accuracy {:.2f}% over {} tokens",
-                       result.loss, result.perplexity, 100 * result.accuracy, result.tokens);
-  }
-  return nlohmann::ordered_json{{"event", "eval"},
-                                {"step", result.step},
-                                {"loss", result.loss},
-                                {"perplexity", result.perplexity},
-                                {"accuracy", result.accuracy},
-                                {"tokens", result.tokens}}
-      .dump();
+std::string describe(const EvalEvent& result) {
+  return fmt::format("loss {:.4f}, perplexity {:.3f}, accuracy {:.2f}% over {} tokens", result.loss,
+                     result.perplexity, 100 * result.accuracy, result.tokens);
 }
 
 }  // namespace
@@ -41,7 +31,7 @@ int eval_command(const TopologyOptions& options) {
     if (session.first()) supervision.job.eval_samples = data->samples();
     supervision.on_event = [&](const Event& event) {
       if (const auto* result = std::get_if<EvalEvent>(&event)) {
-        std::cout << describe(*result, options.json) << '\n';
+        std::cout << (options.json ? report::event_line(event) : describe(*result)) << '\n';
       }
     };
     session.check(run_job(startup.setup, session.transport()));

@@ -6,6 +6,7 @@
 #include "actorpp/error.hpp"
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
+#include "cli/recorded_run.hpp"
 #include "data/hub.hpp"
 #include "store/checkpoint.hpp"
 #include "store/files.hpp"
@@ -52,6 +53,10 @@ Trained from_exported_model(const fs::path& run_dir, bool needs_base) {
         "{}: the adapter's base model was random, and only a checkpoint keeps such a one. Train "
         "with checkpoint.every above 0",
         trained.folder.string()));
+  }
+  if (const fs::path moved = moved_with_run(topology.model.source, topology, run_dir);
+      !fs::exists(topology.model.source) && fs::exists(moved)) {
+    topology.model.source = moved;
   }
   const fs::path base = fetch_model(topology, needs_base ? Fetch::Everything : Fetch::Config, say);
   trained.model = describe_model(topology, base, has_separate_head(base));

@@ -3,6 +3,7 @@ cli_sources += files(
   'generate.cpp',
   'host_share.cpp',
   'main.cpp',
+  'recorded_run.cpp',
   'resume.cpp',
   'run.cpp',
   'session.cpp',

@@ -3,13 +3,12 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "actorpp/error.hpp"
+#include "cli/recorded_run.hpp"
 #include "dsl/settings.hpp"
-#include "report/files.hpp"
-#include "report/metrics.hpp"
-#include "store/run_folder.hpp"
 
 namespace actorpp::cli {
 namespace {
@@ -31,14 +30,6 @@ nlohmann::json essence_of(const std::string& config_json) {
                   where.string(), key, there, here));
 }
 
-void require_same_keys(const Topology& topology, const Topology& stored, std::string_view prefix,
-                       const fs::path& where) {
-  for (const std::string& key : differing_keys(stored, topology)) {
-    if (!key.starts_with(prefix)) continue;
-    refuse_other_model(where, key, value_text(stored, key), value_text(topology, key));
-  }
-}
-
 /// Data files may move or be named another way, as long as the samples stay the same.
 bool changes_the_run(const std::string& key, bool same_samples) {
   if (key == "data.seq_len" || key == "data.shuffle") return true;
@@ -47,8 +38,9 @@ bool changes_the_run(const std::string& key, bool same_samples) {
          key == "model.source" || key == "model.init";
 }
 
-void refuse_changes(const Topology& topology, const Topology& stored, bool same_samples,
+void refuse_changes(const Topology& topology, Topology stored, bool same_samples,
                     std::string_view allow) {
+  follow_move(stored, topology);
   std::vector<std::string> keys = differing_keys(stored, topology);
   std::erase_if(keys, [&](const std::string& key) { return !changes_the_run(key, same_samples); });
   if (keys.empty()) return;
@@ -65,17 +57,15 @@ void refuse_changes(const Topology& topology, const Topology& stored, bool same_
 
 constexpr std::string_view allow_hint = "give --allow-changes, ";
 
-/// Another program's metrics.jsonl is refused, so that nothing is appended to it.
-report::History history_in(const Topology& topology) {
-  const fs::path metrics = topology.output.dir / report::metrics_file;
-  try {
-    return fs::exists(metrics) ? report::read_history(metrics) : report::History();
-  } catch (const InputError& error) {
-    topology.refuse("output.dir", fmt::format("{}, or name a new folder", error.what()));
+}  // namespace
+
+void require_same_model_keys(const Topology& topology, const Topology& stored,
+                             const fs::path& where) {
+  for (const std::string& key : differing_keys(stored, topology)) {
+    if (!key.starts_with("model.config") && !key.starts_with("model.lora")) continue;
+    refuse_other_model(where, key, value_text(stored, key), value_text(topology, key));
   }
 }
-
-}  // namespace
 
 void require_same_model(const Topology& topology, const ModelSpec& model,
                         const CheckpointState& stored, const fs::path& where) {
@@ -87,9 +77,7 @@ void require_same_model(const Topology& topology, const ModelSpec& model,
       refuse_other_model(where, key, value.dump(), here[key].dump());
     }
   }
-  const Topology stored_topology = Topology::parse(stored.topology_toml, where);
-  require_same_keys(topology, stored_topology, "model.config", where);
-  require_same_keys(topology, stored_topology, "model.lora", where);
+  require_same_model_keys(topology, Topology::parse(stored.topology_toml, where), where);
 }
 
 protocol::Progress resume_point(const Topology& topology, const std::string& data_fingerprint,
@@ -110,25 +98,31 @@ protocol::Progress resume_point(const Topology& topology, const std::string& dat
   return {stored.step, same_optimizer ? stored.updates : 0, stored.cursor};
 }
 
+std::optional<int64_t> finished_step(const Topology& topology, int64_t checkpoint_step) {
+  const RecordedRun run(topology.output.dir);
+  const int64_t exported = run.exported_step().value_or(0);
+  // After a start without checkpoints, model/ is the only copy of its steps.
+  const bool unsaved = run.topology && run.topology->checkpoint.every == 0;
+  const int64_t step = unsaved ? std::max(checkpoint_step, exported) : checkpoint_step;
+  if (step < topology.train.steps || (topology.output.export_model && exported < step)) return {};
+  return step;
+}
+
 bool finished_without_checkpoint(const Topology& topology, bool allow_changes) {
   const fs::path& folder = topology.output.dir;
-  const fs::path resolved = folder / "resolved.toml";
-  const report::History history = history_in(topology);
-  const auto last_step = history.loss.empty() ? 0 : static_cast<int64_t>(history.loss.back().step);
-  const bool ended = history.end && last_step > 0;
-  const bool has_result = ended || fs::exists(folder / "model");
-  if (!has_result && last_step == 0) return false;
+  const RecordedRun run(folder);
+  const bool ended = run.end && run.last_step > 0;
+  const bool has_result = ended || run.has_model;
+  if (!has_result && run.last_step == 0) return false;
 
-  if (fs::exists(resolved)) {
-    const Topology before = Topology::parse(read_file(resolved), resolved);
-    require_same_keys(topology, before, "model.config", folder);
-    require_same_keys(topology, before, "model.lora", folder);
+  if (run.topology) {
+    require_same_model_keys(topology, *run.topology, folder);
     if (has_result || !allow_changes) {
-      refuse_changes(topology, before, /*same_samples=*/false, has_result ? "" : allow_hint);
+      refuse_changes(topology, *run.topology, /*same_samples=*/false, has_result ? "" : allow_hint);
     }
     // A run that died before its first checkpoint starts again.
-    if (!has_result || (!ended && last_step == before.train.steps)) return false;
-    if (ended && last_step >= topology.train.steps) return true;
+    if (!has_result || (!ended && run.last_step == run.topology->train.steps)) return false;
+    if (ended && run.last_step >= topology.train.steps) return true;
   }
   topology.refuse("output.dir",
                   fmt::format("{} holds a run's output but no checkpoint to go on from, and it is "

@@ -90,9 +90,8 @@ bool find_start(const Session& session, Startup& startup, bool allow_changes) {
     }
     supervision.job.start =
         resume_point(topology, supervision.checkpoint.data_fingerprint, stored, allow_changes);
-    const bool exported = !topology.output.export_model || fs::exists(folder / "model");
-    if (stored.step < topology.train.steps || !exported) return "";
-    return fmt::format("is finished, at step {}; raise train.steps to go on", stored.step);
+    const std::optional<int64_t> step = finished_step(topology, stored.step);
+    return step ? fmt::format("is finished, at step {}; raise train.steps to go on", *step) : "";
   });
   if (session.first() && !finished.empty()) {
     std::cout << "The run in " << folder.string() << " " << finished << ".\n";

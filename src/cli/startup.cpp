@@ -5,6 +5,7 @@
 
 #include "actorpp/error.hpp"
 #include "cli/console.hpp"
+#include "cli/recorded_run.hpp"
 #include "cli/resume.hpp"
 #include "data/hub.hpp"
 #include "plan/devices.hpp"
@@ -27,6 +28,23 @@ void refuse_accelerators(const Topology& topology, int ranks) {
   if (!on_accelerators(resolve_devices(topology, resolve_replicas(topology, ranks)))) return;
   topology.refuse(topology.pipeline.devices.empty() ? "pipeline.device" : "pipeline.device_map",
                   "asks for CUDA, and this release runs only on the CPU; use \"cpu\"");
+}
+
+/// Returns what to call the weights.
+std::string use_exported_model(const Session& session, Startup& startup) {
+  const Topology& topology = startup.topology();
+  const fs::path exported = topology.output.dir / "model";
+  const RecordedRun run(topology.output.dir);
+  if (run.topology) require_same_model_keys(topology, *run.topology, topology.output.dir);
+  startup.setup.supervision.job.start.step = run.exported_step().value_or(0);
+  auto& sources = startup.setup.assignment.sources;
+  if (!startup.model->lora) {
+    sources.push_back(open_model_folder(exported, *startup.model));
+    return "the model " + exported.string();
+  }
+  sources.push_back(open_adapter_folder(exported, *startup.model));
+  use_source_weights(session, startup);
+  return "the adapter " + exported.string();
 }
 
 }  // namespace
@@ -100,25 +118,18 @@ void use_latest_weights(const Session& session, Startup& startup) {
   const Topology& topology = startup.topology();
   const fs::path checkpoint = session.from_first(
       [&] { return newest_checkpoint(topology.output.dir, say).value_or("").string(); });
-  const fs::path exported = topology.output.dir / "model";
-  auto& sources = startup.setup.assignment.sources;
   std::string used;
   session.together([&] {
     if (!checkpoint.empty()) {
       startup.setup.supervision.job.start.step = use_checkpoint(startup, checkpoint).step;
       used = "the checkpoint " + checkpoint.string();
-    } else if (!fs::exists(exported)) {
+    } else if (!fs::exists(topology.output.dir / "model")) {
       use_source_weights(session, startup);
       used = topology.model.random_init
                  ? "random weights, as nothing has been trained in " + topology.output.dir.string()
                  : "model.source, " + topology.model.source;
-    } else if (startup.model->lora) {
-      sources.push_back(open_adapter_folder(exported, *startup.model));
-      use_source_weights(session, startup);
-      used = "the adapter " + exported.string();
     } else {
-      sources.push_back(open_model_folder(exported, *startup.model));
-      used = "the model " + exported.string();
+      used = use_exported_model(session, startup);
     }
   });
   if (session.first()) say("using " + used);

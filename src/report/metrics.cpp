@@ -110,6 +110,10 @@ void add_line(const Json& line, History& history) {
 
 }  // namespace
 
+std::string event_line(const Event& event, const std::optional<Profile>& profile) {
+  return std::visit(EventLine{profile}, event).dump();
+}
+
 MetricsLog::MetricsLog(std::filesystem::path file) : file_(std::move(file)) {
   drop_unfinished_line(file_);
   stream_.open(file_, std::ios::binary | std::ios::app);
@@ -117,11 +121,11 @@ MetricsLog::MetricsLog(std::filesystem::path file) : file_(std::move(file)) {
 }
 
 void MetricsLog::append(const Event& event, const std::optional<Profile>& profile) {
-  stream_ << std::visit(EventLine{profile}, event).dump() + "\n";
+  stream_ << event_line(event, profile) + "\n";
   flush_or_throw(stream_, file_);
 }
 
-History read_history(const std::filesystem::path& file) {
+History read_history(const std::filesystem::path& file, Damage damage) {
   std::ifstream stream(file, std::ios::binary);
   if (!stream) {
     throw InputError(
@@ -135,7 +139,8 @@ History read_history(const std::filesystem::path& file) {
     try {
       add_line(Json::parse(line), history);
     } catch (const Json::exception&) {
-      if (stream.eof()) break;  // a crash cut it off, or it is being written
+      // A last line was cut off by a crash, or is being written.
+      if (stream.eof() || damage == Damage::PassOver) continue;
       throw InputError(
           fmt::format("{}:{}: this is no event; delete the line", file.string(), number));
     }

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <fstream>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "actorpp/events.hpp"
@@ -10,13 +11,15 @@
 
 namespace actorpp::report {
 
+/// An event as JSON. An EndEvent takes its figures from `profile`; without one they are null.
+std::string event_line(const Event& event, const std::optional<Profile>& profile = std::nullopt);
+
 /// Appends to metrics.jsonl, one flushed line an event. Throws RunError if it cannot write.
 class MetricsLog {
  public:
   /// Drops a last line that a crash left unfinished.
   explicit MetricsLog(std::filesystem::path file);
 
-  /// An EndEvent takes its figures from `profile`; without one they are null.
   void append(const Event& event, const std::optional<Profile>& profile = std::nullopt);
 
  private:
@@ -38,7 +41,9 @@ struct History {
   std::optional<EndEvent> end;  // unless the run has crashed or is still going
 };
 
-/// Throws InputError.
-History read_history(const std::filesystem::path& file);
+enum class Damage { Refuse, PassOver };
+
+/// `damage` is for a line that is no event. Throws InputError.
+History read_history(const std::filesystem::path& file, Damage damage = Damage::Refuse);
 
 }  // namespace actorpp::report
