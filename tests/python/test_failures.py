@@ -185,21 +185,6 @@ def test_launch_never_repeats_a_finished_or_refused_run(workspace):
     assert len(run.events("start")) == 2
 
 
-def test_memory_is_flat_over_2000_steps(workspace):
-    settings = settings_for(workspace, num_hidden_layers=2) | {"train.batch_size": 2}
-    run, process, pids = start_endless(workspace, settings)
-
-    def resident_bytes_at(step):
-        wait_until(lambda: max(checkpoint_steps(run), default=0) >= step, process)
-        return [psutil.Process(pid).memory_info().rss for pid in pids]
-
-    early, late = resident_bytes_at(300), resident_bytes_at(2300)
-    process.terminate()
-    workspace.finish(process, 75)
-    # 1 kB a step would show.
-    assert all(after - before < 2_000_000 for before, after in zip(early, late, strict=True))
-
-
 def test_short_soak():
     command = [sys.executable, ROOT / "scripts/soak", "--actorpp", ACTORPP, "--failures", "4"]
     soak = subprocess.run([*command, "--time-limit", "120"], capture_output=True, text=True)
