@@ -70,6 +70,11 @@ std::string reason(const nlohmann::json::exception& error) {
   const size_t dash = text.find(" - ");
   text.remove_prefix(dash != text.npos ? dash + 3 : text.find("] ") + 2);
   text = text.substr(0, std::min<size_t>(text.find("; last read"), 160));
+  // Python writes NaN, and prints None and True.
+  if (text == "invalid literal") {
+    return "a bare word must be true, false or null; write null for NaN or None, and put text in "
+           "double quotes";
+  }
   return fmt::format("{}{}", text, text.find("UTF-8") != text.npos ? "; save it as UTF-8" : "");
 }
 

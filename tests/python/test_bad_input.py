@@ -145,3 +145,9 @@ def test_command_line_slips_name_the_cure(workspace, arguments, phrase):
 def test_command_of_one_process_is_refused_under_mpirun(workspace):
     outcome = workspace.actorpp("check", workspace.prepare(TINY).topology, ranks=2, status=2)
     assert outcome.output.count("leave out mpirun, and give -n 2") == 1, outcome.output
+
+
+def test_pythons_nan_in_a_record_is_named(workspace):
+    data = workspace.write_jsonl("nan.jsonl", [{"text": "a"}, {"text": "b", "score": float("nan")}])
+    error = workspace.train(TINY | {"data.train": data.name}, status=2).outcome.stderr
+    assert "nan.jsonl:2" in error and "write null for NaN" in error
