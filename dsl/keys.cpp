@@ -178,8 +178,18 @@ void add_train_keys(std::vector<Key>& keys) {
       [](const Train& from) { return from.epochs ? Text(toml_text(*from.epochs)) : Text(); });
   train.add("batch_size", &Train::batch_size, whole<int64_t>(1, max_size));
   train.add("seed", &Train::seed, whole<uint64_t>(0, endless));
+  train.add("precision", &Train::precision, choice<Topology::Precision>({"fp32", "bf16", "fp8"}));
   train.add("eval_every", &Train::eval_every, whole<int64_t>(0, max_steps));
   train.add("threads", &Train::threads, or_auto(whole<int>(1, 1024)));
+}
+
+void add_fp8_keys(std::vector<Key>& keys) {
+  using Fp8 = Topology::Fp8;
+  const Table<Fp8> fp8{keys, "fp8", &Topology::fp8};
+  fp8.add("recipe", &Fp8::recipe, choice<Fp8::Recipe>({"delayed", "current"}));
+  fp8.add("format", &Fp8::format, choice<Fp8::Format>({"hybrid", "e4m3"}));
+  fp8.add("amax_history", &Fp8::amax_history, whole<int64_t>(1, 65536));
+  fp8.add("communication", &Fp8::communication, flag());
 }
 
 void add_optimizer_keys(std::vector<Key>& keys) {
@@ -253,6 +263,7 @@ const std::vector<Key>& keys() {
     add_data_keys(keys);
     add_layout_keys(keys);
     add_train_keys(keys);
+    add_fp8_keys(keys);
     add_optimizer_keys(keys);
     add_operation_keys(keys);
     return keys;

@@ -54,13 +54,23 @@ struct Topology {
   struct Parallel {
     std::optional<int> replicas;
   };
+  enum class Precision { Fp32, Bf16, Fp8 };
   struct Train {
     int64_t steps = 100;
     std::optional<double> epochs;  // if given, it decides the steps
     int64_t batch_size = 32;
     uint64_t seed = 0;
+    Precision precision = Precision::Fp32;
     int64_t eval_every = 0;
     std::optional<int> threads;
+  };
+  struct Fp8 {
+    enum class Recipe { Delayed, Current };
+    enum class Format { Hybrid, E4m3 };
+    Recipe recipe = Recipe::Delayed;
+    Format format = Format::Hybrid;
+    int64_t amax_history = 16;
+    bool communication = false;
   };
   enum class Algorithm { AdamW, Sgd };
   enum class RateSchedule { Constant, Linear, Cosine, Step };
@@ -98,6 +108,7 @@ struct Topology {
   Pipeline pipeline;
   Parallel parallel;
   Train train;
+  Fp8 fp8;
   Optimizer optimizer;
   Checkpoint checkpoint;
   Supervisor supervisor;

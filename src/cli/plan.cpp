@@ -14,6 +14,7 @@
 #include "plan/planner.hpp"
 #include "plan/reasons.hpp"
 #include "plan/text.hpp"
+#include "spec/precision.hpp"
 
 namespace actorpp::cli {
 namespace {
@@ -80,9 +81,10 @@ Json plan_json(const Plan& plan, const std::string& reason) {
                      "No number of such devices would: with one block a stage, the fullest still "
                      "needs {}. Use larger devices, a shorter data.seq_len, or [model.lora]",
                      bytes_text(least_rank_bytes(study.topology, study.model, cluster.hardware)));
-  throw InputError(fmt::format("{}: no layout fits {} of {} in fp32. {}",
+  throw InputError(fmt::format("{}: no layout fits {} of {} in {}. {}",
                                options.topology.file.string(), counted(cluster.ranks, "device"),
-                               bytes_text(cluster.rank_bytes), cure));
+                               bytes_text(cluster.rank_bytes),
+                               precision_name(study.model.precision), cure));
 }
 
 void write_topology(Topology topology, int ranks, const fs::path& file) {
@@ -145,9 +147,9 @@ int plan_command(const PlanOptions& options) {
     return 0;
   }
   std::cout << fmt::format(
-      "{} parameters in fp32 on {} of {}{}; times are estimated for {}\n\n",
-      count_text(study.model.parameters()), counted(cluster.ranks, "rank"),
-      bytes_text(cluster.rank_bytes),
+      "{} parameters in {} on {} of {}{}; times are estimated for {}\n\n",
+      count_text(study.model.parameters()), precision_name(study.model.precision),
+      counted(cluster.ranks, "rank"), bytes_text(cluster.rank_bytes),
       plans_for_this_machine(options, study.topology) ? " on this machine" : "",
       cluster.hardware.name);
   print_plans(plans, reasons);

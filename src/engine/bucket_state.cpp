@@ -1,5 +1,6 @@
 #include "engine/bucket_state.hpp"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros_like.h>
 
@@ -31,6 +32,9 @@ BucketState::BucketState(const BucketSpec& spec, const Assignment& assignment, a
     : spec_(&spec), assignment_(&assignment) {
   const auto options = at::TensorOptions(at::kFloat).device(device);
   slots_[weight_slot] = at::empty({spec.elements}, options);
+  if (assignment.topology.train.precision != Topology::Precision::Fp32 && !spec.is_statistics()) {
+    rounded_ = at::empty({spec.elements}, options.dtype(at::kBFloat16));
+  }
   if (!spec.trainable || !assignment.training) return;
   for (const std::string_view slot : optimizer_slots(assignment.topology.optimizer)) {
     slots_[slot] = at::empty({spec.elements}, options);
@@ -41,7 +45,7 @@ void BucketState::load() {
   const auto& sources = assignment_->sources;
   for (const auto& entry : slots_) {
     const std::string_view slot = entry.first;
-    for (const ParameterSpec& parameter : spec_->parameters) {
+    for (const ParameterSpec& parameter : spec_->tensors()) {
       const auto source = std::ranges::find_if(
           sources, [&](const auto& candidate) { return candidate->has(parameter, slot); });
       if (source != sources.end()) {
@@ -53,6 +57,15 @@ void BucketState::load() {
       }
     }
   }
+  publish();
+}
+
+void BucketState::publish() {
+  const at::Tensor& weights = slots_.at(weight_slot);
+  if (rounded_.defined()) ops::round_into(rounded_, weights);
+  // This waits for the device, but only until there is a history.
+  if (spec_->is_statistics() && revision_ == 0 && !weights.any().item<bool>()) return;
+  ++revision_;
 }
 
 void BucketState::initialize(const ParameterSpec& parameter) const {
@@ -82,37 +95,57 @@ Values BucketState::give() const {
 // A copy, because a giver in this process may go on using a shared bucket.
 void BucketState::take(const Values& values) {
   for (const auto& [slot, tensor] : slots_) tensor.copy_(values.at(slot));
+  publish();
 }
 
 BucketView BucketState::view(int layer) {
   const at::Tensor& weights = slots_.at(weight_slot);
-  if (!spec_->trainable || !assignment_->training) return {weights, {}};
+  const at::Tensor& readable = rounded_.defined() ? rounded_ : weights;
+  if (!spec_->is_reduced() || !assignment_->training) return {readable, {}, &revision_};
   at::Tensor& gradient = gradients_[layer];
   if (!gradient.defined()) gradient = at::zeros_like(weights);
-  return {weights, gradient};
+  return {readable, gradient, &revision_};
 }
 
 void BucketState::update(const protocol::Update& update) {
   bool applied = update.skip;
-  const Topology::Optimizer& optimizer = assignment_->topology.optimizer;
   for (const auto& [layer, gradient] : gradients_) {
     if (std::exchange(applied, true)) {
       gradient.zero_();
       continue;
     }
-    for (const ParameterSpec& parameter : spec_->parameters) {
-      const bool decays = parameter.shape.size() >= 2 || optimizer.decay_vectors;
-      const ops::UpdateRule rule{update.lr, decays ? optimizer.weight_decay : 0,
-                                 update.gradient_scale};
-      const auto state = [&](std::string_view slot) { return slot_of(slot, parameter); };
-      if (optimizer.algorithm == Topology::Algorithm::AdamW) {
-        ops::adamw(state(weight_slot), part(gradient, parameter), state(average_slot),
-                   state(square_average_slot), rule,
-                   {optimizer.betas[0], optimizer.betas[1], optimizer.eps, update.update});
-      } else {
-        ops::sgd(state(weight_slot), part(gradient, parameter), state(velocity_slot), rule,
-                 optimizer.momentum);
-      }
+    if (spec_->is_statistics()) {
+      remember(gradient);
+    } else {
+      apply(update, gradient);
+    }
+    publish();
+  }
+}
+
+// Each row is one history. An amax that is not finite would spoil the scale for its whole length.
+void BucketState::remember(const at::Tensor& observed) const {
+  const int64_t length = spec_->buffers.front().shape.back();
+  const at::Tensor history = slots_.at(weight_slot).view({-1, length});
+  const at::Tensor newest = observed.view({-1, length}).narrow(1, 0, 1).nan_to_num(0, 0, 0);
+  history.copy_(at::cat({newest, history.narrow(1, 0, length - 1)}, 1));
+  observed.zero_();
+}
+
+void BucketState::apply(const protocol::Update& update, const at::Tensor& gradient) const {
+  const Topology::Optimizer& optimizer = assignment_->topology.optimizer;
+  for (const ParameterSpec& parameter : spec_->parameters) {
+    const bool decays = parameter.shape.size() >= 2 || optimizer.decay_vectors;
+    const ops::UpdateRule rule{update.lr, decays ? optimizer.weight_decay : 0,
+                               update.gradient_scale};
+    const auto state = [&](std::string_view slot) { return slot_of(slot, parameter); };
+    if (optimizer.algorithm == Topology::Algorithm::AdamW) {
+      ops::adamw(state(weight_slot), part(gradient, parameter), state(average_slot),
+                 state(square_average_slot), rule,
+                 {optimizer.betas[0], optimizer.betas[1], optimizer.eps, update.update});
+    } else {
+      ops::sgd(state(weight_slot), part(gradient, parameter), state(velocity_slot), rule,
+               optimizer.momentum);
     }
   }
 }
@@ -132,8 +165,8 @@ std::vector<TensorSlice> BucketState::snapshot(int share, int shares) const {
   for (const auto& [slot, tensor] : slots_) {
     at::Tensor copy = tensor.narrow(0, first, count);
     // Frozen weights never change, and copying them would double a LoRA run's memory.
-    if (spec_->trainable) copy = at::empty({count}, at::kFloat).copy_(copy);
-    for (const ParameterSpec& parameter : spec_->parameters) {
+    if (spec_->is_reduced()) copy = at::empty({count}, at::kFloat).copy_(copy);
+    for (const ParameterSpec& parameter : spec_->tensors()) {
       const int64_t begin = std::max(first, parameter.offset);
       const int64_t end = std::min(first + count, parameter.offset + parameter.elements());
       if (begin >= end) continue;

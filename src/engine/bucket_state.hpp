@@ -9,10 +9,12 @@
 
 namespace actorpp {
 
-/// One bucket on one device: its weights, its optimizer state, and a gradient for each use.
+/// One bucket on one device: its weights, its optimizer state, and a gradient for each use. Or a
+/// layer's statistics: their history, and what the step has observed.
 class BucketState {
  public:
-  /// The weights are undefined until `load` or `take`. Both arguments must outlive it.
+  /// The weights are undefined until `load` or `take`. Both arguments must outlive it, and it stays
+  /// where it is while a view is in use.
   BucketState(const BucketSpec& spec, const Assignment& assignment, at::Device device);
 
   void load();
@@ -34,11 +36,17 @@ class BucketState {
  private:
   at::Tensor slot_of(std::string_view slot, const ParameterSpec& parameter) const;
   void initialize(const ParameterSpec& parameter) const;
+  void apply(const protocol::Update& update, const at::Tensor& gradient) const;
+  void remember(const at::Tensor& observed) const;
+  /// After every change to the weights.
+  void publish();
 
   const BucketSpec* spec_;
   const Assignment* assignment_;
   std::map<std::string_view, at::Tensor> slots_;
   std::map<int, at::Tensor> gradients_;  // by layer
+  at::Tensor rounded_;  // what layers read in place of the weights, unless the run is in fp32
+  int64_t revision_ = 0;
 };
 
 }  // namespace actorpp

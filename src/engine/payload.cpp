@@ -23,6 +23,9 @@ class TensorArithmetic final : public protocol::Arithmetic {
   void add(const Payload& to, const Payload& addend) const override {
     tensor_of(to).add_(tensor_of(addend).to(tensor_of(to).device()));
   }
+  void keep_larger(const Payload& to, const Payload& other) const override {
+    tensor_of(to).clamp_min_(tensor_of(other).to(tensor_of(to).device()));
+  }
   void copy(const Payload& to, const Payload& from) const override {
     tensor_of(to).copy_(tensor_of(from));
   }

@@ -8,6 +8,7 @@
 #include "actorpp/error.hpp"
 #include "data/value_names.hpp"
 #include "engine/failure.hpp"
+#include "engine/fp8_carry.hpp"
 #include "engine/payload.hpp"
 #include "protocol/overloaded.hpp"
 #include "store/checkpoint.hpp"
@@ -51,6 +52,8 @@ bool Worker::work() {
   try {
     Values result = std::visit([&](const auto& work) { return perform(work, *task); }, task->work);
     if (task->output) {
+      result =
+          compress_carry(std::move(result), *task->output, index_, machine_.placement()->model());
       task->output->payload = to_payload(std::move(result));
       outlet_.post(std::move(*task->output));
     }
@@ -103,13 +106,14 @@ Values Worker::perform(const Compute& compute, Task& task) {
   };
 
   const double begin = outlet_.now();
+  Values input = expand_carry(take_input(task), machine_.placement()->model());
   Values result;
   if (action.kind == ActionKind::Forward) {
-    result = forward(action, task.input ? take_input(task) : feed_->microbatch(action.microbatch));
+    result = forward(action, task.input ? std::move(input) : feed_->microbatch(action.microbatch));
   } else if (action.kind == ActionKind::BackwardWeight) {
     engine_.backward_weight(action, layer_done);
   } else {
-    result = engine_.backward(action, take_input(task), layer_done);
+    result = engine_.backward(action, std::move(input), layer_done);
   }
   const double end = outlet_.now();
 

@@ -84,13 +84,19 @@ Variable look_up(Pass& pass, const Weight& table, std::span<const int64_t> ids,
 
   at::Tensor kept;
   if (padding_row && std::ranges::find(ids, *padding_row) != ids.end()) {
-    kept = index.ne(*padding_row).nonzero().flatten();
+    // Found on the host: asking the device would wait for it.
+    std::vector<int64_t> rows;
+    for (int64_t row = 0; row < std::ssize(ids); ++row) {
+      if (ids[row] != *padding_row) rows.push_back(row);
+    }
+    kept = index_tensor(rows, index.device());
     index = index.index_select(0, kept);
   }
   pass.tape().record(
       result, [total = table.gradient, index, kept](Tape& tape, const at::Tensor& gradient) {
         tape.defer([total, index, kept, gradient] {
-          total.index_add_(0, index, kept.defined() ? gradient.index_select(0, kept) : gradient);
+          const at::Tensor rows = kept.defined() ? gradient.index_select(0, kept) : gradient;
+          total.index_add_(0, index, rows.to(total.scalar_type()));
         });
       });
   return result;

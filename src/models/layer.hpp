@@ -13,10 +13,14 @@
 namespace actorpp {
 
 /// A layer's view of one bucket, both flat. `gradient` is this layer's own, even where the weights
-/// are shared, and undefined if they are frozen.
+/// are shared, and undefined if they are frozen. It is fp32, while `weights` have the type that
+/// activations have: bf16 unless the run is in fp32.
 struct BucketView {
   at::Tensor weights;
   at::Tensor gradient;
+  /// Grows when `weights` change, so that a layer may keep what it derives from them. It is 0
+  /// while statistics are empty.
+  const int64_t* revision = nullptr;
 };
 
 enum class Mode {

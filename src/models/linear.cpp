@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "models/functions.hpp"
+#include "spec/precision.hpp"
 
 namespace actorpp::models {
 namespace {
@@ -13,6 +14,10 @@ Weight fused(const LayerWeights& weights, const std::string& prefix, const Linea
   names.reserve(shape.parts.size());
   for (const Projection& part : shape.parts) names.push_back(prefix + part.module + suffix);
   return weights.joined(names);
+}
+
+Weight bias_of(const LayerWeights& weights, const std::string& prefix, const LinearShape& shape) {
+  return shape.bias ? fused(weights, prefix, shape, ".bias") : Weight{};
 }
 
 }  // namespace
@@ -70,14 +75,21 @@ void Product::backward(Tape& tape, const at::Tensor& gradient, const at::Tensor&
          right = transposed_ ? gradient : input] { ops::matmul_into(sum, left.t(), right, sum); });
   }
   if (bias_.gradient.defined()) {
-    tape.defer([sum = bias_.gradient, gradient] { sum.add_(gradient.sum(0)); });
+    tape.defer([sum = bias_.gradient, gradient] {
+      sum.add_(gradient.sum(0, /*keepdim=*/false, sum.scalar_type()));
+    });
   }
 }
 
 Linear::Linear(const LayerWeights& weights, const std::string& prefix, const LinearShape& shape)
-    : product_(fused(weights, prefix, shape, ".weight"),
-               shape.bias ? fused(weights, prefix, shape, ".bias") : Weight{}, shape.transposed) {
-  const auto& lora = weights.spec().lora;
+    : product_(fused(weights, prefix, shape, ".weight"), bias_of(weights, prefix, shape),
+               shape.transposed) {
+  const ModelSpec& spec = weights.spec();
+  if (weights.place().kind == LayerKind::Block && runs_in_fp8(spec, shape)) {
+    fp8_.emplace(fused(weights, prefix, shape, ".weight"), bias_of(weights, prefix, shape),
+                 shape.transposed, weights.find(amax_history_name(spec, prefix, shape)), spec.fp8);
+  }
+  const auto& lora = spec.lora;
   if (!lora) return;
   adapter_scale_ = lora->alpha / lora->rank;
   adapter_dropout_ = lora->dropout;
@@ -92,7 +104,9 @@ Linear::Linear(const LayerWeights& weights, const std::string& prefix, const Lin
 }
 
 Variable Linear::operator()(Pass& pass, const Variable& x, const Variable& residual) const {
-  Variable result = product_(pass, x, residual);
+  const bool in_fp8 = fp8_ && fp8_->can_multiply(x);
+  Variable result = in_fp8 ? (*fp8_)(pass, x, residual) : product_(pass, x, residual);
+  if (fp8_) fp8_->observe(pass, x, result);
   for (const Adapter& adapter : adapters_) {
     const Variable low = adapter.down(pass, dropout(pass, x, adapter_dropout_));
     adapter.up.add_to(pass, scale(pass, low, adapter_scale_), result, adapter.first_column);

@@ -3,9 +3,11 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "models/fp8_product.hpp"
 #include "models/pass.hpp"
 
 namespace actorpp::models {
@@ -48,6 +50,7 @@ class Linear {
   };
 
   Product product_;
+  std::optional<Fp8Product> fp8_;  // in its place, whenever it can
   std::vector<Adapter> adapters_;
   double adapter_scale_ = 1;
   double adapter_dropout_ = 0;

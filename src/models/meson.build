@@ -2,6 +2,7 @@ runtime_sources += files(
   'attention.cpp',
   'block.cpp',
   'embedding.cpp',
+  'fp8_product.cpp',
   'functions.cpp',
   'head.cpp',
   'linear.cpp',

@@ -85,7 +85,8 @@ void Rotary::grow_table(int64_t positions, const at::TensorOptions& options) con
 void Rotary::operator()(const at::Tensor& heads, std::span<const int64_t> lengths,
                         int64_t first_position, bool inverse) const {
   if (first_position != last_first_position_ || !std::ranges::equal(lengths, last_lengths_)) {
-    grow_table(first_position + std::ranges::max(lengths), heads.options());
+    grow_table(first_position + std::ranges::max(lengths),
+               heads.options().dtype(at::promoteTypes(heads.scalar_type(), at::kFloat)));
     if (lengths.size() == 1) {
       last_angles_ = {table_.cos.narrow(0, first_position, lengths.front()),
                       table_.sin.narrow(0, first_position, lengths.front())};

@@ -15,7 +15,7 @@ LayerWeights::LayerWeights(const ModelSpec& spec, int layer, const std::vector<B
 LayerWeights::Located LayerWeights::locate(const std::string& name) const {
   for (size_t index = 0; index < buckets_.size(); ++index) {
     const BucketSpec& bucket = spec_.buckets[spec_.layers[layer_].buckets[index]];
-    for (const ParameterSpec& parameter : bucket.parameters) {
+    for (const ParameterSpec& parameter : bucket.tensors()) {
       if (parameter.name == name || std::ranges::count(parameter.aliases, name) > 0) {
         return {&parameter, &buckets_[index]};
       }
@@ -44,7 +44,7 @@ Weight LayerWeights::joined(const std::vector<std::string>& names) const {
   const auto view = [&](const at::Tensor& flat) {
     return flat.defined() ? flat.narrow(0, first.parameter->offset, elements).view(shape) : flat;
   };
-  return {view(first.bucket->weights), view(first.bucket->gradient)};
+  return {view(first.bucket->weights), view(first.bucket->gradient), first.bucket->revision};
 }
 
 }  // namespace actorpp::models

@@ -14,6 +14,7 @@ namespace actorpp::models {
 struct Weight {
   at::Tensor value;
   at::Tensor gradient;
+  const int64_t* revision = nullptr;  // the bucket's
 };
 
 /// What the parts of one layer are built from.
@@ -26,7 +27,7 @@ class LayerWeights {
   int layer() const { return layer_; }
   LayerPlace place() const { return model().place(layer_); }
 
-  /// By name or alias; undefined if the layer has no such parameter.
+  /// By name or alias; undefined if the layer has no such parameter or buffer.
   Weight find(const std::string& name) const;
   /// Neighbouring parameters as one, joined along their first dimension.
   Weight joined(const std::vector<std::string>& names) const;

@@ -1,9 +1,11 @@
 ops_sources = files(
   'buffer_pool.cpp',
+  'cpu/bf16.cpp',
   'cpu/layers.cpp',
   'cpu/parameters.cpp',
   'cpu/products.cpp',
   'cpu/support.cpp',
+  'fp8.cpp',
   'ops.cpp',
   'random_key.cpp',
   'reference/attention.cpp',
@@ -16,6 +18,7 @@ runtime_sources += ops_sources
 # One source, compiled for each instruction set; cpu/support.cpp picks among them at run time.
 simd_sources = files(
   'cpu/simd/attention.cpp',
+  'cpu/simd/bf16.cpp',
   'cpu/simd/entries.cpp',
   'cpu/simd/layers.cpp',
   'cpu/simd/multiply.cpp',

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/cpu/bf16.hpp"
 #include "ops/cpu/support.hpp"
 #include "ops/cpu/tuned.hpp"
 #include "ops/reference/reference.hpp"
@@ -10,6 +11,8 @@
 // Each operation checks its shapes, since the tuned kernels trust them, and then picks a path.
 namespace actorpp::ops {
 namespace {
+
+namespace bf16 = cpu::bf16;
 
 const cpu::Kernels& kernels() { return *cpu::supported_kernels().front(); }
 
@@ -87,6 +90,12 @@ void check_activated(bool gated, const at::Tensor& x) {
 
 }  // namespace
 
+void round_into(const at::Tensor& out, const at::Tensor& x) {
+  expect("the rounded copy", out, x.sizes());
+  if (bf16::takes(out) && tuned(x)) return bf16::round_into(kernels(), out, x);
+  out.copy_(x);
+}
+
 void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                  const at::Tensor& addend) {
   expect_dimensions("the left factor", a, 2);
@@ -96,6 +105,7 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b
     TORCH_CHECK(addend.numel() == b.size(1) && addend.size(-1) == b.size(1), "an addend of shape ",
                 addend.sizes(), " does not fit a product of ", out.sizes());
   }
+  if (bf16::takes(a)) return bf16::matmul_into(out, a, b, addend);
   if (cpu::beats_blas() && tuned_by_rows(out, addend) && tuned_matrix(a) && tuned_matrix(b)) {
     return cpu::matmul_into(kernels(), out, a, b, addend);
   }
@@ -104,7 +114,9 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b
 
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& addend) {
   const int64_t sizes[] = {a.size(0), b.size(1)};
-  at::Tensor out = tuned(a) ? cpu::empty_floats(sizes) : a.new_empty(sizes);
+  at::Tensor out = tuned(a)         ? cpu::empty_floats(sizes)
+                   : bf16::takes(a) ? bf16::empty(sizes)
+                                    : a.new_empty(sizes);
   matmul_into(out, a, b, addend);
   return out;
 }
@@ -114,6 +126,7 @@ Normalized norm(NormKind kind, const at::Tensor& x, const at::Tensor& weight,
   expect_dimensions("the input", x, 2);
   expect("the weight", weight, {x.size(1)});
   expect_if_defined("the bias", bias, {x.size(1)});
+  if (bf16::takes(x)) return bf16::norm(kind, x, weight, bias, epsilon);
   if (!tuned(x, weight, bias)) return reference::norm(kind, x, weight, bias, epsilon);
   return cpu::norm(kernels(), kind, dense(x), dense(weight), dense(bias), epsilon);
 }
@@ -126,6 +139,7 @@ NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at:
   expect("the weight", weight, {x.size(1)});
   expect("the statistics", statistics, {x.size(0), 2});
   expect_if_defined("the addend", addend, x.sizes());
+  if (bf16::takes(x)) return bf16::norm_backward(kind, gradient, x, weight, statistics, addend);
   if (!tuned(gradient, x, weight, statistics, addend))
     return reference::norm_backward(kind, gradient, x, weight, statistics, addend);
   return cpu::norm_backward(kernels(), kind, dense(gradient), dense(x), dense(weight),
@@ -136,12 +150,14 @@ void rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, b
   expect_dimensions("the input", x, 3);
   expect("the cosines", cos, {x.size(0), x.size(2) / 2});
   expect("the sines", sin, cos.sizes());
+  if (bf16::takes(x)) return bf16::rotate(x, cos, sin, inverse);
   if (!tuned_by_rows(x) || !tuned(cos, sin)) return reference::rotate(x, cos, sin, inverse);
   cpu::rotate(kernels(), x, dense(cos), dense(sin), inverse);
 }
 
 at::Tensor activate(Activation function, bool gated, const at::Tensor& x) {
   check_activated(gated, x);
+  if (bf16::takes(x)) return bf16::activate(function, gated, x);
   if (!tuned(x)) return reference::activate(function, gated, x);
   return cpu::activate(kernels(), function, gated, dense(x));
 }
@@ -150,6 +166,7 @@ at::Tensor activate_backward(Activation function, bool gated, const at::Tensor& 
                              const at::Tensor& x) {
   check_activated(gated, x);
   expect("the gradient", gradient, {x.size(0), gated ? x.size(1) / 2 : x.size(1)});
+  if (bf16::takes(x)) return bf16::activate_backward(function, gated, gradient, x);
   if (!tuned(gradient, x)) return reference::activate_backward(function, gated, gradient, x);
   return cpu::activate_backward(kernels(), function, gated, dense(gradient), dense(x));
 }
@@ -157,6 +174,7 @@ at::Tensor activate_backward(Activation function, bool gated, const at::Tensor& 
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, double scale) {
   expect_dimensions("the logits", logits, 2);
   expect("the targets", targets, {logits.size(0)});
+  if (bf16::takes(logits)) return bf16::cross_entropy(logits, targets, scale);
   if (!tuned_in_place(logits) || !targets.is_cpu())
     return reference::cross_entropy(logits, targets, scale);
   return cpu::cross_entropy(kernels(), logits, dense(targets), scale);
@@ -176,12 +194,14 @@ at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const 
   if (dropout.probability == 0) return x;
   expect_dimensions("the input", x, 2);
   expect_packed("the input", x, lengths, dropout);
+  if (bf16::takes(x)) return bf16::dropout(x, lengths, dropout);
   if (!tuned(x)) return reference::dropout(x, lengths, dropout);
   return cpu::dropout(kernels(), dense(x), lengths, dropout);
 }
 
 Attended attention(const AttentionOperands& operands, const AttentionShape& shape) {
   check_attention(operands, shape);
+  if (bf16::takes(operands.query)) return bf16::attention(operands, shape);
   if (!tuned_attention(operands)) return reference::attention(operands, shape);
   return cpu::attention(kernels(), operands, shape);
 }
@@ -198,6 +218,8 @@ void attention_backward(const at::Tensor& gradient, const AttentionOperands& ope
   expect("the key's gradient", gradients.key, operands.key.sizes());
   expect("the value's gradient", gradients.value, operands.key.sizes());
   expect_if_defined("the bias's gradient", gradients.bias, operands.bias.sizes());
+  if (bf16::takes(query))
+    return bf16::attention_backward(gradient, operands, attended, shape, gradients);
   if (!tuned_attention(operands) || !tuned_attention(gradients) ||
       !tuned(gradient, attended.output, attended.statistics)) {
     return reference::attention_backward(gradient, operands, attended, shape, gradients);

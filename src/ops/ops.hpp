@@ -14,11 +14,17 @@
 // for any device, and a tuned kernel for fp32 on the CPU. Sequences are packed end to end with no
 // padding: a row is a token. Any size may be zero. A result depends on neither the operands'
 // addresses nor earlier calls.
+//
+// Activations and weights are both fp32 or both bf16. Statistics, angles, sums and the gradients
+// of weights are fp32 with either.
 namespace actorpp::ops {
+
+/// Rounds fp32 `x` into bf16 `out`, which has its shape.
+void round_into(const at::Tensor& out, const at::Tensor& x);
 
 /// out = a @ b + addend. `a` and `b` are 2-d with one stride of 1, so they may be transposed views;
 /// `out` has contiguous rows. `addend` is undefined, a row to broadcast, or shaped like `out`, and
-/// may be `out` itself.
+/// may be `out` itself. With bf16 factors `out` may be fp32, if it is its own addend.
 void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                  const at::Tensor& addend = {});
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& addend = {});

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "spec/precision.hpp"
+
 namespace actorpp {
 namespace {
 
@@ -23,18 +25,25 @@ LayerCost estimate_layer(const ModelSpec& model, int index, const Hardware& hard
   // A lookup touches only its rows.
   const bool is_lookup = layer.kind == LayerKind::Embedding || layer.kind == LayerKind::Bridge;
   const HeldElements held = is_lookup ? HeldElements{} : held_elements(model, {index});
-  const auto seconds = [&](double flops, double sample_bytes, int64_t streamed_elements) {
-    const double bytes = samples * sample_bytes + streamed_elements * element_bytes;
-    return hardware.layer_overhead_seconds + samples * flops / hardware.flops_per_second +
-           bytes / hardware.memory_bytes_per_second;
+  const double rate = model.precision == Topology::Precision::Fp32 ? hardware.flops_per_second
+                                                                   : hardware.bf16_flops_per_second;
+  const auto seconds = [&](double flops, double sample_bytes, int64_t streamed_bytes) {
+    const double bytes = samples * sample_bytes + streamed_bytes;
+    // A pass that costs less than the fp8 products does not run them: their weights are frozen.
+    const double fp8_flops = flops >= load.fp8_flops ? load.fp8_flops : 0;
+    const double fp8_seconds = fp8_flops > 0 ? fp8_flops / hardware.fp8_flops_per_second : 0;
+    return hardware.layer_overhead_seconds + samples * (flops - fp8_flops) / rate +
+           samples * fp8_seconds + bytes / hardware.memory_bytes_per_second;
   };
+  const int64_t weight_bytes = held.weights * activation_bytes(model) - load.fp8_weights;
+  const int64_t gradient_bytes = held.gradients * element_bytes;
   const double touched_bytes = activation_passes * (load.saved_bytes + load.output_bytes);
-  return {.forward = seconds(load.forward_flops, touched_bytes, held.weights),
-          .backward_input = seconds(load.backward_input_flops, touched_bytes, held.weights),
+  return {.forward = seconds(load.forward_flops, touched_bytes, weight_bytes),
+          .backward_input = seconds(load.backward_input_flops, touched_bytes, weight_bytes),
           .backward_weight =
-              held.gradients > 0 ? seconds(load.backward_weight_flops, 0, held.gradients) : 0,
+              held.gradients > 0 ? seconds(load.backward_weight_flops, 0, gradient_bytes) : 0,
           .transfer = hardware.link_latency_seconds +
-                      samples * load.output_bytes / hardware.link_bytes_per_second};
+                      samples * load.sent_bytes / hardware.link_bytes_per_second};
 }
 
 }  // namespace
@@ -61,8 +70,14 @@ std::vector<double> microbatch_sizes(const Layout& layout, const Costs& costs) {
 
 Costs estimate_costs(const Topology& topology, const ModelSpec& model, const Hardware& hardware,
                      double samples) {
+  if (model.precision == Topology::Precision::Fp8 && hardware.fp8_flops_per_second == 0) {
+    topology.refuse("train.precision", hardware.name + R"( has no fp8; use "bf16")");
+  }
+  // Casting reads the master weights and writes half as much.
+  const double cast_passes = model.precision == Topology::Precision::Fp32 ? 0 : 1.5;
   const double pass_seconds = element_bytes / hardware.memory_bytes_per_second;
-  Costs costs{.update_seconds_per_element = optimizer_passes(topology.optimizer) * pass_seconds,
+  Costs costs{.update_seconds_per_element =
+                  (optimizer_passes(topology.optimizer) + cast_passes) * pass_seconds,
               .norm_seconds_per_element = pass_seconds,
               .link_seconds_per_element = element_bytes / hardware.link_bytes_per_second,
               .link_latency_seconds = hardware.link_latency_seconds,
@@ -129,6 +144,7 @@ HeldElements held_elements(const ModelSpec& model, const std::vector<int>& layer
   for (const int layer : layers) {
     for (const int index : model.layers[layer].buckets) {
       const BucketSpec& bucket = model.buckets[index];
+      if (bucket.is_statistics()) continue;
       if (bucket.trainable) held.gradients += bucket.elements;
       if (bucket.layers.size() > 1 && !shared.insert(index).second) continue;
       held.weights += bucket.elements;

@@ -11,7 +11,7 @@
 
 namespace actorpp {
 
-inline constexpr int64_t element_bytes = 4;  // training is fp32
+inline constexpr int64_t element_bytes = 4;  // of master weights, gradients and optimizer state
 
 /// One microbatch's seconds in a layer. A fused backward costs B + W.
 struct LayerCost {

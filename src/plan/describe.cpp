@@ -11,6 +11,7 @@
 #include "plan/memory.hpp"
 #include "plan/resolve.hpp"
 #include "plan/text.hpp"
+#include "spec/precision.hpp"
 
 namespace actorpp {
 namespace {
@@ -21,13 +22,21 @@ std::string range_text(int first, int last) {
   return first == last ? fmt::to_string(first) : fmt::format("{}-{}", first, last);
 }
 
+std::string left_in_bf16_line(const ModelSpec& model) {
+  const std::vector<std::string> linears = linears_left_in_bf16(model);
+  if (linears.empty()) return "";
+  return fmt::format("In bf16:  {}, since fp8 needs widths that are multiples of {}\n",
+                     fmt::join(linears, ", "), fp8_multiple);
+}
+
 std::string model_line(const ModelSpec& model) {
   int64_t trained = 0;
   for (const BucketSpec& bucket : model.buckets) trained += bucket.trainable ? bucket.elements : 0;
   return fmt::format(
-      "Model:    {}, {}, {} parameters{}, fp32\n", model.family, counted(model.blocks(), "block"),
+      "Model:    {}, {}, {} parameters{}, {}\n{}", model.family, counted(model.blocks(), "block"),
       count_text(model.parameters()),
-      trained == model.parameters() ? "" : fmt::format(" ({} trained)", count_text(trained)));
+      trained == model.parameters() ? "" : fmt::format(" ({} trained)", count_text(trained)),
+      precision_name(model.precision), left_in_bf16_line(model));
 }
 
 std::string schedule_line(const Topology& topology, const Layout& layout) {

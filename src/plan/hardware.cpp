@@ -25,12 +25,22 @@ std::string lower_case(std::string_view text) {
   return lower;
 }
 
-/// An 80 GB SXM card at a share of its fp32 peak and memory bandwidth, linked by its network port.
-Hardware gpu(std::string name, double peak_tflops, double memory_gb_per_second,
+struct PeakTflops {
+  double fp32 = 0;
+  double bf16 = 0;
+  double fp8 = 0;
+};
+
+/// An 80 GB SXM card at a share of its dense peaks and memory bandwidth, linked by its network
+/// port.
+Hardware gpu(std::string name, PeakTflops peak, double memory_gb_per_second,
              double link_gb_per_second) {
   constexpr double sustained = 0.8;
+  constexpr double sustained_by_tensor_cores = 0.6;
   return {.name = std::move(name),
-          .flops_per_second = sustained * peak_tflops * 1e12,
+          .flops_per_second = sustained * peak.fp32 * 1e12,
+          .bf16_flops_per_second = sustained_by_tensor_cores * peak.bf16 * 1e12,
+          .fp8_flops_per_second = sustained_by_tensor_cores * peak.fp8 * 1e12,
           .memory_bytes_per_second = sustained * memory_gb_per_second * 1e9,
           .link_bytes_per_second = sustained * link_gb_per_second * 1e9,
           .link_latency_seconds = 20e-6,
@@ -45,8 +55,10 @@ struct NumberKey {
   double unit;
 };
 
-constexpr std::array<NumberKey, 5> number_keys = {{
+constexpr std::array<NumberKey, 7> number_keys = {{
     {"tflops", &Hardware::flops_per_second, 1e12},
+    {"bf16_tflops", &Hardware::bf16_flops_per_second, 1e12},
+    {"fp8_tflops", &Hardware::fp8_flops_per_second, 1e12},
     {"memory_gb_per_second", &Hardware::memory_bytes_per_second, 1e9},
     {"link_gb_per_second", &Hardware::link_bytes_per_second, 1e9},
     {"link_latency_us", &Hardware::link_latency_seconds, 1e-6},
@@ -82,9 +94,9 @@ void read_key(std::string_view key, const toml::node& value, Hardware& hardware)
 }  // namespace
 
 Hardware load_hardware(const std::string& name) {
-  Hardware a100 = gpu("a100", 19.5, 2039, 25);
+  Hardware a100 = gpu("a100", {19.5, 312, 0}, 2039, 25);
   if (lower_case(name) == "a100") return a100;
-  if (lower_case(name) == "h100") return gpu("h100", 67, 3350, 50);
+  if (lower_case(name) == "h100") return gpu("h100", {67, 989, 1979}, 3350, 50);
   if (std::error_code ignored; !std::filesystem::is_regular_file(name, ignored)) {
     throw InputError(fmt::format("--hardware: \"{}\" is not h100, a100 or a file", name));
   }
@@ -102,6 +114,8 @@ Hardware load_hardware(const std::string& name) {
   if (!table.contains("tflops")) {
     throw InputError(name + ": tflops is missing; give the fp32 rate that one device sustains");
   }
+  if (!table.contains("bf16_tflops")) hardware.bf16_flops_per_second = hardware.flops_per_second;
+  if (!table.contains("fp8_tflops")) hardware.fp8_flops_per_second = hardware.bf16_flops_per_second;
   return hardware;
 }
 

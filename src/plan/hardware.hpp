@@ -7,10 +7,12 @@
 
 namespace actorpp {
 
-/// One worker's device, at the rates that fp32 training sustains. The defaults are one CPU core.
+/// One worker's device, at the rates that training sustains. The defaults are one CPU core.
 struct Hardware {
   std::string name = "a nominal CPU core";
-  double flops_per_second = 60e9;
+  double flops_per_second = 60e9;  // in fp32
+  double bf16_flops_per_second = 50e9;
+  double fp8_flops_per_second = 15e9;  // 0 if it has no fp8
   double memory_bytes_per_second = 10e9;
   double link_bytes_per_second = 3e9;
   double link_latency_seconds = 100e-6;

@@ -42,6 +42,9 @@ WorkerMemory MemoryModel::state(const std::vector<int>& layers, int replicas) co
   WorkerMemory memory{.weights = bytes * held.weights,
                       .gradients = bytes * held.gradients,
                       .optimizer = bytes * held.trained * optimizer_copies(topology_.optimizer)};
+  // Beside the masters: a bf16 copy, and each fp8 matrix in both of its layouts.
+  if (model_.precision != Topology::Precision::Fp32) memory.weights += 2.0 * held.weights;
+  for (const int layer : layers) memory.weights += 2.0 * model_.layers[layer].load.fp8_weights;
   if (topology_.checkpoint.every > 0 && !accelerator_) {
     const int copies = optimizer_copies(topology_.optimizer);
     for (const int layer : layers) {

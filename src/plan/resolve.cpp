@@ -160,7 +160,8 @@ Layout resolve_layout(const Topology& topology, const ModelSpec& model, int rank
 Topology with_layout(Topology topology, const Layout& layout) {
   const bool accelerators = on_accelerators(layout.devices);
   if (!topology.supervisor.rebalance) {
-    topology.supervisor.rebalance = is_split_by_cost(topology) && !accelerators;
+    topology.supervisor.rebalance =
+        is_split_by_cost(topology) && !accelerators && !topology.fp8.communication;
   }
   topology.parallel.replicas = layout.replicas;
 

@@ -77,6 +77,7 @@ class TimedWork final : public VirtualWork {
     return {};
   }
   void add(const Payload& /*to*/, const Payload& /*addend*/) const override {}
+  void keep_larger(const Payload& /*to*/, const Payload& /*other*/) const override {}
   void copy(const Payload& /*to*/, const Payload& /*from*/) const override {}
   double sum_of_squares(const Payload& /*values*/) const override { return 0; }
 

@@ -54,7 +54,7 @@ std::vector<double> exchange_seconds(const ModelSpec& model, const Layout& layou
     std::set<int> stages;
     for (const int layer : bucket.layers) stages.insert(stage_of_layer[layer]);
     const double workers = static_cast<double>(stages.size()) * layout.replicas;
-    if (!bucket.trainable || workers == 1) continue;
+    if (!bucket.is_reduced() || workers == 1) continue;
     // Each holder sends the others their shards, and then its own shard's sum.
     const double sent_elements = 2 * (workers - 1) / workers * bucket.elements;
     for (const int layer : bucket.layers) {

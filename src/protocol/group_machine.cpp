@@ -60,11 +60,13 @@ void GroupMachine::sum_if_complete(Key key) {
   if (!reduction.ready || std::ssize(reduction.contributions) < holders - 1) return;
 
   const Payload sum = arithmetic_->shard(reduction.gradient, holder, holders);
-  for (const auto& [other, part] : reduction.contributions) arithmetic_->add(sum, part);
+  const bool statistics = placement_->model().buckets[bucket].is_statistics();
+  const auto combine = statistics ? &Arithmetic::keep_larger : &Arithmetic::add;
+  for (const auto& [other, part] : reduction.contributions) (arithmetic_->*combine)(sum, part);
   for (const auto& [other, part] : std::exchange(reduction.contributions, {})) {
     outbox_.push_back({member(bucket, other), Reduced{bucket, holder, other}, sum});
   }
-  report_.squares.push_back({bucket, holder, arithmetic_->sum_of_squares(sum)});
+  if (!statistics) report_.squares.push_back({bucket, holder, arithmetic_->sum_of_squares(sum)});
   shard_done(key);
 }
 
@@ -92,7 +94,7 @@ int GroupMachine::gradients_held() const {
   for (const int bucket : placement_->buckets_of(stage)) {
     const BucketSpec& spec = placement_->model().buckets[bucket];
     for (const int layer : spec.layers) {
-      if (spec.trainable && placement_->stage_of_layer(layer) == stage) ++count;
+      if (spec.is_reduced() && placement_->stage_of_layer(layer) == stage) ++count;
     }
   }
   return count;

@@ -17,13 +17,15 @@ class Arithmetic {
   /// A view of part `index` of `count`, which may be empty.
   virtual Payload shard(const Payload& whole, int index, int count) const = 0;
   virtual void add(const Payload& to, const Payload& addend) const = 0;
+  virtual void keep_larger(const Payload& to, const Payload& other) const = 0;
   virtual void copy(const Payload& to, const Payload& from) const = 0;
   virtual double sum_of_squares(const Payload& values) const = 0;
 };
 
 /// One worker's member of its replica group. It sums each gradient over the replicas and over the
 /// layers that share the bucket: a reduce-scatter, then an all-gather, both in place. The order of
-/// a sum depends only on the holders' numbers, never on ranks, cuts or arrival.
+/// a sum depends only on the holders' numbers, never on ranks, cuts or arrival. Statistics go the
+/// same way, to their maximum.
 class GroupMachine {
  public:
   GroupMachine(int worker, std::shared_ptr<const Placement> placement,

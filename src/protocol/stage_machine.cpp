@@ -125,7 +125,7 @@ std::vector<Envelope> StageMachine::gradients_ready(int layer) const {
   std::vector<Envelope> envelopes;
   const ModelSpec& model = placement_->model();
   for (const int bucket : model.layers[layer].buckets) {
-    if (!model.buckets[bucket].trainable) continue;
+    if (!model.buckets[bucket].is_reduced()) continue;
     envelopes.push_back(
         {{Role::Group, worker_},
          GradientReady{bucket, placement_->holder_index(bucket, {worker_, layer})}});

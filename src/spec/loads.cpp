@@ -3,6 +3,7 @@
 #include "spec/architecture.hpp"
 #include "spec/layers.hpp"
 #include "spec/lora.hpp"
+#include "spec/precision.hpp"
 
 namespace actorpp {
 namespace {
@@ -11,14 +12,15 @@ namespace {
 constexpr double elementwise_flops = 4;
 
 /// Walks the layers in order as src/models runs them, and counts the work and what the tape holds.
-/// Widths are in floats for each token. "Flows" means that a value needs a gradient.
+/// Widths are in elements for each token. "Flows" means that a value needs a gradient.
 class LoadCounter {
  public:
   LoadCounter(const ModelSpec& spec, int64_t seq_len)
-      : model_(*spec.architecture), lora_(spec.lora), tokens_(seq_len) {}
+      : spec_(spec), model_(*spec.architecture), lora_(spec.lora), tokens_(seq_len) {}
 
   LayerLoad count(const LayerPlace& place) {
     load_ = {};
+    in_block_ = place.kind == LayerKind::Block;
     if (place.kind == LayerKind::Block) block(place);
     if (place.kind == LayerKind::Bridge) {
       norm();
@@ -26,12 +28,13 @@ class LoadCounter {
     }
     if (place.kind == LayerKind::Embedding || place.kind == LayerKind::Bridge) embedding();
     if (place.kind == LayerKind::Head) head();
-    load_.output_bytes = output_bytes(place);
+    if (place.kind != LayerKind::Head) output(place);
     return load_;
   }
 
  private:
-  int64_t bytes(int64_t width) const { return tokens_ * width * int64_t{sizeof(float)}; }
+  int64_t bytes(int64_t width) const { return tokens_ * width * activation_bytes(spec_); }
+  int64_t fp32_bytes(int64_t width) const { return tokens_ * width * int64_t{sizeof(float)}; }
   double flops(double per_token) const { return static_cast<double>(tokens_) * per_token; }
   bool trained() const { return !lora_; }
 
@@ -58,13 +61,25 @@ class LoadCounter {
   void norm() {
     elementwise(model_.width, hidden_flows_);
     const int64_t statistics = model_.normalization == Normalization::Layer ? 2 : 1;
-    if (hidden_flows_) load_.saved_bytes += bytes(model_.width + statistics);
+    if (hidden_flows_) load_.saved_bytes += bytes(model_.width) + fp32_bytes(statistics);
   }
 
   /// Whether the output flows. `input_saved`: an earlier step holds the input already.
   bool linear(const std::string& prefix, const LinearShape& shape, bool flows,
               bool input_saved = false) {
     product(shape.inputs, shape.outputs(), flows, trained());
+    const bool in_fp8 = in_block_ && runs_in_fp8(spec_, shape);
+    if (in_fp8) {
+      load_.fp8_weights += shape.inputs * shape.outputs();
+      load_.fp8_flops += flops(2.0 * static_cast<double>(shape.inputs * shape.outputs()));
+    }
+    // Delayed scaling peaks in its first step, which is in bf16.
+    if (in_fp8 && trained() && spec_.fp8.recipe == Topology::Fp8::Recipe::Current) {
+      load_.saved_bytes += tokens_ * shape.inputs;
+      load_.queued_bytes += tokens_ * (shape.inputs + shape.outputs());
+      if (shape.bias) load_.queued_bytes += bytes(shape.outputs());
+      return true;
+    }
     int64_t adapters = 0;
     for (const Projection& part : shape.parts) {
       if (!adapts(lora_, prefix + part.module)) continue;
@@ -94,7 +109,7 @@ class LoadCounter {
     if (flows) {
       load_.backward_input_flops += 2 * work;
       load_.saved_bytes +=
-          bytes(2 * queries + 2 * model_.key_heads * model_.head_width + model_.heads);
+          bytes(2 * queries + 2 * model_.key_heads * model_.head_width) + fp32_bytes(model_.heads);
     }
     if (linear(prefix, shape.output, flows, flows)) hidden_flows_ = true;
   }
@@ -122,20 +137,24 @@ class LoadCounter {
     if (flows) load_.saved_bytes += bytes(model_.vocabulary);
   }
 
-  int64_t output_bytes(const LayerPlace& place) const {
-    if (place.kind == LayerKind::Head) return 0;
+  void output(const LayerPlace& place) {
     const bool block = place.kind == LayerKind::Block;
     const bool last = block && place.block == model_.stack(place).blocks - 1;
     const int64_t ids = place.in_encoder ? 2 : 1;  // the targets, and the decoder's tokens
-    int64_t width = model_.width + ids * int64_t{sizeof(int64_t) / sizeof(float)};
-    if (model_.encoder && !place.in_encoder && !last) width += model_.width;
-    if (model_.relative_positions && block && !last) width += 2 * model_.heads;
-    return bytes(width);
+    int64_t others = tokens_ * ids * int64_t{sizeof(int64_t)};
+    if (model_.relative_positions && block && !last) others += bytes(2 * model_.heads);
+    const int64_t streams = model_.encoder && !place.in_encoder && !last ? 2 : 1;
+    load_.output_bytes = streams * bytes(model_.width) + others;
+    // In fp8 a row has one more byte, its scale.
+    load_.sent_bytes = spec_.fp8.communication ? streams * tokens_ * (model_.width + 1) + others
+                                               : load_.output_bytes;
   }
 
+  const ModelSpec& spec_;
   const Architecture& model_;
   const std::optional<Topology::Lora>& lora_;
   int64_t tokens_;
+  bool in_block_ = false;
   bool hidden_flows_ = false;
   bool memory_flows_ = false;
   LayerLoad load_;

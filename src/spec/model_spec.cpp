@@ -97,7 +97,7 @@ int ModelSpec::blocks() const {
 
 int64_t ModelSpec::parameters() const {
   int64_t total = 0;
-  for (const BucketSpec& bucket : buckets) total += bucket.elements;
+  for (const BucketSpec& bucket : buckets) total += bucket.is_statistics() ? 0 : bucket.elements;
   return total;
 }
 
@@ -144,6 +144,8 @@ ModelSpec describe_model(const Topology& topology, const std::filesystem::path& 
   }
 
   spec.lora = resolve_lora(topology, model, family.lora_targets);
+  spec.precision = topology.train.precision;
+  spec.fp8 = topology.fp8;
   lay_out_parameters(spec);
   if (spec.parameters() > max_parameters) {
     config.refuse(

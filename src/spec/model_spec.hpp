@@ -33,14 +33,24 @@ struct ParameterSpec {
 /// Parameters that lie end to end in one flat buffer, and are reduced, saved and moved together:
 /// a layer's trained ones, its frozen ones, or one that several layers share. Parts of a fused
 /// linear are neighbours, and matrices come before vectors. No bucket is empty.
+///
+/// A layer's statistics are a bucket too, with `buffers` in place of parameters. What a step
+/// observes takes the gradient's place, and its holders reduce that to the maximum.
 struct BucketSpec {
   std::vector<ParameterSpec> parameters;
   std::vector<int> layers;  // its users, ascending
   bool trainable = true;
   int64_t elements = 0;
+  std::vector<ParameterSpec> buffers;  // checkpointed and moved, but never exported
+
+  bool is_statistics() const { return !buffers.empty(); }
+  bool is_reduced() const { return trainable || is_statistics(); }
+  const std::vector<ParameterSpec>& tensors() const {
+    return is_statistics() ? buffers : parameters;
+  }
 };
 
-/// What one sample of `data.seq_len` tokens costs in a layer, in fp32.
+/// What one sample of `data.seq_len` tokens costs in a layer, in the run's precision.
 struct LayerLoad {
   double forward_flops = 0;
   double backward_input_flops = 0;
@@ -48,6 +58,9 @@ struct LayerLoad {
   int64_t saved_bytes = 0;   // held from F to B
   int64_t queued_bytes = 0;  // held from B to W, when the backward is split
   int64_t output_bytes = 0;  // handed to the next layer
+  int64_t sent_bytes = 0;    // the same, on its way to another stage
+  double fp8_flops = 0;      // the part of the forward that is in fp8
+  int64_t fp8_weights = 0;   // elements, whatever the samples
 
   bool operator==(const LayerLoad&) const = default;
 };
@@ -76,6 +89,8 @@ struct ModelSpec {
   std::optional<int64_t> max_positions;  // only where longer input cannot work
   std::optional<Topology::Lora> lora;    // with its targets resolved
   bool transposed_linears = false;       // GPT-2 stores a block's linears as [in, out]
+  Topology::Precision precision = Topology::Precision::Fp32;
+  Topology::Fp8 fp8;
   std::vector<LayerSpec> layers;
   std::vector<BucketSpec> buckets;
   std::shared_ptr<const Architecture> architecture;

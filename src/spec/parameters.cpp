@@ -5,6 +5,7 @@
 #include "spec/architecture.hpp"
 #include "spec/layers.hpp"
 #include "spec/lora.hpp"
+#include "spec/precision.hpp"
 
 namespace actorpp {
 namespace {
@@ -45,6 +46,9 @@ class BucketBuilder {
   void close(const std::vector<int>& users) {
     close(std::exchange(adapters_, {}), users, true);
     close(std::exchange(weights_, {}), users, !spec_.lora);
+    if (statistics_.empty()) return;
+    close(std::exchange(statistics_, {}), users, false);
+    std::swap(spec_.buckets.back().parameters, spec_.buckets.back().buffers);
   }
 
  private:
@@ -90,6 +94,9 @@ class BucketBuilder {
     const auto add_linear = [&](const LinearShape& linear) {
       add_weights(prefix, linear);
       add_adapters(prefix, linear);
+      if (!runs_in_fp8(spec_, linear) || spec_.fp8.recipe != Topology::Fp8::Recipe::Delayed) return;
+      statistics_.push_back(
+          {amax_history_name(spec_, prefix, linear), {2, spec_.fp8.amax_history}, constant(0)});
     };
     for (const SublayerShape* sublayer : model_.stack(place).sublayers()) {
       add_norm(prefix + sublayer->norm);
@@ -122,6 +129,7 @@ class BucketBuilder {
   const Architecture& model_;
   std::vector<ParameterSpec> weights_;
   std::vector<ParameterSpec> adapters_;
+  std::vector<ParameterSpec> statistics_;
 };
 
 std::string layer_name(const Architecture& model, const LayerPlace& place) {

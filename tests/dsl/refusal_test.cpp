@@ -19,13 +19,14 @@ TEST_CASE("an unknown key is refused with the nearest right one") {
   check_refused("[train]\nlr = 1", {"t.toml:2", "optimizer.lr"});
   check_refused("[train]\nwarmup = 1", {"optimizer.warmup_steps"});
   check_refused("stages = 2", {"t.toml:1", "pipeline.stages"});
-  check_refused("[train]\nprecision = 'bf16'", {"unknown key", "[train] has steps, epochs"});
+  check_refused("[train]\nmomentous_occasion = 1", {"unknown key", "[train] has steps, epochs"});
   check_refused("[data]\nfields = { promt = 'q' }", {"data.fields.prompt?"});
   check_refused("[model.confg]\na = 1", {"t.toml:1", "model.config?"});
   check_refused("[model]\nhidden_size = 1", {"[model.config]"});
   check_refused("\n[Pipline]\nstages = 2", {"t.toml:2", "[pipeline]?"});
   check_refused("[lora]\nrank = 2", {"[model.lora]?"});
-  check_refused("[fp8]", {"unknown table", "[optimizer]"});
+  check_refused("[quantization]", {"unknown table", "[optimizer]"});
+  check_refused("[train]\nbf16 = true", {"use train.precision"});
   check_refused("'model.lora' = {}", {"unknown table"});
   check_refused("", {"--set: pipeline.chunk:", "pipeline.chunks?"}, {"pipeline.chunk=2"});
 }

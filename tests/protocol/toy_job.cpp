@@ -197,6 +197,10 @@ void ToyJob::add(const Payload& to, const Payload& addend) const {
   }
 }
 
+void ToyJob::keep_larger(const Payload& /*to*/, const Payload& /*other*/) const {
+  require(false, "a gradient is only ever summed");
+}
+
 void ToyJob::copy(const Payload& to, const Payload& from) const {
   for (size_t index = 0; index < view_of(to).size; ++index) {
     view_of(to)[index] = view_of(from)[index];

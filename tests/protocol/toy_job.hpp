@@ -54,6 +54,7 @@ class ToyJob final : private VirtualWork {
   bool reduction_overlaps() const override { return setup_.disturbance.seed % 2 == 0; }
   protocol::Payload shard(const protocol::Payload& whole, int index, int count) const override;
   void add(const protocol::Payload& to, const protocol::Payload& addend) const override;
+  void keep_larger(const protocol::Payload& to, const protocol::Payload& other) const override;
   void copy(const protocol::Payload& to, const protocol::Payload& from) const override;
   double sum_of_squares(const protocol::Payload& values) const override;
 

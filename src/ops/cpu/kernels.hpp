@@ -130,6 +130,10 @@ struct Kernels {
                 int64_t count, AdamFactors);
   void (*sgd)(float* weight, float* gradient, float* velocity, int64_t count, SgdFactors);
   double (*sum_of_squares)(const float* x, int64_t count);
+
+  /// From bf16, and to the nearest bf16.
+  void (*widen)(const uint16_t* from, float* to, int64_t count);
+  void (*narrow)(const float* from, uint16_t* to, int64_t count);
 };
 
 namespace baseline {

@@ -36,10 +36,12 @@ class SequenceView {
   }
   at::Tensor bias_columns() const { return distances().add(operands_.bias.size(1) / 2).flatten(); }
 
-  /// [heads, queries, keys]
+  /// [heads, queries, keys]. Products take the operands' type, and what lies between is wider.
   at::Tensor scores() const {
-    at::Tensor scores =
-        queries(operands_.query).bmm(keys_for_each_head(operands_.key).mT()).mul_(shape_.scale);
+    at::Tensor scores = queries(operands_.query)
+                            .bmm(keys_for_each_head(operands_.key).mT())
+                            .to(wide_type(operands_.query))
+                            .mul_(shape_.scale);
     if (operands_.bias.defined()) {
       scores.add_(operands_.bias.index_select(1, bias_columns()).view_as(scores));
     }
@@ -68,14 +70,16 @@ class SequenceView {
 Attended attention(const AttentionOperands& operands, const AttentionShape& shape) {
   const at::Tensor& query = operands.query;
   const at::Tensor output = query.new_zeros(query.sizes());
-  const at::Tensor statistics = query.new_zeros({query.size(1), query.size(0)});
+  const at::Tensor statistics =
+      query.new_zeros({query.size(1), query.size(0)}, query.options().dtype(wide_type(query)));
   for (const Sequence& sequence : sequences_of(shape)) {
     if (sequence.queries == 0 || sequence.keys == 0) continue;
     const SequenceView view(operands, shape, sequence);
     const at::Tensor scores = view.scores();
     view.statistics(statistics).copy_(scores.logsumexp(2, /*keepdim=*/true));
-    view.queries(output).copy_(
-        view.after_dropout(scores.softmax(2)).bmm(view.keys_for_each_head(operands.value)));
+    view.queries(output).copy_(view.after_dropout(scores.softmax(2))
+                                   .type_as(query)
+                                   .bmm(view.keys_for_each_head(operands.value)));
   }
   return {output.flatten(1), statistics};
 }
@@ -86,6 +90,8 @@ void attention_backward(const at::Tensor& gradient, const AttentionOperands& ope
   for (const at::Tensor& each : {gradients.query, gradients.key, gradients.value, gradients.bias}) {
     if (each.defined()) each.zero_();
   }
+  const at::Tensor of_bias =
+      gradients.bias.defined() ? gradients.bias.to(wide_type(gradient)) : at::Tensor();
   const at::Tensor by_head = gradient.reshape(operands.query.sizes());
   const auto sum_groups = [&](const at::Tensor& x) {
     return x.unflatten(0, {operands.key.size(1), -1}).sum(1);
@@ -95,21 +101,24 @@ void attention_backward(const at::Tensor& gradient, const AttentionOperands& ope
     const SequenceView view(operands, shape, sequence);
     const at::Tensor probabilities = view.scores().softmax(2);
     const at::Tensor of_output = view.queries(by_head);
-    const at::Tensor of_probabilities =
-        view.after_dropout(of_output.bmm(view.keys_for_each_head(operands.value).mT()));
-    const at::Tensor of_scores = probabilities.mul(
-        of_probabilities.sub(of_probabilities.mul(probabilities).sum(2, /*keepdim=*/true)));
+    const at::Tensor of_probabilities = view.after_dropout(
+        of_output.bmm(view.keys_for_each_head(operands.value).mT()).type_as(probabilities));
+    const at::Tensor of_scores =
+        probabilities
+            .mul(of_probabilities.sub(of_probabilities.mul(probabilities).sum(2, /*keepdim=*/true)))
+            .type_as(gradient);
 
     view.queries(gradients.query)
         .copy_(of_scores.bmm(view.keys_for_each_head(operands.key)).mul_(shape.scale));
     view.keys(gradients.key)
         .copy_(sum_groups(of_scores.mT().bmm(view.queries(operands.query))).mul_(shape.scale));
     view.keys(gradients.value)
-        .copy_(sum_groups(view.after_dropout(probabilities).mT().bmm(of_output)));
+        .copy_(sum_groups(view.after_dropout(probabilities).type_as(gradient).mT().bmm(of_output)));
     if (gradients.bias.defined()) {
-      gradients.bias.index_add_(1, view.bias_columns(), of_scores.flatten(1));
+      of_bias.index_add_(1, view.bias_columns(), of_scores.flatten(1).type_as(of_bias));
     }
   }
+  if (gradients.bias.defined()) gradients.bias.copy_(of_bias);
 }
 
 }  // namespace actorpp::ops::reference

@@ -35,7 +35,9 @@ at::Tensor row_mean(const at::Tensor& x) { return x.mean(-1, /*keepdim=*/true); 
 void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                  const at::Tensor& addend) {
   at::Tensor result = out;
-  if (!addend.defined()) {
+  if (out.scalar_type() != a.scalar_type()) {
+    at::addmm_out(result, addend, a, b, out.scalar_type());
+  } else if (!addend.defined()) {
     at::mm_out(result, a, b);
   } else if (addend.is_alias_of(out) && addend.data_ptr() == out.data_ptr()) {
     result.addmm_(a, b);
@@ -46,11 +48,13 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b
 
 Normalized norm(NormKind kind, const at::Tensor& x, const at::Tensor& weight,
                 const at::Tensor& bias, double epsilon) {
-  const at::Tensor mean = kind == NormKind::Layer ? row_mean(x) : x.new_zeros({x.size(0), 1});
-  const at::Tensor centered = x.sub(mean);
+  const at::Tensor wide = x.to(wide_type(x));
+  const at::Tensor mean = kind == NormKind::Layer ? row_mean(wide) : wide.new_zeros({x.size(0), 1});
+  const at::Tensor centered = wide.sub(mean);
   const at::Tensor factor = row_mean(centered.square()).add(epsilon).rsqrt();
   const at::Tensor output = centered.mul(factor).mul(weight);
-  return {bias.defined() ? output.add(bias) : output, at::cat({mean, factor}, 1)};
+  return {(bias.defined() ? output.add(bias) : output).to(x.scalar_type()),
+          at::cat({mean, factor}, 1)};
 }
 
 NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at::Tensor& x,
@@ -58,15 +62,16 @@ NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at:
                             const at::Tensor& addend) {
   const at::Tensor factor = statistics.narrow(1, 1, 1);
   const at::Tensor normalized = x.sub(statistics.narrow(1, 0, 1)).mul(factor);
-  const at::Tensor weighted = gradient.mul(weight);
+  const at::Tensor weighted = gradient.to(wide_type(x)).mul(weight);
   NormGradients result{.input = weighted.sub(normalized.mul(row_mean(weighted.mul(normalized)))),
                        .weight = gradient.mul(normalized).sum(0)};
   if (kind == NormKind::Layer) {
     result.input.sub_(row_mean(weighted));
-    result.bias = gradient.sum(0);
+    result.bias = gradient.sum(0, /*keepdim=*/false, wide_type(x));
   }
   result.input.mul_(factor);
   if (addend.defined()) result.input.add_(addend);
+  result.input = result.input.to(x.scalar_type());
   return result;
 }
 
@@ -77,7 +82,7 @@ void rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, b
   const at::Tensor head_cos = cos.unsqueeze(1);
   const at::Tensor head_sin = (inverse ? sin.neg() : sin).unsqueeze(1);
   const at::Tensor new_left = left.mul(head_cos).sub(right.mul(head_sin));
-  right.mul_(head_cos).add_(left.mul(head_sin));
+  right.copy_(right.mul(head_cos).add_(left.mul(head_sin)));
   left.copy_(new_left);
 }
 
@@ -99,9 +104,9 @@ at::Tensor activate_backward(Activation function, bool gated, const at::Tensor& 
 
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, double scale) {
   const at::Tensor columns = targets.unsqueeze(1);
-  const at::Tensor log_probabilities = logits.log_softmax(1);
+  const at::Tensor log_probabilities = logits.log_softmax(1, wide_type(logits));
   const at::Tensor scored = log_probabilities.gather(1, columns);
-  logits.copy_(log_probabilities).exp_().scatter_(1, columns, scored.expm1()).mul_(scale);
+  logits.copy_(log_probabilities.exp_().scatter_(1, columns, scored.expm1()).mul_(scale));
   return scored.neg().sum(at::kDouble);
 }
 

@@ -80,7 +80,7 @@ at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const 
   for (size_t sequence = 0; sequence < lengths.size(); start += lengths[sequence++]) {
     result.narrow(0, start, lengths[sequence])
         .mul_(dropout_factors(lengths[sequence], x.size(1), dropout.keys[sequence],
-                              dropout.probability, x.options()));
+                              dropout.probability, x.options().dtype(wide_type(x))));
   }
   return result;
 }

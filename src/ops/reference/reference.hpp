@@ -5,6 +5,11 @@
 // ops.hpp in plain ATen, for any device and any floating type.
 namespace actorpp::ops::reference {
 
+/// The type for sums and statistics over `x`.
+inline at::ScalarType wide_type(const at::Tensor& x) {
+  return at::promoteTypes(x.scalar_type(), at::kFloat);
+}
+
 void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                  const at::Tensor& addend);
 

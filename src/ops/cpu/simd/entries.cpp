@@ -25,6 +25,8 @@ constinit const Kernels kernels{
     .adamw = adamw,
     .sgd = sgd,
     .sum_of_squares = sum_of_squares,
+    .widen = widen,
+    .narrow = narrow,
 };
 
 }  // namespace actorpp::ops::cpu::ACTORPP_INSTRUCTION_SET

@@ -29,5 +29,7 @@ Entry<decltype(Kernels::dropout)> dropout;
 Entry<decltype(Kernels::adamw)> adamw;
 Entry<decltype(Kernels::sgd)> sgd;
 Entry<decltype(Kernels::sum_of_squares)> sum_of_squares;
+Entry<decltype(Kernels::widen)> widen;
+Entry<decltype(Kernels::narrow)> narrow;
 
 }  // namespace actorpp::ops::cpu::ACTORPP_INSTRUCTION_SET

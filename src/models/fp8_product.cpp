@@ -1,0 +1,107 @@
+#include "models/fp8_product.hpp"
+
+#include <stdexcept>
+#include <utility>
+
+namespace actorpp::models {
+namespace {
+
+constexpr at::ScalarType forward_type = at::kFloat8_e4m3fn;
+
+ops::Scaled by_own_amax(const at::Tensor& x, at::ScalarType type) {
+  return ops::quantize(x, ops::scale_for(ops::amax(x), type), type);
+}
+
+}  // namespace
+
+at::ScalarType gradient_type(const Topology::Fp8& fp8) {
+  return fp8.format == Topology::Fp8::Format::Hybrid ? at::kFloat8_e5m2 : forward_type;
+}
+
+Fp8Product::Fp8Product(Weight weight, Weight bias, bool transposed, Weight history,
+                       const Topology::Fp8& fp8)
+    : weight_(std::move(weight)),
+      bias_(std::move(bias)),
+      transposed_(transposed),
+      history_(std::move(history)),
+      types_{forward_type, gradient_type(fp8)} {
+  if (weight_.revision == nullptr || (history_.value.defined() && history_.revision == nullptr)) {
+    throw std::invalid_argument("fp8 needs buckets that count their revisions");
+  }
+}
+
+bool Fp8Product::can_multiply(const Variable& x) const {
+  return x.value.size(0) > 0 && (!history_.value.defined() || *history_.revision > 0);
+}
+
+Variable Fp8Product::operator()(Pass& pass, const Variable& x, const Variable& residual) const {
+  cast_weight_if_changed();
+  const ops::Scaled input = quantize(Input, x.value);
+  Variable result{ops::scaled_product(input, forward_matrix_, x.value.scalar_type(), /*fast=*/true),
+                  x.lengths};
+  if (bias_.value.defined()) result.value.add_(bias_.value);
+  if (residual.value.defined()) result.value.add_(residual.value);
+  if (!x.flows() && !residual.flows() && !pass.learns(weight_)) return result;
+
+  pass.tape().record(result,
+                     [this, saved = pass.learns(weight_) ? ops::transposed(input) : ops::Scaled{},
+                      slot = x.slot, skip = residual.slot](Tape& tape, const at::Tensor& gradient) {
+                       tape.accumulate(skip, gradient);
+                       backward(tape, gradient, saved, slot);
+                     });
+  return result;
+}
+
+void Fp8Product::backward(Tape& tape, const at::Tensor& gradient,
+                          const ops::Scaled& input_by_columns, int slot) const {
+  if (slot == no_slot && !weight_.gradient.defined()) return;
+  const ops::Scaled of_output = quantize(Gradient, gradient);
+  if (slot != no_slot) {
+    tape.accumulate(slot, ops::scaled_product(of_output, backward_matrix_, gradient.scalar_type()));
+  }
+  if (weight_.gradient.defined()) {
+    tape.defer([this, of_output, input_by_columns] {
+      ops::Scaled left = ops::transposed(of_output);
+      ops::Scaled right = input_by_columns;
+      if (transposed_) std::swap(left, right);
+      weight_.gradient.add_(ops::scaled_product(left, right, at::kFloat));
+    });
+  }
+  if (bias_.gradient.defined()) {
+    tape.defer([sum = bias_.gradient, gradient] { sum.add_(gradient.sum(0, false, at::kFloat)); });
+  }
+}
+
+void Fp8Product::observe(Pass& pass, const Variable& x, Variable& result) const {
+  if (!pass.learns(history_) || x.value.size(0) == 0) return;
+  note(Input, x.value);
+  if (!result.flows()) return;
+  pass.tape().record(result,
+                     [this](Tape&, const at::Tensor& gradient) { note(Gradient, gradient); });
+}
+
+void Fp8Product::note(Operand operand, const at::Tensor& x) const {
+  history_.gradient[operand][0].clamp_min_(ops::amax(x));
+}
+
+ops::Scaled Fp8Product::quantize(Operand operand, const at::Tensor& x) const {
+  if (!history_.value.defined()) return by_own_amax(x, types_[operand]);
+  if (std::exchange(history_revision_, *history_.revision) != *history_.revision) {
+    for (const Operand each : {Input, Gradient}) {
+      const at::Tensor largest = history_.value[each].max();
+      // What has only been zero so far is expected to reach 1.
+      delayed_scales_[each] = ops::scale_for(largest.add(largest.eq(0)), types_[each]);
+    }
+  }
+  return ops::quantize(x, delayed_scales_[operand], types_[operand]);
+}
+
+// A weight is known before the step begins, so its own amax costs nothing and never saturates.
+void Fp8Product::cast_weight_if_changed() const {
+  if (std::exchange(weight_revision_, *weight_.revision) == *weight_.revision) return;
+  forward_matrix_ = by_own_amax(weight_.value, forward_type);
+  backward_matrix_ = ops::transposed(forward_matrix_);
+  if (transposed_) std::swap(forward_matrix_, backward_matrix_);
+}
+
+}  // namespace actorpp::models

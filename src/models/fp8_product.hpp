@@ -1,0 +1,52 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <cstdint>
+
+#include "models/pass.hpp"
+#include "ops/fp8.hpp"
+
+namespace actorpp::models {
+
+at::ScalarType gradient_type(const Topology::Fp8& fp8);
+
+/// A Product whose three multiplications take fp8 operands.
+///
+/// Delayed scaling reads only `history`, which no pass changes, and notes what it meets by a
+/// maximum. So neither the order of microbatches nor recomputing changes a bit.
+class Fp8Product {
+ public:
+  /// `history` is undefined with current scaling.
+  Fp8Product(Weight weight, Weight bias, bool transposed, Weight history, const Topology::Fp8& fp8);
+
+  /// False for no rows, and until delayed scaling has a history.
+  bool can_multiply(const Variable& x) const;
+  Variable operator()(Pass& pass, const Variable& x, const Variable& residual) const;
+  /// Notes the amax of `x` and of the result's gradient, whichever product made the result.
+  void observe(Pass& pass, const Variable& x, Variable& result) const;
+
+ private:
+  enum Operand : uint8_t { Input, Gradient };  // the history's rows
+
+  ops::Scaled quantize(Operand operand, const at::Tensor& x) const;
+  void cast_weight_if_changed() const;
+  void note(Operand operand, const at::Tensor& x) const;
+  void backward(Tape& tape, const at::Tensor& gradient, const ops::Scaled& input_by_columns,
+                int slot) const;
+
+  Weight weight_;
+  Weight bias_;
+  bool transposed_;
+  Weight history_;
+  std::array<at::ScalarType, 2> types_;  // by operand
+
+  mutable int64_t weight_revision_ = -1;
+  mutable ops::Scaled forward_matrix_;   // [outputs, inputs]
+  mutable ops::Scaled backward_matrix_;  // [inputs, outputs]
+  mutable int64_t history_revision_ = -1;
+  mutable std::array<at::Tensor, 2> delayed_scales_;  // by operand
+};
+
+}  // namespace actorpp::models

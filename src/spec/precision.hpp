@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "spec/architecture.hpp"
+
+// What a model's precision means for its layers.
+namespace actorpp {
+
+/// The hardware multiplies fp8 matrices only if their sides are multiples of this.
+inline constexpr int64_t fp8_multiple = 16;
+
+std::string_view precision_name(Topology::Precision precision);
+
+/// Of an element of an activation, or of a weight as layers read it.
+int64_t activation_bytes(const ModelSpec& spec);
+
+/// For a block's linear. The head and the adapters never do.
+bool runs_in_fp8(const ModelSpec& spec, const LinearShape& linear);
+
+/// In an fp8 run, the blocks' linears whose widths do not fit, as "mlp.down_proj (43 to 32)".
+std::vector<std::string> linears_left_in_bf16(const ModelSpec& spec);
+
+/// The buffer [2, history] with the largest input and output gradient of each step, newest first.
+/// Its length is in its name, so that a run with another length starts a new one.
+std::string amax_history_name(const ModelSpec& spec, const std::string& prefix,
+                              const LinearShape& linear);
+
+}  // namespace actorpp
