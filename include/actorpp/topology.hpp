@@ -51,8 +51,10 @@ struct Topology {
     std::vector<std::string> devices;  // device_map as a list: one a worker
     std::vector<int> ordinals;         // device_map as ranges: one a stage; it sets `layers` too
   };
+  enum class Transport { Auto, Mpi, Nccl };
   struct Parallel {
     std::optional<int> replicas;
+    Transport transport = Transport::Auto;
   };
   enum class Precision { Fp32, Bf16, Fp8 };
   struct Train {

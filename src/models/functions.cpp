@@ -84,12 +84,7 @@ Variable look_up(Pass& pass, const Weight& table, std::span<const int64_t> ids,
 
   at::Tensor kept;
   if (padding_row && std::ranges::find(ids, *padding_row) != ids.end()) {
-    // Found on the host: asking the device would wait for it.
-    std::vector<int64_t> rows;
-    for (int64_t row = 0; row < std::ssize(ids); ++row) {
-      if (ids[row] != *padding_row) rows.push_back(row);
-    }
-    kept = index_tensor(rows, index.device());
+    kept = index.ne(*padding_row).nonzero().flatten();
     index = index.index_select(0, kept);
   }
   pass.tape().record(

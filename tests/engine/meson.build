@@ -1,1 +1,2 @@
 runtime_tests += files('sampling_test.cpp')
+runtime_tests += files('precision_test.cpp')

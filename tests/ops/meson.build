@@ -4,3 +4,5 @@ runtime_tests += files('buffer_pool_test.cpp', 'reference_test.cpp', 'tuned_test
 executable('kernel-bench', meson.project_source_root() / 'bench/kernels.cpp',
   objects: runtime_library.extract_objects(ops_sources), link_with: runtime_libraries,
   dependencies: runtime_deps, build_by_default: false)
+
+runtime_tests += files('precision_test.cpp')

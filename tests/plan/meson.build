@@ -3,6 +3,7 @@ sim_tests += files(
   'memory_test.cpp',
   'partition_test.cpp',
   'planner_test.cpp',
+  'precision_test.cpp',
   'rebalancer_test.cpp',
   'resolve_test.cpp',
 )

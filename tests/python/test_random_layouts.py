@@ -3,10 +3,12 @@
 import itertools
 import os
 import random
+import tomllib
 
 import pytest
 
 from layouts import SCHEDULES, layout
+from tiny_models import FP8_MODELS
 
 FIRST, LAST = map(int, os.environ.get("ACTORPP_TEST_SEEDS", "1-24").split("-"))
 MODELS = ["llama", "llama-pad-tied", "llama-biases", "qwen2", "gpt2", "t5", "t5-gated", "t5-flan"]
@@ -16,6 +18,11 @@ OPTIMIZERS = [
     {"optimizer.momentum": 0.8, "optimizer.weight_decay": 0.1, "optimizer.clip_norm": 0.4},
     {"optimizer.name": "adamw", "optimizer.lr": 0.01, "optimizer.eps": 1e-3},
     {"optimizer.schedule": "cosine", "optimizer.warmup_steps": 1},
+]
+PRECISIONS = [
+    {"train.precision": "bf16"},
+    {"train.precision": "fp8", "fp8.amax_history": 2},
+    {"train.precision": "fp8", "fp8.recipe": "current", "fp8.format": "e4m3"},
 ]
 
 
@@ -49,7 +56,8 @@ def draw_layout(draw, blocks):
 @pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
 def test_random_layout(oracle, workspace, seed):
     draw = random.Random(seed)
-    model = draw.choice(MODELS)
+    precision = draw.choice(PRECISIONS) if seed % 4 == 0 else {}
+    model = draw.choice(FP8_MODELS if precision else MODELS)
     settings = draw_layout(draw, oracle.blocks(model)) | draw.choice(OPTIMIZERS)
     settings |= draw.choice([{}, {}, {"model.lora.rank": 2}])
     settings |= draw.choice([{}, {"data.eval": "train.jsonl", "train.eval_every": 1}])
@@ -62,4 +70,15 @@ def test_random_layout(oracle, workspace, seed):
     workers = settings["pipeline.stages"] * settings["parallel.replicas"]
     ranks = draw.choice([None, *(count for count in range(2, 7) if workers % count == 0)])
     print(f"ACTORPP_TEST_SEEDS={seed}-{seed}: {model} on {ranks} ranks with {settings}")
-    oracle.check(workspace, model, settings, ranks=ranks)
+    exact = oracle.check(workspace, model, settings, ranks=ranks)
+    if not precision:
+        return
+
+    # No oracle rounds as we do, but one stage with the same microbatches must give the same bits.
+    chunks = tomllib.loads((exact.dir / "resolved.toml").read_text())["pipeline"]["chunks"]
+    settings = oracle.settings(workspace, model, settings | precision | {"train.threads": 1})
+    uncut = {key: value for key, value in settings.items() if not key.startswith("pipeline.")}
+    ours = workspace.train(settings, name="cut", ranks=ranks)
+    theirs = workspace.train(uncut | {"pipeline.chunks": chunks}, name="uncut")
+    figures = [[(step["loss"], step["grad_norm"]) for step in run.steps] for run in (ours, theirs)]
+    assert figures[0] == figures[1], precision

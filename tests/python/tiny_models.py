@@ -38,6 +38,8 @@ LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3_ROPE |= {"original_max_position_embeddings": 32}
 LLAMA3 = LLAMA | {"head_dim": 16, "rope_parameters": LLAMA3_ROPE}
 LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}
+# Widths that fp8 can take.
+FP8_LLAMA = LLAMA | {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
 
 
 def edit_config(folder, edit):
@@ -129,7 +131,13 @@ RECIPES = {
     "t5-gated": Recipe(GATED_T5 | {"num_decoder_layers": 3}),
     "t5-own-head": Recipe(GATED_T5, after_saving=with_own_head),
     "t5-flan": Recipe(GATED_T5, after_saving=as_flan),
+    "llama-fp8": Recipe(FP8_LLAMA),
+    "llama-fp8-poisoned": Recipe(FP8_LLAMA, after_saving=with_poisoned_row),
+    "qwen2-fp8": Recipe(FP8_LLAMA | {"model_type": "qwen2", "tie_word_embeddings": True}),
+    "gpt2-fp8": Recipe(GPT2 | {"n_embd": 32, "n_head": 2}),
+    "t5-fp8": Recipe(GATED_T5 | {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_heads": 2}),
 }
+FP8_MODELS = ["llama-fp8", "qwen2-fp8", "gpt2-fp8", "t5-fp8"]
 
 
 def model_class(config):

@@ -1,0 +1,198 @@
+"""bf16, fp8 and fp8.communication, through the real program."""
+
+import math
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from layouts import layout
+from long_runs import (
+    assert_identical,
+    assert_resumes_exactly,
+    settings_for,
+    start_endless,
+    wait_until,
+)
+from program import ROOT, TINY
+from samples import POISON_TOKEN
+from tiny_models import FP8_MODELS
+
+BF16 = {"train.precision": "bf16"}
+FP8 = {"train.precision": "fp8"}
+CURRENT = FP8 | {"fp8.recipe": "current"}
+RECIPES = {"bf16": BF16, "delayed": FP8, "current": CURRENT}
+FP8_WIDTHS = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+
+
+def histories(run, step):
+    """Each linear's amax history in a checkpoint, put together from the replicas' slices."""
+    slices = {}
+    for part in (run.dir / f"checkpoints/step-{step}").glob("*.safetensors"):
+        for key, tensor in load_file(part).items():
+            name, _, first = key.partition("@")
+            if "amax_history" in name:
+                slices.setdefault(name, {})[int(first or 0)] = tensor.flatten()
+    return {
+        name: torch.cat([parts[first] for first in sorted(parts)]).view(2, -1)
+        for name, parts in slices.items()
+    }
+
+
+def update_error(actual, expected, start):
+    def flat(weights):
+        return torch.cat([(weights[name] - start[name]).flatten() for name in start])
+
+    return float(
+        (flat(actual.weights) - flat(expected.weights)).norm() / flat(expected.weights).norm()
+    )
+
+
+@pytest.mark.parametrize("lora", [{}, {"model.lora.rank": 2}], ids=["whole", "lora"])
+@pytest.mark.parametrize("model", FP8_MODELS)
+def test_close_to_the_fp32_oracle(oracle, workspace, model, lora):
+    errors = {}
+    for name, precision in RECIPES.items():
+        settings = oracle.settings(workspace, model, layout(2, chunks=3) | lora | precision)
+        run = workspace.train(settings, name=name)
+        assert "In bf16" not in run.outcome.stdout
+        expected, start = oracle.reference(workspace, model, settings, oracle.samples(model))
+        losses = [event["loss"] for event in expected.steps]
+        assert run.losses == pytest.approx(losses, rel=0.002 if name == "bf16" else 0.01)
+        errors[name] = update_error(oracle.training(model, run), expected, start)
+    # The lower limits show that each run really was in its precision.
+    assert 0.001 < errors["bf16"] < 0.05, errors
+    assert all(2 * errors["bf16"] < errors[name] < 0.3 for name in ("delayed", "current")), errors
+
+
+@pytest.mark.parametrize("precision", RECIPES)
+@pytest.mark.parametrize("model", ["llama-fp8", "t5-fp8"])
+def test_cuts_schedules_and_recomputing_change_no_bit(oracle, workspace, model, precision):
+    def train(name, where, ranks):
+        settings = where | RECIPES[precision] | {"train.threads": 1, "train.steps": 4}
+        return workspace.train(oracle.settings(workspace, model, settings), name=name, ranks=ranks)
+
+    whole = train("whole", layout(1, 2, chunks=6), None)
+    cut = train("cut", layout(2, 2, chunks=6, schedule="zbv", recompute=True), 2)
+    assert cut.losses == whole.losses
+    ours, theirs = oracle.weights(model, cut.model), oracle.weights(model, whole.model)
+    assert [name for name in ours if not ours[name].equal(theirs[name])] == []
+
+
+def test_statistics_of_uneven_stages_are_those_of_one_worker(oracle, workspace):
+    """1 and 3 blocks on two stages with two replicas. At a rate of 0 no rounding builds up."""
+
+    def train(name, where, ranks):
+        settings = where | FP8 | {"optimizer.lr": 0, "checkpoint.every": 3}
+        settings = oracle.settings(workspace, "llama-fp8", settings)
+        return workspace.train(settings, name=name, ranks=ranks)
+
+    alone = train("alone", layout(1, 1, chunks=2), None)
+    spread = train("spread", layout(2, 2, chunks=1, layers=[1, 3]), 4)
+    assert spread.losses == pytest.approx(alone.losses, rel=1e-9)
+    ours, theirs = histories(spread, 3), histories(alone, 3)
+    assert len(ours) == 4 * 4
+    assert len({tuple(history.flatten().tolist()) for history in ours.values()}) == len(ours)
+    for name, history in ours.items():
+        assert history.equal(theirs[name]), name
+        assert (history > 0).sum(1).tolist() == [3, 3], name
+
+
+def test_evaluations_and_skipped_steps_leave_the_statistics_alone(oracle, workspace):
+    samples = oracle.samples("llama-fp8-poisoned", count=24)
+    clean = workspace.write_jsonl("clean.jsonl", samples)
+    samples[9]["input_ids"][0] = POISON_TOKEN
+    settings = layout(2, 2) | FP8 | {"checkpoint.every": 3, "train.threads": 1}
+    settings = oracle.settings(workspace, "llama-fp8-poisoned", settings, samples)
+    run = workspace.train(settings)
+    assert [event.get("skipped", False) for event in run.steps] == [False, True, False]
+    assert all((history > 0).sum() == 4 for history in histories(run, 3).values())
+
+    evaluated = workspace.train(settings | {"data.eval": clean, "train.eval_every": 1}, name="seen")
+    assert_identical(evaluated, run)
+    again = workspace.actorpp("eval", evaluated.topology, "--json").json()
+    assert again["loss"] == evaluated.events("eval")[-1]["loss"]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "delayed"])
+def test_moving_and_resuming_change_no_bit(workspace, precision):
+    settings = settings_for(workspace, num_hidden_layers=12, **FP8_WIDTHS) | RECIPES[precision]
+    settings |= layout(2, chunks=4, layers=[11, 1])
+    # The move must come, however noisy the machine, so the run goes on until it has.
+    run, process, _ = start_endless(workspace, settings | {"supervisor.rebalance": True})
+    move = wait_until(lambda: run.events("rebalance"), process)[0]
+    wait_until(lambda: run.steps[-1]["step"] >= move["step"] + 2, process)
+    process.terminate()
+    workspace.finish(process, 75)
+    assert_resumes_exactly(workspace, settings, run)
+
+
+def test_checkpoints_pass_among_precisions(workspace):
+    settings = settings_for(workspace, **FP8_WIDTHS)
+    stints = [{}, FP8, BF16, FP8, FP8 | {"fp8.amax_history": 3}, CURRENT, {}]
+    for index, precision in enumerate(stints, 1):
+        run = workspace.train(settings | precision | {"train.steps": 2 * index})
+    assert [event["step"] for event in run.events("resume")] == [2, 4, 6, 8, 10, 12]
+    exact = workspace.train(settings | {"train.steps": 14}, name="exact")
+    assert run.losses == pytest.approx(exact.losses, rel=0.002)
+
+
+def test_an_export_has_the_fp32_weights_and_no_statistics(workspace):
+    run = workspace.train(TINY | FP8)
+    workspace.actorpp("export", run.dir / "checkpoints/step-3", "exported")
+    weights = load_file(workspace.folder / "exported/model.safetensors")
+    assert weights.keys() == load_file(run.model / "model.safetensors").keys()
+    assert not [name for name in weights if "amax" in name]
+    assert not any(weight.equal(weight.bfloat16().float()) for weight in weights.values())
+    generate = ["generate", run.topology, "--prompt", "a", "--max-new-tokens", 3, "--json"]
+    assert workspace.actorpp(*generate).json()["token_ids"]
+
+
+def test_widths_that_do_not_fit_stay_in_bf16_and_are_listed(workspace):
+    settings = settings_for(workspace, "gpt2")
+    run = workspace.train(settings | FP8)
+    assert "attn.c_attn (36 to 108), attn.c_proj (36 to 36)" in run.outcome.stdout
+    assert_identical(run, workspace.train(settings | BF16, name="bf16"))
+
+
+@pytest.mark.parametrize("precision", [{}, FP8], ids=["fp32", "fp8"])
+def test_fp8_communication_rounds_only_what_leaves_a_stage(oracle, workspace, precision):
+    def train(name, stages, compressed, ranks=None):
+        settings = layout(stages, chunks=2, layers="even") | precision | {"train.threads": 1}
+        settings = oracle.settings(
+            workspace, "t5-fp8", settings | {"fp8.communication": compressed}
+        )
+        return workspace.train(settings, name=name, ranks=ranks)
+
+    plain, compressed = train("plain", 4, False), train("compressed", 4, True, ranks=2)
+    assert train("single", 1, True).losses == plain.losses
+    assert train("together", 4, True).losses == compressed.losses != plain.losses
+    for ours, theirs in zip(compressed.steps, plain.steps, strict=True):
+        assert ours["loss"] == pytest.approx(theirs["loss"], rel=0.01)
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=0.1)
+
+
+def test_200_steps_on_text_end_near_fp32(workspace):
+    settings = (
+        TINY
+        | layout(2, chunks=2)
+        | {
+            "model.config.num_hidden_layers": 2,
+            "data.train": ROOT / "examples/data/lighthouse.txt",
+            "data.seq_len": 32,
+            "train.steps": 200,
+            "train.threads": 1,
+            "optimizer.lr": 2e-3,
+            "optimizer.schedule": "cosine",
+        }
+    )
+
+    def final_loss(name, precision):
+        return sum(workspace.train(settings | precision, name=name).losses[-10:]) / 10
+
+    exact = final_loss("fp32", {})
+    assert exact < math.log(256) / 2
+    assert final_loss("bf16", BF16) == pytest.approx(exact, rel=0.01)
+    assert final_loss("delayed", FP8) == pytest.approx(exact, rel=0.03)
+    everything = CURRENT | {"fp8.format": "e4m3", "fp8.communication": True}
+    assert final_loss("current", everything) == pytest.approx(exact, rel=0.03)
