@@ -157,7 +157,7 @@ TEST_CASE("fp8.communication sends a quarter of the bytes, and an outlier harms 
     const protocol::Envelope envelope{{protocol::Role::Stage, 1}, protocol::Carry{1, 0, backward}};
     const Values sent = compress_carry(values, envelope, 0, model);
     CHECK(wire_bytes(sent) / wire_bytes(values) < 0.252);
-    CHECK(sent.at("hidden").scalar_type() == (backward ? at::kFloat8_e5m2 : at::kFloat8_e4m3fn));
+    CHECK((sent.at("hidden").scalar_type() == (backward ? at::kFloat8_e5m2 : at::kFloat8_e4m3fn)));
     const Values arrived = expand_carry(sent, model);
     CHECK(std::distance(arrived.begin(), arrived.end()) == 2);
     CHECK(arrived.find("hidden")->carries_gradient);

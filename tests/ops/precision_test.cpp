@@ -62,7 +62,7 @@ TEST_CASE("a product of bf16 factors adds to an fp32 sum without rounding it") {
 TEST_CASE("in bf16 both the reference and the CPU's path round little, and sum in fp32") {
   const auto close = [](const at::Tensor& actual, const at::Tensor& exact, at::ScalarType type,
                         double roundings = 1) {
-    CHECK(actual.scalar_type() == type);
+    CHECK((actual.scalar_type() == type));
     CHECK(error(actual, exact) < (type == at::kFloat ? 1e-5 : roundings * bf16_rounding));
   };
   const at::Tensor x = brief(normal({37, 20}, 1));

@@ -79,11 +79,11 @@ class Oracle:
         settings = self.settings(workspace, model, settings, samples)
         run = workspace.train(settings, ranks=ranks, env=env)
         assert_same_training(
-            self.training(model, run), *self.reference(workspace, model, settings, samples)
+            self.training(model, run), *self._reference(workspace, model, settings, samples)
         )
         return run
 
-    def reference(self, workspace, model, settings, samples):
+    def _reference(self, workspace, model, settings, samples):
         """The expected training and its starting weights, whatever the layout."""
         relevant = under(("model.lora", "optimizer.", "train.steps", "train.batch_size"), settings)
         key = json.dumps([model, relevant, samples], sort_keys=True)

@@ -1,6 +1,7 @@
 """bf16, fp8 and fp8.communication, through the real program."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -15,8 +16,10 @@ from long_runs import (
     wait_until,
 )
 from program import ROOT, TINY
+from rounding import with_rounding
 from samples import POISON_TOKEN
 from tiny_models import FP8_MODELS
+from training import train, weights_of
 
 BF16 = {"train.precision": "bf16"}
 FP8 = {"train.precision": "fp8"}
@@ -39,41 +42,48 @@ def histories(run, step):
     }
 
 
-def update_error(actual, expected, start):
-    def flat(weights):
-        return torch.cat([(weights[name] - start[name]).flatten() for name in start])
-
-    return float(
-        (flat(actual.weights) - flat(expected.weights)).norm() / flat(expected.weights).norm()
-    )
+def update_of(weights, start):
+    return torch.cat([(weights[name] - start[name]).flatten() for name in start])
 
 
 @pytest.mark.parametrize("lora", [{}, {"model.lora.rank": 2}], ids=["whole", "lora"])
 @pytest.mark.parametrize("model", FP8_MODELS)
-def test_close_to_the_fp32_oracle(oracle, workspace, model, lora):
-    errors = {}
-    for name, precision in RECIPES.items():
-        settings = oracle.settings(workspace, model, layout(2, chunks=3) | lora | precision)
-        run = workspace.train(settings, name=name)
-        assert "In bf16" not in run.outcome.stdout
-        expected, start = oracle.reference(workspace, model, settings, oracle.samples(model))
-        losses = [event["loss"] for event in expected.steps]
-        assert run.losses == pytest.approx(losses, rel=0.002 if name == "bf16" else 0.01)
-        errors[name] = update_error(oracle.training(model, run), expected, start)
-    # The lower limits show that each run really was in its precision.
-    assert 0.001 < errors["bf16"] < 0.05, errors
-    assert all(2 * errors["bf16"] < errors[name] < 0.3 for name in ("delayed", "current")), errors
+def test_as_close_to_the_fp32_oracle_as_rounding_allows(oracle, workspace, model, lora):
+    """The first step has a rate of 0, and only gives delayed scaling a history."""
+    settings = layout(2, chunks=3) | lora | {"train.steps": 2, "optimizer.warmup_steps": 1}
+    settings = oracle.settings(workspace, model, settings)
+    adapter = workspace.train(settings | {"train.steps": 1}, name="start").model if lora else None
+
+    def reference(change):
+        unsplit = change(oracle.load(model, adapter))
+        start = weights_of(unsplit)
+        training = train(unsplit, oracle.samples(model), settings)
+        return training, update_of(training.weights, start), start
+
+    exact, update, start = reference(lambda unsplit: unsplit)
+    for fp8, names in [(False, ["bf16"]), (True, ["delayed", "current"])]:
+        expected_error = (reference(partial(with_rounding, fp8=fp8))[1] - update).norm()
+        assert 2 * expected_error < update.norm(), "no update at all would pass"
+        for name in names:
+            run = workspace.train(settings | RECIPES[name], name=name)
+            assert "In bf16" not in run.outcome.stdout
+            assert run.losses[1] == pytest.approx(
+                exact.steps[1]["loss"], rel=0.01 if fp8 else 0.002
+            )
+            error = (update_of(oracle.weights(model, run.model), start) - update).norm()
+            # The lower limit shows that the run really was in its precision.
+            assert 0.5 < error / expected_error < 2, name
 
 
 @pytest.mark.parametrize("precision", RECIPES)
 @pytest.mark.parametrize("model", ["llama-fp8", "t5-fp8"])
 def test_cuts_schedules_and_recomputing_change_no_bit(oracle, workspace, model, precision):
-    def train(name, where, ranks):
+    def run_as(name, where, ranks):
         settings = where | RECIPES[precision] | {"train.threads": 1, "train.steps": 4}
         return workspace.train(oracle.settings(workspace, model, settings), name=name, ranks=ranks)
 
-    whole = train("whole", layout(1, 2, chunks=6), None)
-    cut = train("cut", layout(2, 2, chunks=6, schedule="zbv", recompute=True), 2)
+    whole = run_as("whole", layout(1, 2, chunks=6), None)
+    cut = run_as("cut", layout(2, 2, chunks=6, schedule="zbv", recompute=True), 2)
     assert cut.losses == whole.losses
     ours, theirs = oracle.weights(model, cut.model), oracle.weights(model, whole.model)
     assert [name for name in ours if not ours[name].equal(theirs[name])] == []
@@ -82,13 +92,13 @@ def test_cuts_schedules_and_recomputing_change_no_bit(oracle, workspace, model, 
 def test_statistics_of_uneven_stages_are_those_of_one_worker(oracle, workspace):
     """1 and 3 blocks on two stages with two replicas. At a rate of 0 no rounding builds up."""
 
-    def train(name, where, ranks):
+    def run_as(name, where, ranks):
         settings = where | FP8 | {"optimizer.lr": 0, "checkpoint.every": 3}
         settings = oracle.settings(workspace, "llama-fp8", settings)
         return workspace.train(settings, name=name, ranks=ranks)
 
-    alone = train("alone", layout(1, 1, chunks=2), None)
-    spread = train("spread", layout(2, 2, chunks=1, layers=[1, 3]), 4)
+    alone = run_as("alone", layout(1, 1, chunks=2), None)
+    spread = run_as("spread", layout(2, 2, chunks=1, layers=[1, 3]), 4)
     assert spread.losses == pytest.approx(alone.losses, rel=1e-9)
     ours, theirs = histories(spread, 3), histories(alone, 3)
     assert len(ours) == 4 * 4
@@ -157,16 +167,16 @@ def test_widths_that_do_not_fit_stay_in_bf16_and_are_listed(workspace):
 
 @pytest.mark.parametrize("precision", [{}, FP8], ids=["fp32", "fp8"])
 def test_fp8_communication_rounds_only_what_leaves_a_stage(oracle, workspace, precision):
-    def train(name, stages, compressed, ranks=None):
+    def run_as(name, stages, compressed, ranks=None):
         settings = layout(stages, chunks=2, layers="even") | precision | {"train.threads": 1}
         settings = oracle.settings(
             workspace, "t5-fp8", settings | {"fp8.communication": compressed}
         )
         return workspace.train(settings, name=name, ranks=ranks)
 
-    plain, compressed = train("plain", 4, False), train("compressed", 4, True, ranks=2)
-    assert train("single", 1, True).losses == plain.losses
-    assert train("together", 4, True).losses == compressed.losses != plain.losses
+    plain, compressed = run_as("plain", 4, False), run_as("compressed", 4, True, ranks=2)
+    assert run_as("single", 1, True).losses == plain.losses
+    assert run_as("together", 4, True).losses == compressed.losses != plain.losses
     for ours, theirs in zip(compressed.steps, plain.steps, strict=True):
         assert ours["loss"] == pytest.approx(theirs["loss"], rel=0.01)
         assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=0.1)

@@ -40,6 +40,7 @@ LLAMA3 = LLAMA | {"head_dim": 16, "rope_parameters": LLAMA3_ROPE}
 LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}
 # Widths that fp8 can take.
 FP8_LLAMA = LLAMA | {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+FP8_T5 = GATED_T5 | {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_heads": 2}
 
 
 def edit_config(folder, edit):
@@ -100,6 +101,14 @@ def with_poisoned_row(folder):
     edit_weights(folder, edit)
 
 
+def with_gentle_attention(folder):
+    """T5 leaves the scale of its scores to the queries' weights. Without it, rounding is chaos."""
+    edit_weights(
+        folder,
+        lambda weights: {n: w / 8 if n.endswith(".q.weight") else w for n, w in weights.items()},
+    )
+
+
 @dataclass
 class Recipe:
     config: dict
@@ -135,7 +144,7 @@ RECIPES = {
     "llama-fp8-poisoned": Recipe(FP8_LLAMA, after_saving=with_poisoned_row),
     "qwen2-fp8": Recipe(FP8_LLAMA | {"model_type": "qwen2", "tie_word_embeddings": True}),
     "gpt2-fp8": Recipe(GPT2 | {"n_embd": 32, "n_head": 2}),
-    "t5-fp8": Recipe(GATED_T5 | {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_heads": 2}),
+    "t5-fp8": Recipe(FP8_T5, after_saving=with_gentle_attention),
 }
 FP8_MODELS = ["llama-fp8", "qwen2-fp8", "gpt2-fp8", "t5-fp8"]
 
