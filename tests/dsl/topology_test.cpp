@@ -51,6 +51,12 @@ batch_size = 6
 seed = 9223372036854775807
 eval_every = 7
 threads = 8
+precision = "FP8"
+[fp8]
+recipe = "current"
+format = "e4m3"
+amax_history = 13
+communication = true
 [optimizer]
 name = "sgd"
 lr = 0.1234567890123456
@@ -89,8 +95,8 @@ TEST_CASE("an empty topology has the defaults") {
 
 TEST_CASE("each key reaches its own field") {
   const Topology topology = Topology::parse(no_defaults, "/in/side/t.toml");
-  const auto& [model, data, pipeline, parallel, train, optimizer, checkpoint, supervisor, output,
-               file, origins] = topology;
+  const auto& [model, data, pipeline, parallel, train, fp8, optimizer, checkpoint, supervisor,
+               output, file, origins] = topology;
   CHECK(model.source == "owner/name");
   CHECK(model.config_json.starts_with(R"({"hidden_size":64,"rope_scaling":{"factor":8.0,)"));
   CHECK(std::tie(model.lora->rank, model.lora->alpha, model.lora->dropout) ==
@@ -104,6 +110,10 @@ TEST_CASE("each key reaches its own field") {
   CHECK(std::get<std::vector<int>>(pipeline.recompute) == std::vector{0, 1, 0, 1});
   CHECK(std::tie(*train.epochs, train.batch_size, train.eval_every, *train.threads) ==
         std::tuple(1.5, 6, 7, 8));
+  CHECK(train.precision == Topology::Precision::Fp8);
+  CHECK(fp8.recipe == Topology::Fp8::Recipe::Current);
+  CHECK(fp8.format == Topology::Fp8::Format::E4m3);
+  CHECK(std::tie(fp8.amax_history, fp8.communication) == std::tuple(13, true));
   CHECK(optimizer.algorithm == Topology::Algorithm::Sgd);
   CHECK(optimizer.schedule == Topology::RateSchedule::Step);
   CHECK(std::tie(optimizer.lr, optimizer.eps, optimizer.momentum, optimizer.weight_decay,
