@@ -1,4 +1,4 @@
-"""Makes a transformers model round as a precision does, to tell how much error is to be expected."""
+"""Makes a transformers model round as a precision does, to tell how much error to expect."""
 
 import torch
 from transformers.pytorch_utils import Conv1D
