@@ -32,7 +32,7 @@ if not get_option('sim_only')
     subproject('mpi').get_variable('mpi_dep'),
     dependency('libxxhash'),
   ]
-  foreach room : ['comm', 'ops', 'store', 'data', 'models', 'engine', 'report']
+  foreach room : ['device', 'comm', 'ops', 'store', 'data', 'models', 'engine', 'report']
     subdir('src' / room)
   endforeach
   subdir('actors')
@@ -40,6 +40,14 @@ if not get_option('sim_only')
   runtime_library = static_library('actorpp', runtime_sources,
     dependencies: runtime_deps, link_with: runtime_libraries, cpp_pch: 'src/pch/runtime.hpp')
   actorpp_dep = declare_dependency(link_with: runtime_library, dependencies: runtime_deps)
+
+  cuda_dep = subproject('cuda').get_variable('cuda')
+  cuda_module = []
+  if cuda_dep.found()
+    cuda_module = shared_module('actorpp-cuda', cuda_sources, include_directories: includes,
+      dependencies: [cuda_dep, dependency('nccl')], link_args: '-Wl,--no-undefined',
+      gnu_symbol_visibility: 'hidden')
+  endif
 
   cli_sources = []
   subdir('src/cli')

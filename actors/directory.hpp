@@ -45,6 +45,11 @@ class Directory {
   }
 
   int rank_of(protocol::Address address) const { return protocol::rank_of(address, *layout_); }
+  at::Device device_of(protocol::Address address) const {
+    const bool works =
+        address.role == protocol::Role::Stage || address.role == protocol::Role::Group;
+    return works ? at::Device(layout_->devices[address.index]) : at::Device(at::kCPU);
+  }
   double now() const { return transport_->now(); }
 
  private:

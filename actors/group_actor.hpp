@@ -13,11 +13,17 @@ class GroupActor final : public caf::event_based_actor {
              int worker)
       : caf::event_based_actor(config),
         directory_(directory),
-        machine_(worker, setup->placement, tensor_arithmetic()) {}
+        doing_("stage " + std::to_string(setup->placement->layout().stage_of(worker)) +
+               ", reducing gradients"),
+        stream_(device_of(directory->device_of({protocol::Role::Group, worker}))
+                    .make_stream(Device::Priority::Transfer)),
+        arithmetic_(make_tensor_arithmetic(*stream_)),
+        machine_(worker, setup->placement, *arithmetic_) {}
 
   caf::behavior make_behavior() override {
     return {[this](protocol::Envelope& envelope) {
-      directory_->guard("reducing gradients", [&] {
+      directory_->guard(doing_, [&] {
+        stream_->enter();  // the pool may run each message on another thread
         for (protocol::Envelope& sent : machine_.receive(std::move(envelope))) {
           directory_->post(std::move(sent));
         }
@@ -27,6 +33,9 @@ class GroupActor final : public caf::event_based_actor {
 
  private:
   const Directory* directory_;
+  std::string doing_;
+  std::unique_ptr<Stream> stream_;
+  std::unique_ptr<protocol::Arithmetic> arithmetic_;
   protocol::GroupMachine machine_;
 };
 

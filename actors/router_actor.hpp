@@ -18,7 +18,7 @@ class RouterActor final : public caf::event_based_actor {
     return [&directory](Parcel parcel) {
       std::string_view header = parcel.header;
       protocol::Envelope envelope = protocol::read_envelope(header);
-      envelope.payload = to_payload(std::move(parcel.values));
+      envelope.payload = to_payload(std::move(parcel.values), std::move(parcel.ready));
       directory.forward(std::move(envelope));
     };
   }
@@ -26,7 +26,10 @@ class RouterActor final : public caf::event_based_actor {
   caf::behavior make_behavior() override {
     return {[this](const protocol::Envelope& envelope) {
       directory_->guard("sending", [&] {
-        Parcel parcel{.values = values_of(envelope.payload)};
+        Cargo cargo = cargo_of(envelope.payload);
+        Parcel parcel{.values = std::move(cargo.values),
+                      .ready = std::move(cargo.ready),
+                      .destination = directory_->device_of(envelope.to)};
         protocol::write_envelope(parcel.header, envelope);
         transport_->send(directory_->rank_of(envelope.to), std::move(parcel));
       });

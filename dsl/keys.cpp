@@ -160,6 +160,8 @@ void add_layout_keys(std::vector<Key>& keys) {
 
   const Table<Topology::Parallel> parallel{keys, "parallel", &Topology::parallel};
   parallel.add("replicas", &Topology::Parallel::replicas, or_auto(whole<int>(1, 65536)));
+  parallel.add("transport", &Topology::Parallel::transport,
+               choice<Topology::Transport>({"auto", "mpi", "nccl"}));
 }
 
 void add_train_keys(std::vector<Key>& keys) {

@@ -6,12 +6,15 @@
 #include <vector>
 
 #include "actorpp/values.hpp"
+#include "device/device.hpp"
 
 namespace actorpp {
 
 struct Parcel {
   std::string header;
   Values values;
+  Mark ready;                         // the device has written the values
+  at::Device destination = at::kCPU;  // the receiver's, for the values that are on a device
 };
 
 /// How the ranks of a job reach each other. Safe to share among threads, and no wait spins.

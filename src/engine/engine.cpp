@@ -1,26 +1,9 @@
 #include "engine/engine.hpp"
 
-#include "comm/transport.hpp"
-
 namespace actorpp {
-namespace {
 
-class Stopwatch {
- public:
-  explicit Stopwatch(double& total_seconds) : total_seconds_(&total_seconds) {}
-  Stopwatch(const Stopwatch&) = delete;
-  Stopwatch& operator=(const Stopwatch&) = delete;
-  ~Stopwatch() { *total_seconds_ += steady_seconds() - start_; }
-
- private:
-  double* total_seconds_;
-  double start_ = steady_seconds();
-};
-
-}  // namespace
-
-Engine::Engine(const Assignment& assignment, int worker)
-    : assignment_(&assignment), worker_(worker) {}
+Engine::Engine(const Assignment& assignment, int worker, Timesheet& timesheet)
+    : assignment_(&assignment), worker_(worker), timesheet_(&timesheet) {}
 
 void Engine::place(std::shared_ptr<const Placement> placement) {
   placement_ = std::move(placement);
@@ -61,7 +44,7 @@ Values Engine::forward(const Action& action, Values values, Context context) {
 
   for (int layer = first; layer < end && !values.empty(); ++layer) {
     Resident& resident = layers_.at(layer);
-    const Stopwatch stopwatch(resident.seconds.forward);
+    const Timesheet::Stamp begin = timesheet_->stamp();
     if (context.mode == Mode::Decode) context.cache = &resident.cache;
     ForwardResult result = resident.layer->forward(values, context);
     Trace& trace = flight.traces[layer - first];
@@ -72,6 +55,7 @@ Values Engine::forward(const Action& action, Values values, Context context) {
       trace.backward = std::move(result.backward);
     }
     values = std::move(result.outputs);
+    timesheet_->add(begin, resident.seconds.forward);
   }
   if (context.mode == Mode::Train) flights_[{action.piece, action.microbatch}] = std::move(flight);
   return values;
@@ -85,16 +69,15 @@ Values Engine::backward(const Action& action, Values gradients, const LayerDone&
   for (int layer = placement_->end_layer(action.piece) - 1; layer >= first; --layer) {
     Resident& resident = layers_.at(layer);
     Trace& trace = flight.traces[layer - first];
-    {
-      const Stopwatch stopwatch(resident.seconds.backward_input);
-      if (!trace.inputs.empty()) {
-        trace.backward =
-            resident.layer->forward(std::exchange(trace.inputs, {}), flight.context).backward;
-      }
-      if (const auto backward = std::move(trace.backward)) {
-        gradients = backward->run(gradients, fused ? nullptr : &trace.weight_work);
-      }
+    const Timesheet::Stamp begin = timesheet_->stamp();
+    if (!trace.inputs.empty()) {
+      trace.backward =
+          resident.layer->forward(std::exchange(trace.inputs, {}), flight.context).backward;
     }
+    if (const auto backward = std::move(trace.backward)) {
+      gradients = backward->run(gradients, fused ? nullptr : &trace.weight_work);
+    }
+    timesheet_->add(begin, resident.seconds.backward_input);
     if (fused) done(layer);
   }
   if (fused) flights_.erase({action.piece, action.microbatch});
@@ -105,10 +88,9 @@ void Engine::backward_weight(const Action& action, const LayerDone& done) {
   const int first = placement_->first_layer(action.piece);
   Flight& flight = flights_.at({action.piece, action.microbatch});
   for (int layer = placement_->end_layer(action.piece) - 1; layer >= first; --layer) {
-    {
-      const Stopwatch stopwatch(layers_.at(layer).seconds.backward_weight);
-      for (auto& work : flight.traces[layer - first].weight_work) std::exchange(work, nullptr)();
-    }
+    const Timesheet::Stamp begin = timesheet_->stamp();
+    for (auto& work : flight.traces[layer - first].weight_work) std::exchange(work, nullptr)();
+    timesheet_->add(begin, layers_.at(layer).seconds.backward_weight);
     done(layer);
   }
   flights_.erase({action.piece, action.microbatch});

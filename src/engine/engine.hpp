@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/bucket_state.hpp"
+#include "engine/timesheet.hpp"
 #include "protocol/placement.hpp"
 
 namespace actorpp {
@@ -17,7 +18,7 @@ class Engine {
   /// Told of each layer once its weights' gradients for this microbatch are in.
   using LayerDone = std::function<void(int layer)>;
 
-  Engine(const Assignment& assignment, int worker);
+  Engine(const Assignment& assignment, int worker, Timesheet& timesheet);
 
   /// Makes the buckets that `placement` adds, with undefined weights. Those that it takes away
   /// stay until `settle`, so that they can be given.
@@ -30,7 +31,7 @@ class Engine {
   Values backward(const Action& action, Values gradients, const LayerDone& done);
   void backward_weight(const Action& action, const LayerDone& done);
 
-  /// Since the last call.
+  /// Since the last call. Settle the timesheet first.
   std::vector<LayerSeconds> take_layer_seconds();
 
  private:
@@ -52,6 +53,7 @@ class Engine {
 
   const Assignment* assignment_;
   int worker_;
+  Timesheet* timesheet_;
   std::shared_ptr<const Placement> placement_;
   std::map<int, BucketState> buckets_;
   std::map<int, Resident> layers_;

@@ -7,10 +7,17 @@
 
 namespace actorpp {
 
-/// An exception's text, without the backtrace that LibTorch appends.
+/// An exception's text, without the backtrace that LibTorch appends. Out of memory says what to
+/// change.
 inline std::string text_of(const std::exception& error) {
   const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  return from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
+  std::string text = from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
+  if (dynamic_cast<const c10::OutOfMemoryError*>(&error) == nullptr) return text;
+  // The rest of a GPU's message is advice for Python.
+  return text.substr(0, text.find(" If reserved but unallocated")) +
+         "\nTo need less, raise pipeline.chunks, set pipeline.recompute = true, give this stage "
+         "fewer "
+         "blocks in pipeline.layers, or use more stages; `actorpp check` prints what each needs";
 }
 
 }  // namespace actorpp

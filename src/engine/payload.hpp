@@ -4,22 +4,31 @@
 #include <utility>
 
 #include "actorpp/values.hpp"
+#include "device/device.hpp"
 #include "protocol/group_machine.hpp"
 
-// In a real run, every payload is a Values.
 namespace actorpp {
 
-inline protocol::Payload to_payload(Values values) {
-  return std::make_shared<Values>(std::move(values));
+/// In a real run, every payload is one of these.
+struct Cargo {
+  Values values;
+  Mark ready;  // the device has written the values
+};
+
+inline protocol::Payload to_payload(Values values, Mark ready) {
+  return std::make_shared<Cargo>(Cargo{std::move(values), std::move(ready)});
 }
 
-inline Values values_of(const protocol::Payload& payload) {
-  return payload ? *static_cast<const Values*>(payload.get()) : Values();
+inline Cargo cargo_of(const protocol::Payload& payload) {
+  return payload ? *static_cast<const Cargo*>(payload.get()) : Cargo();
 }
 
-protocol::Payload gradient_payload(at::Tensor flat);
+/// The values, for use on `stream`, which this thread has entered.
+Values unload(const protocol::Payload& payload, Stream& stream);
 
-/// On payloads that `gradient_payload` made.
-const protocol::Arithmetic& tensor_arithmetic();
+protocol::Payload gradient_payload(at::Tensor flat, Mark ready);
+
+/// On payloads that `gradient_payload` made. It works on `stream`, which its caller enters.
+std::unique_ptr<protocol::Arithmetic> make_tensor_arithmetic(Stream& stream);
 
 }  // namespace actorpp

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <fstream>
 
 #include "actorpp/error.hpp"
 #include "data/value_names.hpp"
@@ -20,20 +19,6 @@ namespace {
 using namespace protocol;
 namespace names = value_names;
 
-// getrusage would include the peak of the program that started this one.
-int64_t peak_memory_bytes() {
-  std::ifstream status("/proc/self/status");
-  int64_t kibibytes = 0;
-  for (std::string word; status >> word;) {
-    if (word == "VmHWM:" && status >> kibibytes) break;
-  }
-  return kibibytes * 1024;
-}
-
-Values take_input(Task& task) {
-  return task.input ? values_of(std::exchange(task.input->payload, nullptr)) : Values();
-}
-
 }  // namespace
 
 Worker::Worker(const Assignment& assignment, std::shared_ptr<const Placement> placement, int index,
@@ -43,18 +28,22 @@ Worker::Worker(const Assignment& assignment, std::shared_ptr<const Placement> pl
       stage_(placement->layout().stage_of(index)),
       replica_(placement->layout().replica_of(index)),
       outlet_(std::move(outlet)),
+      device_(&device_of(at::Device(placement->layout().devices[index]))),
+      stream_(device_->make_stream(Device::Priority::Compute)),
+      timesheet_(*stream_, outlet_.now),
       machine_(index, std::move(placement)),
-      engine_(assignment, index) {}
+      engine_(assignment, index, timesheet_) {}
 
 bool Worker::work() {
   std::optional<Task> task = failed_ ? std::nullopt : machine_.next();
   if (!task) return false;
   try {
+    stream_->enter();
     Values result = std::visit([&](const auto& work) { return perform(work, *task); }, task->work);
     if (task->output) {
       result =
           compress_carry(std::move(result), *task->output, index_, machine_.placement()->model());
-      task->output->payload = to_payload(std::move(result));
+      task->output->payload = to_payload(std::move(result), stream_->mark());
       outlet_.post(std::move(*task->output));
     }
   } catch (const std::exception& error) {
@@ -80,12 +69,20 @@ Values Worker::perform(const Order& order, Task& /*task*/) {
                           for (auto& [index, bucket] : engine_.buckets()) bucket.load();
                           engine_.settle();
                         },
-                        [&](const Train& train) { begin_passes(Mode::Train, train.step); },
+                        [&](const Train& train) {
+                          follow_trace(train.step);
+                          begin_passes(Mode::Train, train.step);
+                        },
                         [&](const Evaluate&) { begin_passes(Mode::Evaluate, 0); },
                         [&](const Decode&) { begin_passes(Mode::Decode, 0); },
                         [&](const Update& update) {
+                          const Device::Range range = device_->name_range("update");
+                          const Timesheet::Stamp begin = timesheet_.stamp();
                           for (auto& [index, bucket] : engine_.buckets()) bucket.update(update);
-                          done_.profile.update_seconds = outlet_.now() - idle_since_;
+                          timesheet_.note(begin, [this](double from, double to) {
+                            update_seconds_ = to - from;
+                          });
+                          done_.profile.update_seconds = update_seconds_;
                         },
                         [&](const Save& order) { save(order.step); },
                         [&](const Move&) { engine_.place(machine_.placement()); },
@@ -100,13 +97,15 @@ Values Worker::perform(const Compute& compute, Task& task) {
     if (!compute.completes_gradients) return;
     for (Envelope& ready : machine_.gradients_ready(layer)) {
       BucketState& bucket = engine_.buckets().at(std::get<GradientReady>(ready.message).bucket);
-      ready.payload = gradient_payload(bucket.view(layer).gradient);
+      ready.payload = gradient_payload(bucket.view(layer).gradient, stream_->mark());
       outlet_.post(std::move(ready));
     }
   };
 
-  const double begin = outlet_.now();
+  // Before the stamp, so that the device's wait for the input does not count as work.
   Values input = expand_carry(take_input(task), machine_.placement()->model());
+  const Device::Range range = device_->name_range(to_string(action));
+  const Timesheet::Stamp begin = timesheet_.stamp();
   Values result;
   if (action.kind == ActionKind::Forward) {
     result = forward(action, task.input ? std::move(input) : feed_->microbatch(action.microbatch));
@@ -115,17 +114,34 @@ Values Worker::perform(const Compute& compute, Task& task) {
   } else {
     result = engine_.backward(action, std::move(input), layer_done);
   }
-  const double end = outlet_.now();
-
-  WorkerProfile& profile = done_.profile;
-  profile.compute_seconds += end - begin;
-  if (task.input) {
-    profile.transfer_seconds += std::max(0.0, begin - std::max(idle_since_, task.input->sent_at));
-  }
-  idle_since_ = end;
-  const auto* train = std::get_if<Train>(&order_);
-  if (train != nullptr && train->with_spans) profile.spans.push_back({action, begin, end});
+  note_action(action, begin, task);
   return result;
+}
+
+void Worker::note_action(const Action& action, Timesheet::Stamp stamp, const Task& task) {
+  const auto sent_at = task.input ? std::optional(task.input->sent_at) : std::nullopt;
+  timesheet_.note(std::move(stamp), [this, action, sent_at](double begin, double end) {
+    WorkerProfile& profile = done_.profile;
+    profile.compute_seconds += end - begin;
+    if (sent_at) profile.transfer_seconds += std::max(0.0, begin - std::max(idle_since_, *sent_at));
+    idle_since_ = end;
+    const auto* train = std::get_if<Train>(&order_);
+    if (train != nullptr && train->with_spans) profile.spans.push_back({action, begin, end});
+  });
+}
+
+void Worker::follow_trace(int64_t step) {
+  const auto& trace = assignment_->topology.output.trace;
+  const bool traced = trace && step >= (*trace)[0] && step <= (*trace)[1];
+  if (traced && !capture_) capture_ = device_->capture_range();
+  if (!traced && capture_) {
+    stream_->finish();
+    capture_.reset();
+  }
+}
+
+Values Worker::take_input(Task& task) {
+  return task.input ? unload(std::exchange(task.input->payload, nullptr), *stream_) : Values();
 }
 
 Values Worker::forward(const Action& action, Values inputs) {
@@ -141,9 +157,9 @@ Values Worker::forward(const Action& action, Values inputs) {
         choose_token(outputs.at(names::logits), assignment_->sampling, decode->generated);
     return {};
   }
-  tally.loss += outputs.at(names::loss).item<double>();
+  losses_.push_back(download(outputs.at(names::loss)));
   tally.scored += outputs.at(names::scored).item<int64_t>();
-  if (context_.mode == Mode::Evaluate) tally.correct += outputs.at(names::correct).item<int64_t>();
+  if (context_.mode == Mode::Evaluate) corrects_.push_back(download(outputs.at(names::correct)));
   return {};
 }
 
@@ -157,13 +173,19 @@ Values Worker::perform(const Take& take, Task& task) {
 }
 
 Values Worker::perform(const Finish& /*finish*/, Task& /*task*/) {
+  // A step's one wait for the device is for the loss. The next step queues up behind the update.
+  if (!std::holds_alternative<Update>(order_)) timesheet_.settle();
+  for (const at::Tensor& loss : std::exchange(losses_, {})) done_.tally.loss += loss.item<double>();
+  for (const at::Tensor& correct : std::exchange(corrects_, {}))
+    done_.tally.correct += correct.item<int64_t>();
+
   if (std::holds_alternative<Move>(order_)) engine_.settle();
   feed_.reset();
   std::vector<LayerSeconds> layers = engine_.take_layer_seconds();
   if (std::holds_alternative<Train>(order_)) {
     done_.profile.layers = std::move(layers);
   } else {
-    done_.profile.peak_memory_bytes = peak_memory_bytes();
+    done_.profile.peak_memory_bytes = device_->peak_memory_bytes();
   }
   outlet_.post({{Role::Supervisor}, std::move(done_)});
   return {};

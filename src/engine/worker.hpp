@@ -36,6 +36,9 @@ class Worker {
   Values perform(const protocol::Finish& finish, protocol::Task& task);
 
   Values forward(const Action& action, Values inputs);
+  void note_action(const Action& action, Timesheet::Stamp stamp, const protocol::Task& task);
+  void follow_trace(int64_t step);
+  Values take_input(protocol::Task& task);
   void save(int64_t step);
   void export_weights();
   void report(const std::string& doing, const std::exception& error, bool bad_input = false) const;
@@ -47,6 +50,9 @@ class Worker {
   int stage_;
   int replica_;
   Outlet outlet_;
+  Device* device_;
+  std::unique_ptr<Stream> stream_;
+  Timesheet timesheet_;
   protocol::StageMachine machine_;
   Engine engine_;
   bool failed_ = false;
@@ -55,7 +61,11 @@ class Worker {
   Context context_;
   std::optional<Feed> feed_;
   protocol::Done done_;
+  std::vector<at::Tensor> losses_;  // by microbatch, on their way to the host
+  std::vector<at::Tensor> corrects_;
   double idle_since_ = 0;
+  double update_seconds_ = 0;  // of the last update that the device is known to have ended
+  Device::Range capture_;
 
   std::jthread checkpoint_writer_;  // last, so that it ends before what it uses
 };

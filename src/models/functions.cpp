@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "device/device.hpp"
+
 namespace actorpp::models {
 namespace {
 
@@ -98,8 +100,7 @@ Variable look_up(Pass& pass, const Weight& table, std::span<const int64_t> ids,
 }
 
 at::Tensor index_tensor(std::span<const int64_t> indices, at::Device device) {
-  return at::tensor(at::IntArrayRef(indices.data(), indices.size()),
-                    at::TensorOptions(at::kLong).device(device));
+  return upload(at::tensor(at::IntArrayRef(indices.data(), indices.size()), at::kLong), device);
 }
 
 std::vector<int64_t> positions_of(std::span<const int64_t> lengths, int64_t first) {

@@ -79,7 +79,9 @@ class TimedWork final : public VirtualWork {
   void add(const Payload& /*to*/, const Payload& /*addend*/) const override {}
   void keep_larger(const Payload& /*to*/, const Payload& /*other*/) const override {}
   void copy(const Payload& /*to*/, const Payload& /*from*/) const override {}
-  double sum_of_squares(const Payload& /*values*/) const override { return 0; }
+  Reading sum_of_squares(const Payload& /*values*/) const override {
+    return [] { return 0.0; };
+  }
 
   SimulatedStep result() && {
     if (!step_seconds_) throw RunError("the simulated step never ended");

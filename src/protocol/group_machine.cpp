@@ -35,7 +35,13 @@ std::vector<Envelope> GroupMachine::receive(Envelope envelope) {
 
   if (ordered_ && unfinished_ == 0) {
     ordered_ = false;
-    outbox_.push_back({{Role::Supervisor}, std::exchange(report_, {})});
+    GroupDone report;
+    for (const auto& [key, read] : std::exchange(squares_, {})) {
+      const double sum = read();
+      if (placement_->model().buckets[key.first].is_statistics()) continue;
+      report.squares.push_back({key.first, key.second, sum});
+    }
+    outbox_.push_back({{Role::Supervisor}, std::move(report)});
   }
   return std::exchange(outbox_, {});
 }
@@ -66,7 +72,7 @@ void GroupMachine::sum_if_complete(Key key) {
   for (const auto& [other, part] : std::exchange(reduction.contributions, {})) {
     outbox_.push_back({member(bucket, other), Reduced{bucket, holder, other}, sum});
   }
-  if (!statistics) report_.squares.push_back({bucket, holder, arithmetic_->sum_of_squares(sum)});
+  squares_[key] = arithmetic_->sum_of_squares(sum);
   shard_done(key);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <utility>
@@ -13,13 +14,17 @@ namespace actorpp::protocol {
 /// What a reduction does to payloads.
 class Arithmetic {
  public:
+  /// A number that a device may still be working out. All are read after the order's last sum,
+  /// and the gradients are final once they have been.
+  using Reading = std::function<double()>;
+
   virtual ~Arithmetic() = default;
   /// A view of part `index` of `count`, which may be empty.
   virtual Payload shard(const Payload& whole, int index, int count) const = 0;
   virtual void add(const Payload& to, const Payload& addend) const = 0;
   virtual void keep_larger(const Payload& to, const Payload& other) const = 0;
   virtual void copy(const Payload& to, const Payload& from) const = 0;
-  virtual double sum_of_squares(const Payload& values) const = 0;
+  virtual Reading sum_of_squares(const Payload& values) const = 0;
 };
 
 /// One worker's member of its replica group. It sums each gradient over the replicas and over the
@@ -57,7 +62,7 @@ class GroupMachine {
   bool ordered_ = false;
   int unfinished_ = 0;  // below zero while gradients outrun the order
   std::map<Key, Reduction> reductions_;
-  GroupDone report_;
+  std::map<Key, Arithmetic::Reading> squares_;
   std::vector<Envelope> outbox_;
 };
 

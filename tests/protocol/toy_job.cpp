@@ -207,12 +207,12 @@ void ToyJob::copy(const Payload& to, const Payload& from) const {
   }
 }
 
-double ToyJob::sum_of_squares(const Payload& values) const {
+ToyJob::Reading ToyJob::sum_of_squares(const Payload& values) const {
   double sum = 0;
   for (size_t index = 0; index < view_of(values).size; ++index) {
     sum += toy_square(view_of(values)[index].value);
   }
-  return sum;
+  return [sum] { return sum; };
 }
 
 }  // namespace actorpp::testing

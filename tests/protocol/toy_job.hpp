@@ -56,7 +56,7 @@ class ToyJob final : private VirtualWork {
   void add(const protocol::Payload& to, const protocol::Payload& addend) const override;
   void keep_larger(const protocol::Payload& to, const protocol::Payload& other) const override;
   void copy(const protocol::Payload& to, const protocol::Payload& from) const override;
-  double sum_of_squares(const protocol::Payload& values) const override;
+  Reading sum_of_squares(const protocol::Payload& values) const override;
 
   protocol::Job resumed_job();
   void obey(int worker, const protocol::Order& order);

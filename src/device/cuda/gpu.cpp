@@ -1,0 +1,133 @@
+#include "device/cuda/gpu.hpp"
+
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAEvent.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <nvtx3/nvToolsExt.h>
+
+#include <mutex>
+
+// The runtime has these, but the wheel lacks their header.
+extern "C" cudaError_t cudaProfilerStart();
+extern "C" cudaError_t cudaProfilerStop();
+
+namespace actorpp::cuda {
+namespace {
+
+using c10::cuda::CUDAGuard;
+using c10::cuda::CUDAStream;
+
+// Every call names its device first: on a thread that has not, CUDA would set up GPU 0.
+class GpuEvent final : public DeviceEvent {
+ public:
+  explicit GpuEvent(const CUDAStream& stream) { event_.record(stream); }
+  cudaEvent_t handle() const { return event_.event(); }
+
+  bool reached() const override {
+    const CUDAGuard guard(event_.device_index());
+    return event_.query();
+  }
+  void wait() const override {
+    const CUDAGuard guard(event_.device_index());
+    event_.synchronize();
+  }
+  double seconds_since(const DeviceEvent& earlier) const override {
+    const CUDAGuard guard(event_.device_index());
+    return 1e-3 * dynamic_cast<const GpuEvent&>(earlier).event_.elapsed_time(event_);
+  }
+
+ private:
+  c10::cuda::CUDAEvent event_{cudaEventBlockingSync};
+};
+
+class GpuStream final : public Stream {
+ public:
+  explicit GpuStream(CUDAStream stream) : stream_(stream) {}
+  cudaStream_t handle() const { return stream_.stream(); }
+
+  void enter() override {
+    c10::cuda::set_device(stream_.device_index());
+    c10::cuda::setCurrentCUDAStream(stream_);
+  }
+  Mark mark() override { return std::make_shared<GpuEvent>(stream_); }
+  void await(const Mark& mark) override {
+    if (!mark) return;
+    const CUDAGuard guard(stream_.device_index());
+    C10_CUDA_CHECK(cudaStreamWaitEvent(handle(), dynamic_cast<const GpuEvent&>(*mark).handle()));
+  }
+  // A copy between GPUs runs on the source, and LibTorch makes this stream wait for it.
+  at::Tensor adopt(const at::Tensor& tensor) override {
+    if (tensor.is_cpu()) return tensor;
+    c10::cuda::CUDACachingAllocator::recordStream(tensor.storage().data_ptr(), stream_);
+    return tensor.to(tensor.options().device(stream_.device()), /*non_blocking=*/true);
+  }
+
+ private:
+  CUDAStream stream_;
+};
+
+/// The profiler is the process's, whichever GPUs its workers use.
+Device::Range shared_capture() {
+  static std::mutex mutex;
+  static int holders = 0;
+  const std::scoped_lock lock(mutex);
+  if (holders++ == 0) C10_CUDA_CHECK_WARN(cudaProfilerStart());
+  return {&holders, [](void* /*holders*/) {
+            const std::scoped_lock held(mutex);
+            if (--holders == 0) C10_CUDA_CHECK_WARN(cudaProfilerStop());
+          }};
+}
+
+class Gpu final : public Device {
+ public:
+  explicit Gpu(int ordinal) : ordinal_(static_cast<c10::DeviceIndex>(ordinal)) {
+    // Makes the context, so that a GPU that is full or taken fails here.
+    c10::cuda::set_device(ordinal_);
+    C10_CUDA_CHECK(cudaFree(nullptr));
+    C10_CUDA_CHECK(cudaGetDeviceProperties(&properties_, ordinal));
+  }
+
+  // Not from LibTorch's pool, which hands out the same 32 again and again. It is never destroyed,
+  // because the allocator records events on it whenever a tensor that it used is freed.
+  std::unique_ptr<Stream> make_stream(Priority priority) override {
+    const CUDAGuard guard(ordinal_);
+    int lowest = 0;
+    int highest = 0;
+    C10_CUDA_CHECK(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
+    cudaStream_t stream = nullptr;
+    C10_CUDA_CHECK(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking,
+                                                priority == Priority::Transfer ? highest : lowest));
+    return std::make_unique<GpuStream>(c10::cuda::getStreamFromExternal(stream, ordinal_));
+  }
+
+  bool holds(const at::Tensor& tensor) const override { return tensor.is_cuda(); }
+  std::string identity() const override {
+    return {properties_.uuid.bytes, sizeof properties_.uuid.bytes};
+  }
+  bool has_flash_attention() const override { return properties_.major >= 8; }
+  int64_t memory_bytes() const override { return static_cast<int64_t>(properties_.totalGlobalMem); }
+  int64_t peak_memory_bytes() const override {
+    constexpr auto all_pools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    return c10::cuda::CUDACachingAllocator::getDeviceStats(ordinal_)
+        .allocated_bytes[all_pools]
+        .peak;
+  }
+
+  Range name_range(const std::string& name) override {
+    nvtxRangePushA(name.c_str());
+    return {this, [](void* /*gpu*/) { nvtxRangePop(); }};
+  }
+  Range capture_range() override { return shared_capture(); }
+
+ private:
+  c10::DeviceIndex ordinal_;
+  cudaDeviceProp properties_{};
+};
+
+}  // namespace
+
+std::unique_ptr<Device> make_gpu(int ordinal) { return std::make_unique<Gpu>(ordinal); }
+
+cudaStream_t handle_of(Stream& stream) { return dynamic_cast<GpuStream&>(stream).handle(); }
+
+}  // namespace actorpp::cuda

@@ -1,0 +1,55 @@
+#include "device/cuda_module.hpp"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+
+#include <filesystem>
+
+#include "actorpp/error.hpp"
+
+namespace actorpp {
+namespace {
+
+template <class Function>
+Function* function_in(void* library, const char* name) {
+  void* const address = dlsym(library, name);
+  if (address == nullptr) throw InputError(dlerror());
+  return reinterpret_cast<Function*>(address);
+}
+
+std::filesystem::path module_file() {
+  return std::filesystem::read_symlink("/proc/self/exe").parent_path() / "libactorpp-cuda.so";
+}
+
+CudaModule& load_module() {
+  void* const library = dlopen(module_file().c_str(), RTLD_NOW);
+  if (library == nullptr) throw InputError(fmt::format("CUDA cannot be loaded: {}", dlerror()));
+  return *function_in<decltype(actorpp_cuda_module)>(library, "actorpp_cuda_module")();
+}
+
+}  // namespace
+
+GpuCount count_gpus() {
+  void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  if (driver == nullptr) return {0, "this machine has no NVIDIA driver (libcuda.so.1)"};
+  int count = 0;
+  int status = function_in<int(unsigned)>(driver, "cuInit")(0);
+  if (status == 0) status = function_in<int(int*)>(driver, "cuDeviceGetCount")(&count);
+  if (status != 0 || count == 0) {
+    return {0, fmt::format("the NVIDIA driver finds no GPU (status {}; see nvidia-smi and "
+                           "CUDA_VISIBLE_DEVICES)",
+                           status)};
+  }
+  if (!std::filesystem::exists(module_file())) {
+    return {0, fmt::format("there is no {}, which only a build against a LibTorch with CUDA makes",
+                           module_file().string())};
+  }
+  return {count};
+}
+
+CudaModule& cuda_module() {
+  static CudaModule& module = load_module();
+  return module;
+}
+
+}  // namespace actorpp

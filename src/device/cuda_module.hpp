@@ -1,0 +1,30 @@
+#pragma once
+
+#include "device/device.hpp"
+#include "device/nccl.hpp"
+
+namespace actorpp {
+
+/// All that links CUDA and NCCL. It is a library of its own, loaded when wanted, because loading
+/// those takes a second and hundreds of megabytes.
+class CudaModule {
+ public:
+  virtual ~CudaModule() = default;
+  virtual Device& gpu(int ordinal) = 0;
+  virtual Nccl& nccl() = 0;
+};
+
+/// The GPUs that this process may use, from the driver alone. With none, `why_none` says why.
+struct GpuCount {
+  int count = 0;
+  std::string why_none;
+};
+GpuCount count_gpus();
+
+/// Loads it from beside the program, once. Throws InputError if that cannot be done.
+CudaModule& cuda_module();
+
+}  // namespace actorpp
+
+/// The one name that the module exports.
+extern "C" [[gnu::visibility("default")]] actorpp::CudaModule* actorpp_cuda_module();

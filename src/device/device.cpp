@@ -1,0 +1,64 @@
+#include "device/device.hpp"
+
+#include <unistd.h>
+
+#include <fstream>
+
+#include "device/cuda_module.hpp"
+
+namespace actorpp {
+namespace {
+
+class CpuStream final : public Stream {
+ public:
+  void enter() override {}
+  Mark mark() override { return nullptr; }
+  void await(const Mark& mark) override {
+    if (mark) mark->wait();
+  }
+  at::Tensor adopt(const at::Tensor& tensor) override { return tensor; }
+};
+
+class Cpu final : public Device {
+ public:
+  std::unique_ptr<Stream> make_stream(Priority /*priority*/) override {
+    return std::make_unique<CpuStream>();
+  }
+  bool holds(const at::Tensor& /*tensor*/) const override { return false; }
+  std::string identity() const override { return "cpu"; }
+  bool has_flash_attention() const override { return false; }
+  int64_t memory_bytes() const override { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+
+  // getrusage would include the peak of the program that started this one.
+  int64_t peak_memory_bytes() const override {
+    std::ifstream status("/proc/self/status");
+    int64_t kibibytes = 0;
+    for (std::string word; status >> word;) {
+      if (word == "VmHWM:" && status >> kibibytes) break;
+    }
+    return kibibytes * 1024;
+  }
+
+  Range name_range(const std::string& /*name*/) override { return nullptr; }
+  Range capture_range() override { return nullptr; }
+};
+
+}  // namespace
+
+Device& device_of(at::Device device) {
+  static Cpu cpu;
+  return device.is_cpu() ? cpu : cuda_module().gpu(device.index());
+}
+
+at::Tensor upload(const at::Tensor& tensor, at::Device device) {
+  if (device.is_cpu()) return tensor;
+  return tensor.pin_memory().to(tensor.options().device(device), /*non_blocking=*/true);
+}
+
+at::Tensor download(const at::Tensor& tensor) {
+  if (tensor.is_cpu()) return tensor;
+  // LibTorch pins the result of a copy that does not block.
+  return tensor.contiguous().to(tensor.options().device(at::kCPU), /*non_blocking=*/true);
+}
+
+}  // namespace actorpp

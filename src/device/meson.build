@@ -1,0 +1,2 @@
+runtime_sources += files('cuda_module.cpp', 'device.cpp')
+cuda_sources = files('cuda/gpu.cpp', 'cuda/module.cpp', 'cuda/nccl.cpp')

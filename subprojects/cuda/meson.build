@@ -1,0 +1,29 @@
+project('cuda', 'cpp', meson_version: '>=1.3')
+
+# LibTorch's CUDA half and the runtime that it was built for. Not found if LibTorch has none.
+fs = import('fs')
+cpp = meson.get_compiler('cpp')
+torch = dependency('libtorch').get_variable('root')
+toolkit = get_option('cuda') != '' ? get_option('cuda') : fs.parent(torch) / 'nvidia/cu13'
+
+cuda = dependency('', required: false)
+if not fs.exists(torch / 'lib/libtorch_cuda.so')
+  message('LibTorch has no CUDA, so this build runs only on the CPU')
+elif not fs.exists(toolkit / 'include/crt/host_defines.h')
+  warning(toolkit, 'has no CUDA headers, so this build runs only on the CPU; set -Dcuda=FOLDER')
+else
+  # A wheel has only the versioned name.
+  runtime = []
+  foreach file : ['lib64/libcudart.so', 'lib/libcudart.so', 'lib/libcudart.so.13']
+    if runtime.length() == 0 and fs.exists(toolkit / file)
+      runtime = [toolkit / file, '-Wl,-rpath,' + fs.parent(toolkit / file)]
+    endif
+  endforeach
+  cuda = declare_dependency(
+    compile_args: ['-isystem' + toolkit / 'include', '-isystem' + toolkit / 'include/cccl'],
+    # No symbol of libtorch_cuda is named: it registers its operations as it loads.
+    link_args: runtime + ['-Wl,--push-state,--no-as-needed,@0@,--pop-state'.format(
+      torch / 'lib/libtorch_cuda.so')],
+    dependencies: [dependency('libtorch'), cpp.find_library('c10_cuda', dirs: torch / 'lib')],
+  )
+endif
