@@ -42,9 +42,8 @@ if not get_option('sim_only')
   actorpp_dep = declare_dependency(link_with: runtime_library, dependencies: runtime_deps)
 
   cuda_dep = subproject('cuda').get_variable('cuda')
-  cuda_module = []
   if cuda_dep.found()
-    cuda_module = shared_module('actorpp-cuda', cuda_sources, include_directories: includes,
+    shared_module('actorpp-cuda', cuda_sources, include_directories: includes,
       dependencies: [cuda_dep, dependency('nccl')], link_args: '-Wl,--no-undefined',
       gnu_symbol_visibility: 'hidden')
   endif

@@ -5,7 +5,7 @@
 
 #include "actors/caf_glue.hpp"
 #include "comm/transport.hpp"
-#include "engine/failure.hpp"
+#include "device/failure.hpp"
 #include "protocol/routing.hpp"
 
 namespace actorpp::actors {

@@ -24,12 +24,15 @@ if not get_option('sim_only')
   timeout: 600)
 
   # One suite for every transport. MPICH takes each rank for a host of its own under NOLOCAL.
-  on_ranks = executable('rank-tests', rank_tests, 'support/ranks.cpp',
+  on_ranks = executable('rank-tests', rank_tests, 'support/ranks.cpp', 'support/strict_gpu.cpp',
     dependencies: [actorpp_dep, doctest_dep],
     cpp_pch: '../src/pch/runtime.hpp', override_options: ['optimization=0'], build_by_default: false)
   mpirun = find_program(meson.project_source_root() / '.venv/bin/mpirun', 'mpirun')
   test('one process', on_ranks, timeout: 300)
   test('one host', mpirun, args: ['-n', '4', on_ranks], timeout: 300)
+  foreach transport : ['strict-nccl', 'strict-staged']
+    test(transport, mpirun, args: ['-n', '4', on_ranks], timeout: 300, env: {'TRANSPORT': transport})
+  endforeach
   test('two hosts', mpirun, args: ['-n', '2', on_ranks], timeout: 300,
     env: {'MPIR_CVAR_NOLOCAL': '1', 'UCX_TLS': 'tcp,self', 'UCX_NET_DEVICES': 'lo'})
 endif

@@ -10,8 +10,8 @@
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
 #include "cli/session.hpp"
+#include "device/failure.hpp"
 #include "dsl/nearest.hpp"
-#include "engine/failure.hpp"
 #include "ops/buffer_pool.hpp"
 
 namespace actorpp::cli {

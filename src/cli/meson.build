@@ -1,6 +1,7 @@
 cli_sources += files(
   'eval.cpp',
   'generate.cpp',
+  'gpus.cpp',
   'host_share.cpp',
   'main.cpp',
   'recorded_run.cpp',

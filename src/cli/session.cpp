@@ -11,9 +11,10 @@
 
 #include "actorpp/error.hpp"
 #include "cli/console.hpp"
+#include "comm/device_transport.hpp"
 #include "comm/local_transport.hpp"
 #include "comm/mpi_transport.hpp"
-#include "engine/failure.hpp"
+#include "device/failure.hpp"
 
 namespace actorpp::cli {
 namespace {
@@ -78,7 +79,7 @@ int with_ranks(double timeout_seconds, const std::function<int(const Session&)>&
                  : make_mpi_transport(MPI_COMM_WORLD, timeout_seconds, abort_job);
   deadline.reset();
 
-  const Session session(*transport);
+  const Session session(transport);
   int status = exit_failure;
   try {
     session.together([&] { check_launcher(ranks); });
@@ -121,14 +122,19 @@ std::vector<std::string> gather_answers(Transport& transport,
 }  // namespace
 
 void Session::together(const std::function<void()>& work) const {
-  gather_answers(*transport_, [&] {
+  gather_answers(transport(), [&] {
     work();
     return std::string();
   });
 }
 
 std::string Session::from_first(const std::function<std::string()>& work) const {
-  return gather_answers(*transport_, [&] { return first() ? work() : std::string(); }).front();
+  return gather_answers(transport(), [&] { return first() ? work() : std::string(); }).front();
+}
+
+void Session::carry_device_tensors(DeviceSetup setup) const {
+  setup.fatal = abort_job;
+  *transport_ = make_device_transport(std::move(*transport_), std::move(setup));
 }
 
 void Session::check(const protocol::Stop& stop) const {

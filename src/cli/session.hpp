@@ -1,10 +1,12 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <string>
 
 #include "actorpp/topology.hpp"
 #include "cli/commands.hpp"
+#include "comm/device_setup.hpp"
 #include "comm/transport.hpp"
 #include "protocol/messages.hpp"
 
@@ -13,20 +15,22 @@ namespace actorpp::cli {
 /// The ranks of a command, kept in step: an error on any ends all, and is printed once.
 class Session {
  public:
-  explicit Session(Transport& transport) : transport_(&transport) {}
+  explicit Session(std::unique_ptr<Transport>& transport) : transport_(&transport) {}
 
-  Transport& transport() const { return *transport_; }
-  bool first() const { return transport_->rank() == 0; }
+  Transport& transport() const { return **transport_; }
+  bool first() const { return transport().rank() == 0; }
 
   /// Every rank calls these. Anything that may throw belongs inside one.
   void together(const std::function<void()>& work) const;
   /// Only the first rank does the work, and all get its answer.
   std::string from_first(const std::function<std::string()>& work) const;
+  /// From now on `transport` takes tensors on devices too.
+  void carry_device_tensors(DeviceSetup setup) const;
   /// Ends the command if the job failed.
   void check(const protocol::Stop& stop) const;
 
  private:
-  Transport* transport_;
+  std::unique_ptr<Transport>* transport_;
 };
 
 /// Starts MPI, loads the topology, runs `command`, and ends MPI. Returns the exit status.

@@ -5,6 +5,7 @@
 
 #include "actorpp/error.hpp"
 #include "cli/console.hpp"
+#include "cli/gpus.hpp"
 #include "cli/recorded_run.hpp"
 #include "cli/resume.hpp"
 #include "data/hub.hpp"
@@ -22,12 +23,6 @@ std::optional<bool> agree_on_head(const Session& session, const fs::path& folder
     return separate ? fmt::to_string(*separate) : "";
   });
   return answer.empty() ? std::nullopt : std::optional(answer == "true");
-}
-
-void refuse_accelerators(const Topology& topology, int ranks) {
-  if (!on_accelerators(resolve_devices(topology, resolve_replicas(topology, ranks)))) return;
-  topology.refuse(topology.pipeline.devices.empty() ? "pipeline.device" : "pipeline.device_map",
-                  "asks for CUDA, and this release runs only on the CPU; use \"cpu\"");
 }
 
 /// Returns what to call the weights.
@@ -53,7 +48,8 @@ Startup start_up(const Session& session, Topology topology) {
   const int ranks = session.transport().ranks();
   const bool pretrained = !topology.model.random_init;
   // Before a download that may take an hour.
-  session.together([&] { refuse_accelerators(topology, ranks); });
+  session.together([&] { resolve_devices(topology, resolve_replicas(topology, ranks)); });
+  const std::vector<GpuSeat> gpus = find_gpus(session, topology);
 
   Startup startup;
   startup.model_folder = session.from_first([&] {
@@ -64,11 +60,14 @@ Startup start_up(const Session& session, Topology topology) {
   session.together([&] {
     startup.model = std::make_unique<const ModelSpec>(
         describe_model(topology, startup.model_folder, separate_head));
-    startup.setup.placement = std::make_shared<const Placement>(
-        *startup.model, resolve_layout(topology, *startup.model, ranks));
+    Layout layout = resolve_layout(topology, *startup.model, ranks);
+    if (!gpus.empty()) layout.devices = place_on_gpus(topology, layout, gpus);
+    startup.setup.placement = std::make_shared<const Placement>(*startup.model, std::move(layout));
   });
 
   startup.share = share_host(session.transport());
+  if (!gpus.empty())
+    startup.share.memory_bytes = open_gpus(session, topology, *startup.setup.placement);
   topology.train.threads = topology.train.threads.value_or(
       std::max(1, static_cast<int>(startup.share.cores / startup.layout().workers_per_rank())));
   at::set_num_threads(*topology.train.threads);

@@ -21,7 +21,7 @@ struct Startup {
   const Layout& layout() const { return setup.placement->layout(); }
 };
 
-/// Finds the model, resolves the layout, and sets the threads.
+/// Finds the model, resolves the layout, opens the GPUs, and sets the threads.
 Startup start_up(const Session& session, Topology topology);
 
 /// The data, on the ranks that hold the first piece; null on the others.

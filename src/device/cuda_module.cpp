@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 
+#include <cstdlib>
 #include <filesystem>
 
 #include "actorpp/error.hpp"
@@ -18,6 +19,7 @@ Function* function_in(void* library, const char* name) {
 }
 
 std::filesystem::path module_file() {
+  if (const char* named = std::getenv("ACTORPP_CUDA_MODULE")) return named;
   return std::filesystem::read_symlink("/proc/self/exe").parent_path() / "libactorpp-cuda.so";
 }
 
@@ -41,8 +43,10 @@ GpuCount count_gpus() {
                            status)};
   }
   if (!std::filesystem::exists(module_file())) {
-    return {0, fmt::format("there is no {}, which only a build against a LibTorch with CUDA makes",
-                           module_file().string())};
+    return {0,
+            fmt::format("there is no {}, which only a build against a LibTorch with CUDA makes",
+                        module_file().string()),
+            true};
   }
   return {count};
 }

@@ -18,10 +18,12 @@ class CudaModule {
 struct GpuCount {
   int count = 0;
   std::string why_none;
+  bool unusable = false;  // there are some, but not for this build
 };
 GpuCount count_gpus();
 
-/// Loads it from beside the program, once. Throws InputError if that cannot be done.
+/// Loads it once, from beside the program or from ACTORPP_CUDA_MODULE. Throws InputError if that
+/// cannot be done.
 CudaModule& cuda_module();
 
 }  // namespace actorpp

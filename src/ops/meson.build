@@ -5,6 +5,7 @@ ops_sources = files(
   'cpu/parameters.cpp',
   'cpu/products.cpp',
   'cpu/support.cpp',
+  'cuda/fused.cpp',
   'fp8.cpp',
   'ops.cpp',
   'random_key.cpp',

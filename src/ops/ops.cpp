@@ -6,6 +6,7 @@
 #include "ops/cpu/bf16.hpp"
 #include "ops/cpu/support.hpp"
 #include "ops/cpu/tuned.hpp"
+#include "ops/cuda/fused.hpp"
 #include "ops/reference/reference.hpp"
 
 // Each operation checks its shapes, since the tuned kernels trust them, and then picks a path.
@@ -32,6 +33,8 @@ bool tuned_by_rows(const auto&... tensors) {
 bool tuned_matrix(const at::Tensor& x) {
   return tuned_by_rows(x) || (tuned(x) && x.stride(0) == 1);
 }
+
+bool fused(const at::Tensor& x) { return x.is_cuda() && x.numel() > 0; }
 
 at::Tensor dense(const at::Tensor& x) { return x.defined() ? x.contiguous() : x; }
 
@@ -126,6 +129,7 @@ Normalized norm(NormKind kind, const at::Tensor& x, const at::Tensor& weight,
   expect_dimensions("the input", x, 2);
   expect("the weight", weight, {x.size(1)});
   expect_if_defined("the bias", bias, {x.size(1)});
+  if (fused(x)) return cuda::norm(kind, x, weight, bias, epsilon);
   if (bf16::takes(x)) return bf16::norm(kind, x, weight, bias, epsilon);
   if (!tuned(x, weight, bias)) return reference::norm(kind, x, weight, bias, epsilon);
   return cpu::norm(kernels(), kind, dense(x), dense(weight), dense(bias), epsilon);
@@ -139,6 +143,7 @@ NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at:
   expect("the weight", weight, {x.size(1)});
   expect("the statistics", statistics, {x.size(0), 2});
   expect_if_defined("the addend", addend, x.sizes());
+  if (fused(x)) return cuda::norm_backward(kind, gradient, x, weight, statistics, addend);
   if (bf16::takes(x)) return bf16::norm_backward(kind, gradient, x, weight, statistics, addend);
   if (!tuned(gradient, x, weight, statistics, addend))
     return reference::norm_backward(kind, gradient, x, weight, statistics, addend);
@@ -201,6 +206,7 @@ at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const 
 
 Attended attention(const AttentionOperands& operands, const AttentionShape& shape) {
   check_attention(operands, shape);
+  if (cuda::takes_attention(operands, shape)) return cuda::attention(operands, shape);
   if (bf16::takes(operands.query)) return bf16::attention(operands, shape);
   if (!tuned_attention(operands)) return reference::attention(operands, shape);
   return cpu::attention(kernels(), operands, shape);
@@ -218,6 +224,8 @@ void attention_backward(const at::Tensor& gradient, const AttentionOperands& ope
   expect("the key's gradient", gradients.key, operands.key.sizes());
   expect("the value's gradient", gradients.value, operands.key.sizes());
   expect_if_defined("the bias's gradient", gradients.bias, operands.bias.sizes());
+  if (cuda::takes_attention(operands, shape))
+    return cuda::attention_backward(gradient, operands, attended, shape, gradients);
   if (bf16::takes(query))
     return bf16::attention_backward(gradient, operands, attended, shape, gradients);
   if (!tuned_attention(operands) || !tuned_attention(gradients) ||
@@ -233,6 +241,7 @@ void adamw(const at::Tensor& weight, const at::Tensor& gradient, const at::Tenso
   expect("the gradient", gradient, weight.sizes());
   expect("the average", average, weight.sizes());
   expect("the square average", square_average, weight.sizes());
+  if (fused(weight)) return cuda::adamw(weight, gradient, average, square_average, rule, adam);
   if (!tuned_in_place(weight, gradient, average, square_average))
     return reference::adamw(weight, gradient, average, square_average, rule, adam);
   cpu::adamw(kernels(), weight, gradient, average, square_average, rule, adam);
@@ -248,6 +257,7 @@ void sgd(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor&
 }
 
 at::Tensor sum_of_squares(const at::Tensor& flat) {
+  if (fused(flat)) return cuda::sum_of_squares(flat);
   if (!tuned(flat)) return reference::sum_of_squares(flat);
   return cpu::sum_of_squares(kernels(), dense(flat));
 }

@@ -20,3 +20,4 @@ sim_sources += files(
   'step_time.cpp',
   'text.cpp',
 )
+sim_sources += files('gpu_places.cpp')

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "actors/run_job.hpp"
+#include "comm/local_transport.hpp"
 #include "plan/resolve.hpp"
 #include "tests/support/ranks.hpp"
 #include "tests/support/tensor_test.hpp"
@@ -98,6 +99,42 @@ TEST_CASE("an exception in a layer ends the job on every rank, and says where") 
       "rank {}, stage 3, replica 0, step 2, microbatch 2, in the forward: The size of tensor",
       job.transport->ranks() - 1)));
   CHECK(stop.text.find('\n') == std::string::npos);
+}
+
+TEST_CASE("out of memory names the stage and what to change") {
+  TinyJob job;
+  job.watch(3, [](const Values&, const Context&, ForwardResult&) {
+    TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory.");
+  });
+  const protocol::Stop stop = job.run();
+  CHECK(stop.reason == Reason::Failed);
+  for (const char* part : {"stage 1", "CUDA out of memory.", "pipeline.recompute"}) {
+    CHECK(stop.text.find(part) != std::string::npos);
+  }
+}
+
+TEST_CASE("the transport changes no bit of a training") {
+  TinyJob job({"pipeline.schedule=zbv", "train.steps=4"});
+  std::vector<double> figures;
+  job.setup.supervision.on_event = [&](const Event& event) {
+    if (const auto* step = std::get_if<StepEvent>(&event)) {
+      figures.insert(figures.end(), {step->loss, step->grad_norm});
+    }
+  };
+  job.setup.supervision.job.rebalance = [](Layout layout, const StepEvent& step, int64_t) {
+    layout.blocks = {2, 1, 1, 0};
+    return step.step == 2 ? std::optional(layout) : std::nullopt;
+  };
+  CHECK(job.run().reason == Reason::Finished);
+  if (job.transport->rank() != 0) return;
+
+  const std::vector<double> on_ranks = std::exchange(figures, {});
+  job.setup.placement =
+      std::make_shared<Placement>(job.model, resolve_layout(job.topology, job.model, 1));
+  LocalTransport alone;
+  CHECK(run_job(job.setup, alone).reason == Reason::Finished);
+  CHECK(figures.size() == 8);
+  CHECK((figures == on_ranks));
 }
 
 TEST_CASE("an exception in an event's callback ends the job on every rank") {

@@ -1,1 +1,1 @@
-rank_tests += files('transport_test.cpp')
+rank_tests += files('nccl_test.cpp', 'transport_test.cpp')

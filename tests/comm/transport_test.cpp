@@ -18,20 +18,28 @@ namespace {
 constexpr int parcels_each = 12;
 
 /// Shapes on both sides of the limit for riding in the head, and awkward ones.
-Values sample_values(int from, int index) {
+Values sample_values(int from, int index, at::Device device) {
   const int64_t rows = int64_t{1} << index;
   Values values;
-  values.set("hidden", at::arange(rows * 300, at::kFloat).add(from).view({rows, 300}), true);
-  values.set("transposed", at::arange(rows * 7, at::kLong).view({rows, 7}).t());
+  values.set("hidden", at::arange(rows * 300, at::kFloat).add(from).view({rows, 300}).to(device),
+             true);
+  values.set("transposed", at::arange(rows * 7, at::kLong).view({rows, 7}).to(device).t());
   values.set("scalar", at::scalar_tensor(0.1 * index, at::kDouble));
-  values.set("nothing", at::empty({0, 5}, at::kFloat));
+  values.set("nothing", at::empty({0, 5}, at::kFloat).to(device));
   return index == 3 ? Values() : values;
+}
+
+Parcel sample_parcel(int from, int to, int index) {
+  return {.header = std::to_string(from),
+          .values = sample_values(from, index, testing::device_of_rank(from)),
+          .destination = testing::device_of_rank(to)};
 }
 
 bool same(const Values& first, const Values& second) {
   return std::ranges::equal(first, second, [](const Value& one, const Value& other) {
     return one.name == other.name && one.carries_gradient == other.carries_gradient &&
-           one.tensor.dtype() == other.tensor.dtype() && one.tensor.equal(other.tensor);
+           one.tensor.dtype() == other.tensor.dtype() &&
+           one.tensor.device() == other.tensor.device() && one.tensor.equal(other.tensor);
   });
 }
 
@@ -48,20 +56,22 @@ TEST_CASE("all_gather gives every rank's text, empty ones too") {
 TEST_CASE("parcels arrive whole and in order, though the sender drops them and reuses the memory") {
   const auto transport = testing::connect_ranks();
   std::mutex mutex;
-  std::map<int, std::vector<Values>> received;
+  std::map<int, std::vector<Parcel>> received;
   int count = 0;
   transport->listen([&](Parcel parcel) {
     const std::scoped_lock lock(mutex);
-    received[std::stoi(parcel.header)].push_back(std::move(parcel.values));
+    const int from = std::stoi(parcel.header);
+    received[from].push_back(std::move(parcel));
     ++count;
   });
   transport->all_gather({});
 
+  const at::Device here = testing::device_of_rank(transport->rank());
   for (int index = 0; index < parcels_each; ++index) {
     for (int to = 0; to < transport->ranks(); ++to) {
-      transport->send(to,
-                      {std::to_string(transport->rank()), sample_values(transport->rank(), index)});
-      const at::Tensor overwrite = at::full({int64_t{300} << index}, std::nanf(""), at::kFloat);
+      transport->send(to, sample_parcel(transport->rank(), to, index));
+      const at::Tensor overwrite =
+          at::full({int64_t{300} << index}, std::nanf(""), at::TensorOptions(here));
     }
   }
   poll_until([&] {
@@ -71,7 +81,9 @@ TEST_CASE("parcels arrive whole and in order, though the sender drops them and r
   transport->listen(nullptr);
   for (const auto& [from, parcels] : received) {
     for (int index = 0; index < parcels_each; ++index) {
-      CHECK(same(parcels.at(index), sample_values(from, index)));
+      const Parcel& parcel = parcels.at(index);
+      if (parcel.ready) parcel.ready->wait();
+      CHECK(same(parcel.values, sample_values(from, index, here)));
     }
   }
 }
@@ -85,6 +97,7 @@ TEST_CASE("a transport closes with parcels on their way, and the next hears none
     transport->listen(nullptr);
     transport->all_gather({});
     CHECK(strays == 0);
-    transport->send((transport->rank() + 1) % transport->ranks(), {"late", sample_values(0, 10)});
+    const int next = (transport->rank() + 1) % transport->ranks();
+    transport->send(next, sample_parcel(transport->rank(), next, 10));
   }
 }

@@ -7,3 +7,4 @@ sim_tests += files(
   'rebalancer_test.cpp',
   'resolve_test.cpp',
 )
+sim_tests += files('gpu_places_test.cpp')

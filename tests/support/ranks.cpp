@@ -3,25 +3,82 @@
 
 #include <mpi.h>
 
+#include <cstdlib>
 #include <iostream>
 
+#include "comm/device_transport.hpp"
 #include "comm/local_transport.hpp"
 #include "comm/mpi_transport.hpp"
+#include "device/cuda_module.hpp"
+#include "tests/support/strict_gpu.hpp"
 #include "tests/support/tensor_test.hpp"
 
-std::unique_ptr<actorpp::Transport> actorpp::testing::connect_ranks() {
+namespace actorpp::testing {
+namespace {
+
+std::string chosen() {
+  const char* name = std::getenv("TRANSPORT");
+  return name != nullptr ? name : "";
+}
+
+bool on_real_gpus() { return chosen() == "nccl" || chosen() == "staged"; }
+
+void abort_ranks(const std::string& text) {
+  std::cerr << text << '\n';
+  MPI_Abort(MPI_COMM_WORLD, 1);
+}
+
+}  // namespace
+
+std::unique_ptr<Transport> connect_hosts() {
   int ranks = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &ranks);
   if (ranks == 1) return std::make_unique<LocalTransport>();
-  return make_mpi_transport(MPI_COMM_WORLD, 60, [](const std::string& text) {
-    std::cerr << text << '\n';
-    MPI_Abort(MPI_COMM_WORLD, 1);
-  });
+  return make_mpi_transport(MPI_COMM_WORLD, 60, abort_ranks);
 }
 
+std::unique_ptr<Transport> connect_ranks() {
+  std::unique_ptr<Transport> hosts = connect_hosts();
+  if (chosen().empty()) return hosts;
+  DeviceSetup setup{.fatal = abort_ranks};
+  if (chosen().ends_with("nccl")) setup.links = every_link(hosts->ranks());
+  if (on_real_gpus()) {
+    setup.nccl = &cuda_module().nccl();
+  } else {
+    const auto gpu = std::make_shared<StrictGpu>(connect_hosts());
+    setup.nccl = gpu.get();
+    setup.device = [gpu](at::Device) -> Device& { return *gpu; };
+  }
+  return make_device_transport(std::move(hosts), std::move(setup));
+}
+
+at::Device device_of_rank(int rank) {
+  if (!on_real_gpus()) return at::kCPU;
+  static const GpuCount gpus = count_gpus();
+  if (gpus.count == 0) throw std::runtime_error(gpus.why_none);
+  const at::Device device(at::kCUDA, static_cast<at::DeviceIndex>(rank % gpus.count));
+  cuda_module();
+  return device;
+}
+
+std::vector<Link> every_link(int ranks) {
+  std::vector<Link> links;
+  for (int from = 0; from < ranks; ++from) {
+    for (int to = 0; to < ranks; ++to) {
+      if (from != to) links.push_back({{from, device_of_rank(from)}, {to, device_of_rank(to)}});
+    }
+  }
+  return links;
+}
+
+}  // namespace actorpp::testing
+
 int main(int count, char** arguments) {
+  // The stand-in for NCCL has an MPI transport of its own.
+  const bool two_transports = actorpp::testing::chosen().starts_with("strict");
   int provided = 0;
-  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
+  MPI_Init_thread(nullptr, nullptr, two_transports ? MPI_THREAD_MULTIPLE : MPI_THREAD_SERIALIZED,
+                  &provided);
   const int status = doctest::Context(count, arguments).run();
   MPI_Finalize();
   return status;

@@ -1,0 +1,87 @@
+#include "plan/gpu_places.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+namespace actorpp {
+namespace {
+
+int ordinal_of(const std::string& device) { return std::stoi(device.substr(device.find(':') + 1)); }
+
+/// The ordinals that one host's workers ask for, each with its place among them.
+using Wanted = std::map<int, int>;
+
+}  // namespace
+
+std::vector<std::string> place_on_gpus(const Topology& topology, const Layout& layout,
+                                       const std::vector<GpuSeat>& seats) {
+  const Topology::Pipeline& pipeline = topology.pipeline;
+  std::map<std::string, Wanted> hosts;
+  for (int worker = 0; worker < layout.workers(); ++worker) {
+    if (layout.devices[worker] == "cpu") {
+      topology.refuse("pipeline.device_map", "it mixes the CPU and GPUs; use one kind for all");
+    }
+    hosts[seats[layout.rank_of(worker)].host][ordinal_of(layout.devices[worker])] = 0;
+  }
+  for (auto& [host, wanted] : hosts) {
+    for (int place = 0; auto& entry : wanted) entry.second = place++;
+  }
+
+  std::vector<std::string> devices;
+  for (int worker = 0; worker < layout.workers(); ++worker) {
+    const GpuSeat& seat = seats[layout.rank_of(worker)];
+    const Wanted& wanted = hosts.at(seat.host);
+    int ordinal = ordinal_of(layout.devices[worker]);
+    const bool listed = !pipeline.devices.empty() && pipeline.devices[worker] != "cuda";
+    if (!listed && pipeline.ordinals.empty()) {
+      const auto count = std::ssize(wanted);
+      ordinal = static_cast<int>(wanted.at(ordinal) * std::min<int64_t>(seat.gpus, count) / count);
+    } else if (!listed && hosts.size() > 1 && wanted.rbegin()->first >= seat.gpus) {
+      ordinal = wanted.at(ordinal);  // ranges count on from host to host
+    }
+    if (ordinal >= seat.gpus) {
+      topology.refuse(
+          "pipeline.device_map",
+          fmt::format("stage {} of replica {} needs cuda:{}, but rank {} on {} sees only {} GPU{}; "
+                      "name fewer, or leave the map out and workers will share them",
+                      layout.stage_of(worker), layout.replica_of(worker), ordinal,
+                      layout.rank_of(worker), seat.host, seat.gpus, seat.gpus == 1 ? "" : "s"));
+    }
+    devices.push_back(fmt::format("cuda:{}", ordinal));
+  }
+  return devices;
+}
+
+std::set<std::pair<int, int>> step_traffic(const Placement& placement) {
+  const Layout& layout = placement.layout();
+  std::set<std::pair<int, int>> pairs;
+  const auto connect = [&](int one, int other) {
+    if (layout.rank_of(one) != layout.rank_of(other)) pairs.insert({{one, other}, {other, one}});
+  };
+  const std::vector<int>& stages = layout.schedule.stage_of_piece;
+  for (size_t piece = 1; piece < stages.size(); ++piece) {
+    for (int replica = 0; replica < layout.replicas; ++replica) {
+      connect(layout.worker(stages[piece - 1], replica), layout.worker(stages[piece], replica));
+    }
+  }
+
+  std::set<std::set<int>> groups;  // of workers that hold a bucket
+  for (int bucket = 0; bucket < std::ssize(placement.model().buckets); ++bucket) {
+    if (!placement.model().buckets[bucket].is_reduced()) continue;
+    std::set<int> group;
+    for (int holder = 0; holder < placement.holders(bucket); ++holder) {
+      group.insert(placement.holder(bucket, holder).worker);
+    }
+    groups.insert(std::move(group));
+  }
+  for (const std::set<int>& group : groups) {
+    for (const int one : group) {
+      for (const int other : group) connect(one, other);
+    }
+  }
+  return pairs;
+}
+
+}  // namespace actorpp

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "actorpp/topology.hpp"
+#include "protocol/placement.hpp"
+
+namespace actorpp {
+
+/// Where a rank runs.
+struct GpuSeat {
+  std::string host;
+  int gpus = 0;  // that this rank sees
+};
+
+/// Each worker's "cuda:N" on its own host, from a layout whose devices are numbered as on one
+/// host. Without a device map, a host's workers share its GPUs if it has too few. Throws
+/// InputError.
+std::vector<std::string> place_on_gpus(const Topology& topology, const Layout& layout,
+                                       const std::vector<GpuSeat>& seats);
+
+/// (from, to) for the workers of different ranks that send each other tensors in a step.
+std::set<std::pair<int, int>> step_traffic(const Placement& placement);
+
+}  // namespace actorpp

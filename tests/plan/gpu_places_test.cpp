@@ -1,0 +1,78 @@
+#include "plan/gpu_places.hpp"
+
+#include <doctest/doctest.h>
+
+#include "actorpp/error.hpp"
+#include "plan/resolve.hpp"
+
+using namespace actorpp;
+
+namespace {
+
+constexpr std::string_view small_topology = R"(
+model.config = { model_type = "llama", vocab_size = 64, hidden_size = 16, intermediate_size = 24, num_hidden_layers = 8, num_attention_heads = 2 }
+data = { train = "random", seq_len = 8 }
+pipeline.device = "cuda"
+)";
+
+struct GpuJob {
+  GpuJob(int ranks, const std::vector<std::string>& overrides)
+      : topology(Topology::parse(small_topology, "t.toml", overrides)),
+        model(describe_model(topology, {})),
+        placement(model, resolve_layout(topology, model, ranks)) {}
+
+  /// One digit for each worker, with the ranks dealt evenly to the hosts.
+  std::string ordinals(int hosts, int gpus) const {
+    const int ranks = placement.layout().ranks;
+    std::vector<GpuSeat> seats(ranks);
+    for (int rank = 0; rank < ranks; ++rank) {
+      seats[rank] = {"host" + std::to_string(rank * hosts / ranks), gpus};
+    }
+    std::string digits;
+    for (const std::string& device : place_on_gpus(topology, placement.layout(), seats)) {
+      digits += device.back();
+    }
+    return digits;
+  }
+
+  Topology topology;
+  ModelSpec model;
+  Placement placement;
+};
+
+}  // namespace
+
+TEST_CASE("workers take their host's GPUs in turn, and share them if there are too few") {
+  const GpuJob job(4, {"pipeline.stages=4"});
+  CHECK(job.ordinals(1, 8) == "0123");
+  CHECK(job.ordinals(2, 8) == "0101");
+  CHECK(job.ordinals(1, 2) == "0011");
+  CHECK(job.ordinals(1, 1) == "0000");
+  CHECK(GpuJob(1, {"pipeline.stages=2", "parallel.replicas=2"}).ordinals(1, 4) == "0213");
+}
+
+TEST_CASE("a device map is followed, or refused") {
+  const GpuJob ranges(2, {"pipeline.device_map='2:0-3,3:3-8'"});
+  CHECK(ranges.ordinals(1, 4) == "23");
+  CHECK(ranges.ordinals(2, 1) == "00");
+  CHECK_THROWS_WITH_AS(ranges.ordinals(1, 3),
+                       doctest::Contains("needs cuda:3, but rank 1 on host0 sees only 3 GPUs"),
+                       InputError);
+  const GpuJob listed(2, {"pipeline.stages=2", "pipeline.device_map=['cuda:1', 'cuda:1']"});
+  CHECK(listed.ordinals(2, 2) == "11");
+  CHECK_THROWS_AS(listed.ordinals(2, 1), InputError);
+  const GpuJob mixed(
+      2, {"pipeline.stages=2", "pipeline.device=auto", "pipeline.device_map=['cuda:0', 'cpu']"});
+  CHECK_THROWS_WITH_AS(mixed.ordinals(1, 1), doctest::Contains("mixes"), InputError);
+}
+
+TEST_CASE("a step's traffic joins neighbours, replicas and the ends that share a weight") {
+  using Pairs = std::set<std::pair<int, int>>;
+  CHECK(step_traffic(GpuJob(3, {"pipeline.stages=3"}).placement) ==
+        Pairs{{0, 1}, {1, 0}, {1, 2}, {2, 1}});
+  CHECK(step_traffic(
+            GpuJob(3, {"pipeline.stages=3", "model.config.tie_word_embeddings=true"}).placement)
+            .contains({2, 0}));
+  CHECK(step_traffic(GpuJob(4, {"pipeline.stages=2"}).placement).size() == 8);
+  CHECK(step_traffic(GpuJob(1, {"pipeline.stages=4"}).placement).empty());
+}
