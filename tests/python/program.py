@@ -13,6 +13,9 @@ import psutil
 ROOT = Path(__file__).resolve().parents[2]
 ACTORPP = Path(os.environ.get("ACTORPP", ROOT / "build/actorpp")).resolve()
 MPIRUN = shutil.which("mpirun", path=ROOT / ".venv/bin") or "mpirun"
+# scripts/test-gpu sets it to "cuda". Otherwise GPUs are hidden, so that "auto" is the CPU.
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+HIDDEN_GPUS = {"CUDA_VISIBLE_DEVICES": ""} if DEVICE == "cpu" else {}
 # Only there to turn a hang into a failure.
 TIME_LIMIT_SECONDS = 120
 
@@ -110,7 +113,8 @@ class Workspace:
     def prepare(self, settings, name="run"):
         """Writes NAME.toml, whose output goes to runs/NAME."""
         topology = self.folder / f"{name}.toml"
-        topology.write_text(to_toml(settings))
+        where = {} if DEVICE == "cpu" else {"pipeline.device": DEVICE}
+        topology.write_text(to_toml(where | settings))
         return Run(topology, self.folder / (settings.get("output.dir") or f"runs/{name}"))
 
     def start(self, *arguments, ranks=None, env=None):
@@ -122,7 +126,7 @@ class Workspace:
             process = subprocess.Popen(
                 [*launcher, ACTORPP, *map(str, arguments)],
                 cwd=self.folder,
-                env=os.environ | (env or {}),
+                env=os.environ | HIDDEN_GPUS | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,
