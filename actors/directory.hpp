@@ -1,11 +1,13 @@
 #pragma once
 
+#include <cmath>
 #include <map>
 #include <utility>
 
 #include "actors/caf_glue.hpp"
 #include "comm/transport.hpp"
 #include "device/failure.hpp"
+#include "engine/payload.hpp"
 #include "protocol/routing.hpp"
 
 namespace actorpp::actors {
@@ -23,7 +25,9 @@ class Directory {
 
   /// To an actor on any rank.
   void post(protocol::Envelope envelope) const {
-    envelope.sent_at = now();
+    // What a device has yet to compute is not on its way, so waiting for it is no transfer time.
+    const auto* cargo = static_cast<const Cargo*>(envelope.payload.get());
+    envelope.sent_at = cargo != nullptr && cargo->ready ? HUGE_VAL : now();
     forward(std::move(envelope));
   }
   void forward(protocol::Envelope envelope) const {

@@ -18,6 +18,7 @@ class RouterActor final : public caf::event_based_actor {
     return [&directory](Parcel parcel) {
       std::string_view header = parcel.header;
       protocol::Envelope envelope = protocol::read_envelope(header);
+      if (parcel.ready) envelope.sent_at = directory.now();  // it has only now set out
       envelope.payload = to_payload(std::move(parcel.values), std::move(parcel.ready));
       directory.forward(std::move(envelope));
     };

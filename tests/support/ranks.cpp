@@ -79,6 +79,7 @@ int main(int count, char** arguments) {
   int provided = 0;
   MPI_Init_thread(nullptr, nullptr, two_transports ? MPI_THREAD_MULTIPLE : MPI_THREAD_SERIALIZED,
                   &provided);
+  actorpp::testing::device_of_rank(0);  // LibTorch looks for CUDA only once
   const int status = doctest::Context(count, arguments).run();
   MPI_Finalize();
   return status;
