@@ -11,6 +11,7 @@
 
 #include "cli/console.hpp"
 #include "device/cuda_module.hpp"
+#include "device/failure.hpp"
 #include "plan/devices.hpp"
 #include "protocol/bytes.hpp"
 
@@ -41,13 +42,23 @@ struct WorkerGpu {
 
 auto fields(WorkerGpu& gpu) { return std::tie(gpu.identity, gpu.nccl_host, gpu.memory_bytes); }
 
-std::vector<WorkerGpu> gather_gpus(const Session& session, const Layout& layout) {
+const Device& open_gpu(const Topology& topology, const std::string& name) {
+  try {
+    return device_of(at::Device(name));
+  } catch (const std::exception& error) {
+    topology.refuse("pipeline.device", fmt::format("cannot open {}; \"cpu\" does without it. {}",
+                                                   name, text_of(error)));
+  }
+}
+
+std::vector<WorkerGpu> gather_gpus(const Session& session, const Topology& topology,
+                                   const Layout& layout) {
   std::string mine;
   session.together([&] {
     const char* nccl_host = std::getenv("NCCL_HOSTID");
     for (int worker = 0; worker < layout.workers(); ++worker) {
       if (layout.rank_of(worker) != session.transport().rank()) continue;
-      const Device& gpu = device_of(at::Device(layout.devices[worker]));
+      const Device& gpu = open_gpu(topology, layout.devices[worker]);
       write_bytes(mine, WorkerGpu{gpu.identity(), nccl_host != nullptr ? nccl_host : "",
                                   gpu.memory_bytes()});
     }
@@ -124,7 +135,7 @@ std::vector<GpuSeat> find_gpus(const Session& session, Topology& topology) {
 
 int64_t open_gpus(const Session& session, const Topology& topology, const Placement& placement) {
   const Layout& layout = placement.layout();
-  const std::vector<WorkerGpu> gpus = gather_gpus(session, layout);
+  const std::vector<WorkerGpu> gpus = gather_gpus(session, topology, layout);
   if (layout.ranks > 1) connect(session, topology, placement, gpus);
 
   int64_t bytes = 0;
