@@ -86,7 +86,8 @@ Variable look_up(Pass& pass, const Weight& table, std::span<const int64_t> ids,
 
   at::Tensor kept;
   if (padding_row && std::ranges::find(ids, *padding_row) != ids.end()) {
-    kept = index.ne(*padding_row).nonzero().flatten();
+    // On the host, since a device would have to be asked how many there are.
+    kept = upload(index_tensor(ids, at::kCPU).ne(*padding_row).nonzero().flatten(), index.device());
     index = index.index_select(0, kept);
   }
   pass.tape().record(
