@@ -45,6 +45,7 @@ device = "cpu"
 device_map = ["cpu", "cpu"]
 [parallel]
 replicas = 5
+transport = "mpi"
 [train]
 epochs = 1.5
 batch_size = 6
