@@ -168,7 +168,8 @@ def test_widths_that_do_not_fit_stay_in_bf16_and_are_listed(workspace):
 @pytest.mark.parametrize("precision", [{}, FP8], ids=["fp32", "fp8"])
 def test_fp8_communication_rounds_only_what_leaves_a_stage(oracle, workspace, precision):
     def run_as(name, stages, compressed, ranks=None):
-        settings = layout(stages, chunks=2, layers="even") | precision | {"train.threads": 1}
+        settings = layout(stages, chunks=2, layers="even") | precision
+        settings |= {"train.threads": 1, "optimizer.lr": 0}  # so that all have the same weights
         settings = oracle.settings(
             workspace, "t5-fp8", settings | {"fp8.communication": compressed}
         )
