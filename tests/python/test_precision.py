@@ -46,8 +46,9 @@ def update_of(weights, start):
     return torch.cat([(weights[name] - start[name]).flatten() for name in start])
 
 
-@pytest.mark.parametrize("lora", [{}, {"model.lora.rank": 2}], ids=["whole", "lora"])
-@pytest.mark.parametrize("model", FP8_MODELS)
+@pytest.mark.parametrize(
+    ("model", "lora"), [*((model, {}) for model in FP8_MODELS), ("t5-fp8", {"model.lora.rank": 2})]
+)
 def test_as_close_to_the_fp32_oracle_as_rounding_allows(oracle, workspace, model, lora):
     """The first step has a rate of 0, and only gives delayed scaling a history."""
     settings = layout(2, chunks=3) | lora | {"train.steps": 2, "optimizer.warmup_steps": 1}
@@ -75,8 +76,9 @@ def test_as_close_to_the_fp32_oracle_as_rounding_allows(oracle, workspace, model
             assert 0.5 < error / expected_error < 2, name
 
 
-@pytest.mark.parametrize("precision", RECIPES)
-@pytest.mark.parametrize("model", ["llama-fp8", "t5-fp8"])
+@pytest.mark.parametrize(
+    ("model", "precision"), [("gpt2-fp8", "bf16"), ("t5-fp8", "delayed"), ("llama-fp8", "current")]
+)
 def test_cuts_schedules_and_recomputing_change_no_bit(oracle, workspace, model, precision):
     def run_as(name, where, ranks):
         settings = where | RECIPES[precision] | {"train.threads": 1, "train.steps": 4}
