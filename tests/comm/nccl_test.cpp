@@ -68,6 +68,7 @@ TEST_CASE("all ranks launch their transfers in one order, however the messages i
   for (unsigned seed = 0; seed < 200; ++seed) {
     std::mt19937 random(seed);
     std::vector<LaunchOrder<int>> orders;
+    orders.reserve(ranks);
     for (int rank = 0; rank < ranks; ++rank) orders.emplace_back(rank);
     std::vector<std::function<void()>> events;
     for (int id = 0; id < transfers; ++id) {

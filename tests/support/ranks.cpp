@@ -55,7 +55,7 @@ std::unique_ptr<Transport> connect_ranks() {
 at::Device device_of_rank(int rank) {
   if (!on_real_gpus()) return at::kCPU;
   static const GpuCount gpus = count_gpus();
-  if (gpus.count == 0) throw std::runtime_error(gpus.why_none);
+  if (gpus.count == 0) abort_ranks(gpus.why_none);
   const at::Device device(at::kCUDA, static_cast<at::DeviceIndex>(rank % gpus.count));
   cuda_module();
   return device;

@@ -8,8 +8,8 @@
 #include <mutex>
 
 // The runtime has these, but the wheel lacks their header.
-extern "C" cudaError_t cudaProfilerStart();
-extern "C" cudaError_t cudaProfilerStop();
+extern "C" cudaError_t cudaProfilerStart();  // NOLINT(readability-identifier-naming)
+extern "C" cudaError_t cudaProfilerStop();   // NOLINT(readability-identifier-naming)
 
 namespace actorpp::cuda {
 namespace {
