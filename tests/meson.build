@@ -21,6 +21,7 @@ if not get_option('sim_only')
   test('runtime', executable('runtime-tests', runtime_tests,
     dependencies: [actorpp_dep, doctest_dep], link_whole: doctest_main,
     cpp_pch: '../src/pch/runtime.hpp', override_options: ['optimization=0'], build_by_default: false),
+  env: {'OMP_WAIT_POLICY': 'passive'},  # the test programs run side by side
   timeout: 600)
 
   # One suite for every transport. MPICH takes each rank for a host of its own under NOLOCAL.

@@ -51,7 +51,9 @@ class Adviser {
         step_(predict_step(model, layout, costs)) {}
 
   std::vector<std::string> advice() const {
-    std::vector<Change> changes = {best_chunks(), best_schedule(), best_split(), no_recompute()};
+    std::vector<Change> changes = {best_chunks(), no_recompute()};
+    // On shared cores a stage's times show its turns and not its work, and no bubble is idle.
+    if (!crowded()) changes.insert(changes.end(), {best_schedule(), best_split()});
     std::erase_if(changes, [](const Change& change) { return change.gain < least_gain; });
     std::ranges::stable_sort(changes, std::greater(), &Change::gain);
     std::vector<std::string> lines;
@@ -72,6 +74,8 @@ class Adviser {
     double gain = 0;
     double peak_bytes = 0;
   };
+
+  bool crowded() const { return costs_.concurrent_workers < layout_.workers(); }
 
   double peak_bytes(const Layout& layout) const {
     return std::ranges::max(
@@ -168,7 +172,7 @@ class Adviser {
   }
 
   void add_machine_notes(std::vector<std::string>& lines) const {
-    if (costs_.concurrent_workers < layout_.workers()) {
+    if (crowded()) {
       lines.push_back(fmt::format(
           "The cores serve {:.3g} of the {} workers at a time, so one stage's idle time is "
           "another's turn; more cores would help most.",
