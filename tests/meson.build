@@ -25,7 +25,8 @@ if not get_option('sim_only')
   timeout: 600)
 
   # One suite for every transport. MPICH takes each rank for a host of its own under NOLOCAL.
-  on_ranks = executable('rank-tests', rank_tests, 'support/ranks.cpp', 'support/strict_gpu.cpp',
+  on_ranks = executable('rank-tests', rank_tests,
+    'support/caf_ordering.cpp', 'support/ranks.cpp', 'support/strict_gpu.cpp',
     dependencies: [actorpp_dep, doctest_dep],
     cpp_pch: '../src/pch/runtime.hpp', override_options: ['optimization=0'], build_by_default: false)
   mpirun = find_program(meson.project_source_root() / '.venv/bin/mpirun', 'mpirun')
