@@ -83,7 +83,7 @@ class MpiTransport final : public Transport {
   double now() const override { return steady_seconds() - host_.clock_origin(); }
 
   void send(int rank, Parcel parcel) override {
-    Packed packed = pack(std::move(parcel));
+    Packed packed = pack(parcel);
     bool left = false;
     {
       const std::scoped_lock lock(mutex_);

@@ -30,7 +30,7 @@ void add_bodies(Packed& packed, std::span<char> memory) {
 
 }  // namespace
 
-Packed pack(Parcel parcel) {
+Packed pack(const Parcel& parcel) {
   Packed packed;
   write_bytes(packed.head, parcel.header);
   for (const Value& value : parcel.values) {

@@ -17,7 +17,7 @@ struct Packed {
   std::vector<std::span<char>> bodies;  // each small enough for an int to count
 };
 
-Packed pack(Parcel parcel);
+Packed pack(const Parcel& parcel);
 /// The parcel is whole once the bodies have been filled.
 Packed unpack(std::string_view head);
 
