@@ -22,7 +22,8 @@
 namespace actorpp {
 namespace {
 
-constexpr double timing_seconds = 1.5;
+constexpr double timing_seconds = 3;
+constexpr double disturbed_factor = 1.25;
 constexpr size_t least_rounds = 3;
 constexpr double most_round_seconds = 10;        // estimated, with one sample
 constexpr double ample_round_seconds = 1;        // larger microbatches are scaled from this size
@@ -185,9 +186,11 @@ std::optional<Costs> time_layers(const Topology& topology, const ModelSpec& mode
   std::vector<Costs> rounds;
   for (auto& copy : running) std::ranges::move(copy.get(), std::back_inserter(rounds));
 
-  // The slowest fifth is left out: those rounds met another program.
-  std::ranges::sort(rounds, {}, [&](const Costs& costs) { return total_seconds(costs, layers); });
-  rounds.resize(rounds.size() - rounds.size() / 5);
+  // Rounds far slower than the first quartile met another program, or each other on one core.
+  const auto seconds = [&](const Costs& costs) { return total_seconds(costs, layers); };
+  std::ranges::sort(rounds, {}, seconds);
+  const double limit = disturbed_factor * seconds(rounds[rounds.size() / 4]);
+  std::erase_if(rounds, [&](const Costs& costs) { return seconds(costs) > limit; });
   return resized(mean_costs(rounds), topology, model, samples, wanted_samples);
 }
 

@@ -68,6 +68,10 @@ Values Worker::perform(const Order& order, Task& /*task*/) {
                           engine_.place(machine_.placement());
                           for (auto& [index, bucket] : engine_.buckets()) bucket.load();
                           engine_.settle();
+                          // A rehearsal leaves its pages in the pool. Faulting them in at the first
+                          // checkpoint would stall training many times longer than the copy does.
+                          const bool saves = assignment_->topology.checkpoint.every > 0;
+                          if (assignment_->training && saves) snapshot();
                         },
                         [&](const Train& train) {
                           follow_trace(train.step);
@@ -191,15 +195,19 @@ Values Worker::perform(const Finish& /*finish*/, Task& /*task*/) {
   return {};
 }
 
-void Worker::save(int64_t step) {
+std::vector<TensorSlice> Worker::snapshot() {
   std::vector<TensorSlice> slices;
   for (const auto& [index, bucket] : engine_.buckets()) {
     if (machine_.placement()->home_of(index) != stage_) continue;
     std::ranges::move(bucket.snapshot(replica_, layout().replicas), std::back_inserter(slices));
   }
+  return slices;
+}
+
+void Worker::save(int64_t step) {
   const std::string doing = fmt::format("rank {}, stage {}, writing the checkpoint of step {}",
                                         layout().rank_of(index_), stage_, step);
-  checkpoint_writer_ = std::jthread([this, step, doing, slices = std::move(slices)]() mutable {
+  checkpoint_writer_ = std::jthread([this, step, doing, slices = snapshot()]() mutable {
     try {
       std::string receipt = write_checkpoint_part(assignment_->topology.output.dir, step, index_,
                                                   std::exchange(slices, {}));

@@ -39,6 +39,7 @@ class Worker {
   void note_action(const Action& action, Timesheet::Stamp stamp, const protocol::Task& task);
   void follow_trace(int64_t step);
   Values take_input(protocol::Task& task);
+  std::vector<TensorSlice> snapshot();
   void save(int64_t step);
   void export_weights();
   void report(const std::string& doing, const std::exception& error, bool bad_input = false) const;
