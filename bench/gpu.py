@@ -71,10 +71,6 @@ def main() -> None:
         ("fp8's speed over our bf16", bf16 / fp8 if fp8 else None, 1.2),
         ("4 stages' speed over 1", bf16 / staged, 1 / 1.1),
     ]
-    # Last, because compiling takes longest.
-    torch.cuda.empty_cache()
-    report("PyTorch compiled", step_seconds(work, compiled=True))
-
     print("Targets, which are set for an H100:")
     missed = False
     for label, figure, least in targets:
@@ -82,6 +78,10 @@ def main() -> None:
         verdict = "unknown" if figure is None else f"{figure:.2f}, {'met' if met else 'MISSED'}"
         print(f"  {label:26} at least {least:.2f}: {verdict}")
         missed |= not met
+
+    # Last, because compiling takes longest and needs the most of the machine.
+    torch.cuda.empty_cache()
+    report("PyTorch compiled", step_seconds(work, compiled=True))
     sys.exit(1 if missed and "H100" in name else 0)
 
 
