@@ -7,6 +7,7 @@
 #include "actors/caf_glue.hpp"
 #include "comm/transport.hpp"
 #include "device/failure.hpp"
+#include "engine/inbox.hpp"
 #include "engine/payload.hpp"
 #include "protocol/routing.hpp"
 
@@ -21,6 +22,12 @@ class Directory {
   void add(protocol::Address address, caf::actor actor) {
     actors_[{address.role, address.index}] = std::move(actor);
   }
+  Inbox& inbox(int worker) const { return inboxes_.at(worker); }
+  void add_inbox(int worker) { inboxes_.try_emplace(worker); }
+  /// Ends every wait within an action.
+  void close_inboxes() const {
+    for (auto& [worker, inbox] : inboxes_) inbox.close();
+  }
   void set_router(caf::actor router) { router_ = std::move(router); }
 
   /// To an actor on any rank.
@@ -33,6 +40,10 @@ class Directory {
   void forward(protocol::Envelope envelope) const {
     const protocol::Address to = envelope.to;
     const bool here = rank_of(to) == transport_->rank();
+    if (here && to.role == protocol::Role::Inbox) {
+      return inbox(to.index).put(std::get<protocol::Awaited>(envelope.message),
+                                 std::move(envelope.payload));
+    }
     deliver(here ? actors_.at({to.role, to.index}) : router_, std::move(envelope));
   }
 
@@ -51,7 +62,7 @@ class Directory {
   int rank_of(protocol::Address address) const { return protocol::rank_of(address, *layout_); }
   at::Device device_of(protocol::Address address) const {
     const bool works =
-        address.role == protocol::Role::Stage || address.role == protocol::Role::Group;
+        address.role != protocol::Role::Supervisor && address.role != protocol::Role::Host;
     return works ? at::Device(layout_->devices[address.index]) : at::Device(at::kCPU);
   }
   double now() const { return transport_->now(); }
@@ -60,6 +71,7 @@ class Directory {
   const Layout* layout_;
   const Transport* transport_;
   std::map<std::pair<protocol::Role, int>, caf::actor> actors_;
+  mutable std::map<int, Inbox> inboxes_;
   caf::actor router_;
 };
 

@@ -55,6 +55,7 @@ protocol::Stop run_job(const JobSetup& setup, Transport& transport) {
       spawned.emplace_back(system.spawn<RouterActor, caf::detached>(&transport, shared)));
   for (int local = 0; local < layout.workers_per_rank(); ++local) {
     const int worker = rank * layout.workers_per_rank() + local;
+    directory.add_inbox(worker);
     add({Role::Stage, worker}, system.spawn<StageActor, caf::detached>(&setup, shared, worker));
     add({Role::Group, worker}, system.spawn<GroupActor>(&setup, shared, worker));
   }
@@ -67,6 +68,7 @@ protocol::Stop run_job(const JobSetup& setup, Transport& transport) {
   transport.all_gather({});
   if (supervises) caf::anon_send(spawned.back(), Continue::value);
   protocol::Stop stop = await_stop(host, setup, directory);
+  directory.close_inboxes();
 
   // The routers live until every rank has its Stop.
   transport.all_gather({});

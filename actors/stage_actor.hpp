@@ -19,7 +19,7 @@ class StageActor final : public caf::event_based_actor {
         directory_(directory),
         worker_(std::in_place, setup->assignment, setup->placement, worker,
                 Outlet{[directory](protocol::Envelope sent) { directory->post(std::move(sent)); },
-                       [directory] { return directory->now(); }}) {}
+                       [directory] { return directory->now(); }, &directory->inbox(worker)}) {}
 
   caf::behavior make_behavior() override {
     at::init_num_threads();

@@ -157,11 +157,20 @@ void add_layout_keys(std::vector<Key>& keys) {
                   R"("auto", a device for each worker as in ["cuda:0", "cuda:1"], or devices )"
                   R"(with their blocks as in "0:0-3,1:3-12")",
                   read_device_map, device_map_text});
+}
 
-  const Table<Topology::Parallel> parallel{keys, "parallel", &Topology::parallel};
-  parallel.add("replicas", &Topology::Parallel::replicas, or_auto(whole<int>(1, 65536)));
-  parallel.add("transport", &Topology::Parallel::transport,
+void add_parallel_keys(std::vector<Key>& keys) {
+  using Parallel = Topology::Parallel;
+  const Table<Parallel> parallel{keys, "parallel", &Topology::parallel};
+  parallel.add("replicas", &Parallel::replicas, or_auto(whole<int>(1, 65536)));
+  parallel.add("transport", &Parallel::transport,
                choice<Topology::Transport>({"auto", "mpi", "nccl"}));
+  parallel.add("tensor", &Parallel::tensor, whole<int>(1, 1024));
+  parallel.add("sequence", &Parallel::sequence, whole<int>(1, 1024));
+  parallel.add(
+      "sequence_mode", &Parallel::sequence_mode,
+      choice<Topology::SequenceMode>({"none", "split_gather", "ring", "all_to_all", "ring_attn"}));
+  parallel.add("zero", &Parallel::zero, whole<int>(0, 3));
 }
 
 void add_train_keys(std::vector<Key>& keys) {
@@ -264,6 +273,7 @@ const std::vector<Key>& keys() {
     add_model_keys(keys);
     add_data_keys(keys);
     add_layout_keys(keys);
+    add_parallel_keys(keys);
     add_train_keys(keys);
     add_fp8_keys(keys);
     add_optimizer_keys(keys);

@@ -18,12 +18,21 @@ struct LayerSeconds {
   double backward_weight = 0;
 };
 
+/// The most bytes that one worker has held of each kind.
+struct HeldBytes {
+  int64_t parameters = 0;
+  int64_t gradients = 0;
+  int64_t optimizer = 0;
+  int64_t offloaded = 0;  // in the host's memory, and in none of the above
+};
+
 /// What one worker measured in one step.
 struct WorkerProfile {
   double compute_seconds = 0;     // F, B and W
   double transfer_seconds = 0;    // idle while its next input was on its way
   double update_seconds = 0;      // the optimizer. The rest of the step is waiting
   int64_t peak_memory_bytes = 0;  // of its rank
+  HeldBytes held;
   std::vector<LayerSeconds> layers;
   std::vector<Span> spans;  // only in traced steps, the first measured step and the last
 };
@@ -34,6 +43,8 @@ struct StartEvent {
   int stages = 1;
   int replicas = 1;
   std::vector<int> layers;
+  int tensor = 1;
+  int sequence = 1;
 };
 
 struct ResumeEvent {
@@ -77,6 +88,7 @@ struct EndEvent {
   int64_t step = 0;
   bool interrupted = false;                // by a signal
   std::vector<int64_t> peak_memory_bytes;  // by rank
+  std::vector<HeldBytes> held;             // by worker
 };
 
 using Event = std::variant<StartEvent, ResumeEvent, StepEvent, EvalEvent, RebalanceEvent,

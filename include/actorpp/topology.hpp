@@ -52,9 +52,20 @@ struct Topology {
     std::vector<int> ordinals;         // device_map as ranges: one a stage; it sets `layers` too
   };
   enum class Transport { Auto, Mpi, Nccl };
+  enum class SequenceMode { None, SplitGather, Ring, AllToAll, RingAttention };
+  /// The fractions that live in the host's memory.
+  struct Offload {
+    double optimizer = 0;
+    double parameters = 0;
+  };
   struct Parallel {
     std::optional<int> replicas;
     Transport transport = Transport::Auto;
+    int tensor = 1;
+    int sequence = 1;
+    SequenceMode sequence_mode = SequenceMode::None;
+    int zero = 0;
+    Offload offload;
   };
   enum class Precision { Fp32, Bf16, Fp8 };
   struct Train {
@@ -103,6 +114,7 @@ struct Topology {
     bool export_model = true;
     std::optional<std::array<int64_t, 2>> trace;  // first and last step; true is {1, INT64_MAX}
     int64_t ignore_steps = 1;
+    bool tensorboard = false;
   };
 
   Model model;

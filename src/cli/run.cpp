@@ -100,7 +100,9 @@ bool find_start(const Session& session, Startup& startup, bool allow_changes) {
 }
 
 StartEvent start_event(const Session& session, const Layout& layout) {
-  StartEvent event{layout.ranks, {}, layout.stages(), layout.replicas, layout.blocks};
+  StartEvent event{
+      layout.ranks,   {}, layout.stages(), layout.replicas, layout.blocks, layout.tensor,
+      layout.sequence};
   for (const std::string& pid : session.transport().all_gather(std::to_string(getpid()))) {
     event.pids.push_back(std::stoll(pid));
   }

@@ -83,7 +83,7 @@ std::shared_ptr<const Batches> open_data(const Session& session, Startup& startu
   const int first_stage = layout.schedule.stage_of_piece.front();
   const int rank = session.transport().rank();
   const bool feeds = rank >= layout.rank_of(layout.worker(first_stage, 0)) &&
-                     rank <= layout.rank_of(layout.worker(first_stage, layout.replicas - 1));
+                     rank <= layout.rank_of(layout.worker(first_stage, layout.lanes() - 1));
   std::shared_ptr<const Batches> data;
   session.together([&] {
     if (feeds || session.first()) {

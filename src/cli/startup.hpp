@@ -7,6 +7,7 @@
 #include "actors/run_job.hpp"
 #include "cli/host_share.hpp"
 #include "cli/session.hpp"
+#include "data/batches.hpp"
 
 // The steps that run, eval and generate share. All ranks call each.
 namespace actorpp::cli {

@@ -3,10 +3,12 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
+#include "actorpp/optimizer.hpp"
 #include "actorpp/topology.hpp"
-#include "data/batches.hpp"
+#include "data/samples.hpp"
 #include "models/layer.hpp"
 #include "store/tensor_source.hpp"
 
@@ -26,9 +28,10 @@ struct Assignment {
   /// The first that has a tensor gives it. A weight that none has is initialized.
   std::vector<std::shared_ptr<const TensorSource>> sources;
 
-  std::shared_ptr<const Batches> train_data;  // only on ranks that hold the first piece
-  std::shared_ptr<const Batches> eval_data;
+  std::shared_ptr<const Samples> train_data;  // only on ranks that hold the first piece
+  std::shared_ptr<const Samples> eval_data;
   Sampling sampling;
+  std::optional<Optimizer> optimizer;  // in place of the topology's
 
   std::function<decltype(make_layer)> layer_factory = make_layer;
 };

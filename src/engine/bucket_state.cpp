@@ -6,8 +6,9 @@
 
 #include <algorithm>
 
-#include "engine/share.hpp"
+#include "engine/loading.hpp"
 #include "ops/ops.hpp"
+#include "spec/share.hpp"
 
 namespace actorpp {
 namespace {
@@ -42,19 +43,9 @@ BucketState::BucketState(const BucketSpec& spec, const Assignment& assignment, a
 }
 
 void BucketState::load() {
-  const auto& sources = assignment_->sources;
-  for (const auto& entry : slots_) {
-    const std::string_view slot = entry.first;
+  for (const auto& [slot, flat] : slots_) {
     for (const ParameterSpec& parameter : spec_->tensors()) {
-      const auto source = std::ranges::find_if(
-          sources, [&](const auto& candidate) { return candidate->has(parameter, slot); });
-      if (source != sources.end()) {
-        (*source)->read(parameter, slot, slot_of(slot, parameter));
-      } else if (slot == weight_slot) {
-        initialize(parameter);
-      } else {
-        slot_of(slot, parameter).zero_();
-      }
+      load_slice(*assignment_, {&parameter, slot, 0, part(flat, parameter)});
     }
   }
   publish();
@@ -64,26 +55,8 @@ void BucketState::publish() {
   const at::Tensor& weights = slots_.at(weight_slot);
   if (rounded_.defined()) ops::round_into(rounded_, weights);
   // This waits for the device, but only until there is a history.
-  if (spec_->is_statistics() && revision_ == 0 && !weights.any().item<bool>()) return;
+  if (spec_->keeps_maxima() && revision_ == 0 && !weights.any().item<bool>()) return;
   ++revision_;
-}
-
-void BucketState::initialize(const ParameterSpec& parameter) const {
-  const at::Tensor values = slot_of(weight_slot, parameter);
-  const Initializer& rule = parameter.initializer;
-  const uint64_t key = ops::random_key(assignment_->topology.train.seed, parameter.name);
-  switch (rule.kind) {
-    case Initializer::Kind::Constant:
-      values.fill_(rule.value);
-      break;
-    case Initializer::Kind::Normal:
-      ops::fill_normal(values, key, rule.value);
-      break;
-    case Initializer::Kind::Uniform:
-      ops::fill_uniform(values, key, rule.value);
-      break;
-  }
-  if (rule.zero_row) values.view(parameter.shape).select(0, *rule.zero_row).zero_();
 }
 
 Values BucketState::give() const {
@@ -114,8 +87,11 @@ void BucketState::update(const protocol::Update& update) {
       gradient.zero_();
       continue;
     }
-    if (spec_->is_statistics()) {
+    if (spec_->keeps_maxima()) {
       remember(gradient);
+    } else if (spec_->is_statistics()) {
+      slots_.at(weight_slot).copy_(gradient);
+      gradient.zero_();
     } else {
       apply(update, gradient);
     }
@@ -150,11 +126,13 @@ void BucketState::apply(const protocol::Update& update, const at::Tensor& gradie
   }
 }
 
-std::vector<TensorSlice> BucketState::weights() const {
+std::vector<TensorSlice> BucketState::slices(std::string_view slot) const {
+  if (slot == gradient_slot && gradients_.empty()) return {};
+  const at::Tensor& flat = slot == gradient_slot ? gradients_.begin()->second : slots_.at(slot);
   std::vector<TensorSlice> slices;
   slices.reserve(spec_->parameters.size());
   for (const ParameterSpec& parameter : spec_->parameters) {
-    slices.push_back({&parameter, weight_slot, 0, slot_of(weight_slot, parameter)});
+    slices.push_back({&parameter, slot, 0, part(flat, parameter)});
   }
   return slices;
 }

@@ -28,14 +28,13 @@ class BucketState {
   /// Every use's gradient holds the total by now. They are all left zeroed.
   void update(const protocol::Update& update);
 
-  /// Views of the weights.
-  std::vector<TensorSlice> weights() const;
+  /// Views of the parameters' weights, or of their gradients if they have any.
+  std::vector<TensorSlice> slices(std::string_view slot) const;
   /// Part `share` of `shares` of the weights and the optimizer state, copied to the host.
   std::vector<TensorSlice> snapshot(int share, int shares) const;
 
  private:
   at::Tensor slot_of(std::string_view slot, const ParameterSpec& parameter) const;
-  void initialize(const ParameterSpec& parameter) const;
   void apply(const protocol::Update& update, const at::Tensor& gradient) const;
   void remember(const at::Tensor& observed) const;
   /// After every change to the weights.

@@ -1,5 +1,7 @@
 #include "engine/engine.hpp"
 
+#include <algorithm>
+
 namespace actorpp {
 
 Engine::Engine(const Assignment& assignment, int worker, Timesheet& timesheet)
@@ -9,13 +11,13 @@ void Engine::place(std::shared_ptr<const Placement> placement) {
   placement_ = std::move(placement);
   const Layout& layout = placement_->layout();
   for (const int bucket : placement_->buckets_of(layout.stage_of(worker_))) {
-    buckets_.try_emplace(bucket, placement_->model().buckets[bucket], *assignment_,
+    buckets_.try_emplace(bucket, placement_->part_of(worker_).buckets[bucket], *assignment_,
                          at::Device(layout.devices[worker_]));
   }
 }
 
 void Engine::settle() {
-  const ModelSpec& model = placement_->model();
+  const ModelSpec& model = placement_->part_of(worker_);
   const int stage = placement_->layout().stage_of(worker_);
   std::erase_if(layers_, [&](const auto& entry) {
     const int layer = entry.first;
@@ -34,6 +36,27 @@ void Engine::settle() {
     }
     layers_[layer] = {.layer = assignment_->layer_factory(model, layer, views), .seconds = {layer}};
   }
+}
+
+std::vector<TensorSlice> Engine::snapshot() {
+  std::vector<TensorSlice> slices;
+  for (const auto& [index, bucket] : buckets_) {
+    if (placement_->home_of(index) != placement_->layout().stage_of(worker_)) continue;
+    const std::vector<int>& users = placement_->part_of(worker_).buckets[index].layers;
+    const int share = placement_->holder_index(index, {worker_, users.front()});
+    const int shares = placement_->holders(index, worker_) / static_cast<int>(users.size());
+    std::ranges::move(bucket.snapshot(share, shares), std::back_inserter(slices));
+  }
+  return slices;
+}
+
+std::vector<TensorSlice> Engine::owned(std::string_view slot) {
+  std::vector<TensorSlice> slices;
+  for (const auto& [index, bucket] : buckets_) {
+    if (placement_->holder(index, worker_, 0).worker != worker_) continue;
+    std::ranges::move(bucket.slices(slot), std::back_inserter(slices));
+  }
+  return slices;
 }
 
 Values Engine::forward(const Action& action, Values values, Context context) {
@@ -65,6 +88,7 @@ Values Engine::backward(const Action& action, Values gradients, const LayerDone&
   const bool fused = action.kind == ActionKind::Backward;
   const int first = placement_->first_layer(action.piece);
   Flight& flight = flights_.at({action.piece, action.microbatch});
+  flight.context.recomputing = true;
 
   for (int layer = placement_->end_layer(action.piece) - 1; layer >= first; --layer) {
     Resident& resident = layers_.at(layer);

@@ -26,6 +26,12 @@ class Engine {
   void settle();
   std::map<int, BucketState>& buckets() { return buckets_; }
 
+  /// This worker's share of a checkpoint, copied to the host. The shares are about even.
+  std::vector<TensorSlice> snapshot();
+  /// Views of the parameters' `weight_slot`, or between Train and Update their `gradient_slot`, on
+  /// any device. Over all workers each element comes once, in as few slices as the layout allows.
+  std::vector<TensorSlice> owned(std::string_view slot);
+
   Values forward(const Action& action, Values values, Context context);
   /// For a BackwardInput or a fused Backward.
   Values backward(const Action& action, Values gradients, const LayerDone& done);
@@ -36,7 +42,7 @@ class Engine {
 
  private:
   struct Resident {
-    std::unique_ptr<Layer> layer;
+    std::unique_ptr<LayerInstance> layer;
     DecodeCache cache;
     LayerSeconds seconds;
   };

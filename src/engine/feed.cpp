@@ -6,8 +6,8 @@
 #include <algorithm>
 
 #include "data/value_names.hpp"
-#include "engine/share.hpp"
 #include "ops/ops.hpp"
+#include "spec/share.hpp"
 
 namespace actorpp {
 namespace {
@@ -34,9 +34,10 @@ Values decode_inputs(const ModelSpec& model, const protocol::Decode& decode) {
 
 }  // namespace
 
-Feed::Feed(const Assignment& assignment, const Placement& placement, int replica,
+Feed::Feed(const Assignment& assignment, const Placement& placement, int worker,
            const protocol::Order& order)
-    : first_part_(int64_t{replica} * placement.layout().schedule.chunks),
+    : first_part_(int64_t{placement.layout().replica_of(worker)} *
+                  placement.layout().schedule.chunks),
       parts_(int64_t{placement.layout().replicas} * placement.layout().schedule.chunks) {
   if (const auto* train = std::get_if<protocol::Train>(&order)) {
     data_ = assignment.train_data.get();
@@ -48,7 +49,7 @@ Feed::Feed(const Assignment& assignment, const Placement& placement, int replica
     data_ = assignment.eval_data.get();
     samples_ = {evaluate->first_sample, evaluate->samples};
     loss_scale_ = at::scalar_tensor(1.0, at::kDouble);
-  } else if (replica == 0) {
+  } else if (placement.layout().replica_of(worker) == 0) {
     prompt_ = decode_inputs(placement.model(), std::get<protocol::Decode>(order));
   }
 }

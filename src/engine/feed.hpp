@@ -6,17 +6,17 @@
 
 namespace actorpp {
 
-/// Deals an order's samples to one replica's first piece.
+/// Deals an order's samples to a worker that holds the first piece.
 class Feed {
  public:
   /// `order` is a Train, an Evaluate or a Decode.
-  Feed(const Assignment& assignment, const Placement& placement, int replica,
+  Feed(const Assignment& assignment, const Placement& placement, int worker,
        const protocol::Order& order);
 
   Values microbatch(int index) const;
 
  private:
-  const Batches* data_ = nullptr;
+  const Samples* data_ = nullptr;
   SampleRange samples_;
   int64_t first_part_;
   int64_t parts_;

@@ -87,7 +87,7 @@ class Rehearsal {
  private:
   struct Part {
     int index = 0;
-    std::unique_ptr<Layer> layer;
+    std::unique_ptr<LayerInstance> layer;
     std::unique_ptr<Backward> backward;
     WeightWork weight_work;
     LayerCost cost;

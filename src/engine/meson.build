@@ -1,3 +1,11 @@
-runtime_sources += files('bucket_state.cpp', 'engine.cpp', 'feed.cpp', 'payload.cpp', 'worker.cpp')
-runtime_sources += files('layer_timing.cpp')
-runtime_sources += files('fp8_carry.cpp')
+runtime_sources += files(
+  'bucket_state.cpp',
+  'engine.cpp',
+  'feed.cpp',
+  'fp8_carry.cpp',
+  'layer_timing.cpp',
+  'loading.cpp',
+  'message_team.cpp',
+  'payload.cpp',
+  'worker.cpp',
+)

@@ -1,7 +1,7 @@
 #include "engine/payload.hpp"
 
-#include "engine/share.hpp"
 #include "ops/ops.hpp"
+#include "spec/share.hpp"
 
 namespace actorpp {
 namespace {

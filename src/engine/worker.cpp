@@ -8,6 +8,7 @@
 #include "data/value_names.hpp"
 #include "device/failure.hpp"
 #include "engine/fp8_carry.hpp"
+#include "engine/message_team.hpp"
 #include "engine/payload.hpp"
 #include "protocol/overloaded.hpp"
 #include "store/checkpoint.hpp"
@@ -30,6 +31,10 @@ Worker::Worker(const Assignment& assignment, std::shared_ptr<const Placement> pl
       outlet_(std::move(outlet)),
       device_(&device_of(at::Device(placement->layout().devices[index]))),
       stream_(device_->make_stream(Device::Priority::Compute)),
+      tensor_team_(make_message_team(Awaited::Channel::TensorTeam, placement->layout(), index,
+                                     outlet_, *stream_)),
+      sequence_team_(make_message_team(Awaited::Channel::SequenceTeam, placement->layout(), index,
+                                       outlet_, *stream_)),
       timesheet_(*stream_, outlet_.now),
       machine_(index, std::move(placement)),
       engine_(assignment, index, timesheet_) {}
@@ -46,6 +51,8 @@ bool Worker::work() {
       task->output->payload = to_payload(std::move(result), stream_->mark());
       outlet_.post(std::move(*task->output));
     }
+  } catch (const JobEnded&) {
+    failed_ = true;
   } catch (const std::exception& error) {
     failed_ = true;
     const bool loading = std::holds_alternative<Prepare>(order_);
@@ -59,9 +66,14 @@ Values Worker::perform(const Order& order, Task& /*task*/) {
   done_ = {.worker = index_};
   idle_since_ = outlet_.now();
   const auto begin_passes = [&](Mode mode, int64_t step) {
-    context_ = {mode, assignment_->topology.train.seed, step};
+    context_ = {.mode = mode,
+                .seed = assignment_->topology.train.seed,
+                .step = step,
+                .tensor_team = tensor_team_.get(),
+                .sequence_team = sequence_team_.get(),
+                .sequence_mode = layout().sequence_mode};
     if (layout().schedule.stage_of_piece.front() == stage_) {
-      feed_.emplace(*assignment_, *machine_.placement(), replica_, order);
+      feed_.emplace(*assignment_, *machine_.placement(), index_, order);
     }
   };
   std::visit(Overloaded{[&](const Prepare&) {
@@ -71,7 +83,7 @@ Values Worker::perform(const Order& order, Task& /*task*/) {
                           // A rehearsal leaves its pages in the pool. Faulting them in at the first
                           // checkpoint would stall training many times longer than the copy does.
                           const bool saves = assignment_->topology.checkpoint.every > 0;
-                          if (assignment_->training && saves) snapshot();
+                          if (assignment_->training && saves) engine_.snapshot();
                         },
                         [&](const Train& train) {
                           follow_trace(train.step);
@@ -195,19 +207,10 @@ Values Worker::perform(const Finish& /*finish*/, Task& /*task*/) {
   return {};
 }
 
-std::vector<TensorSlice> Worker::snapshot() {
-  std::vector<TensorSlice> slices;
-  for (const auto& [index, bucket] : engine_.buckets()) {
-    if (machine_.placement()->home_of(index) != stage_) continue;
-    std::ranges::move(bucket.snapshot(replica_, layout().replicas), std::back_inserter(slices));
-  }
-  return slices;
-}
-
 void Worker::save(int64_t step) {
   const std::string doing = fmt::format("rank {}, stage {}, writing the checkpoint of step {}",
                                         layout().rank_of(index_), stage_, step);
-  checkpoint_writer_ = std::jthread([this, step, doing, slices = snapshot()]() mutable {
+  checkpoint_writer_ = std::jthread([this, step, doing, slices = engine_.snapshot()]() mutable {
     try {
       std::string receipt = write_checkpoint_part(assignment_->topology.output.dir, step, index_,
                                                   std::exchange(slices, {}));
@@ -219,16 +222,11 @@ void Worker::save(int64_t step) {
 }
 
 void Worker::export_weights() {
-  if (replica_ != 0) return;
   const bool only_adapters = machine_.placement()->model().lora.has_value();
-  std::vector<TensorSlice> slices;
-  for (const auto& [index, bucket] : engine_.buckets()) {
-    if (machine_.placement()->home_of(index) != stage_) continue;
-    for (TensorSlice& slice : bucket.weights()) {
-      if (slice.parameter->adapter == only_adapters) slices.push_back(std::move(slice));
-    }
-  }
-  write_export_part(assignment_->topology.output.dir / "model", stage_, slices);
+  std::vector<TensorSlice> slices = engine_.owned(weight_slot);
+  std::erase_if(
+      slices, [&](const TensorSlice& slice) { return slice.parameter->adapter != only_adapters; });
+  write_export_part(assignment_->topology.output.dir / "model", index_, slices);
 }
 
 void Worker::report(const std::string& doing, const std::exception& error, bool bad_input) const {

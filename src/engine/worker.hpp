@@ -7,15 +7,10 @@
 
 #include "engine/engine.hpp"
 #include "engine/feed.hpp"
+#include "engine/outlet.hpp"
 #include "protocol/stage_machine.hpp"
 
 namespace actorpp {
-
-/// How an actor's work reaches the rest of the job. Both are safe on any thread.
-struct Outlet {
-  std::function<void(protocol::Envelope)> post;
-  std::function<double()> now;
-};
 
 /// Carries out a stage machine's tasks with an engine.
 class Worker {
@@ -39,7 +34,6 @@ class Worker {
   void note_action(const Action& action, Timesheet::Stamp stamp, const protocol::Task& task);
   void follow_trace(int64_t step);
   Values take_input(protocol::Task& task);
-  std::vector<TensorSlice> snapshot();
   void save(int64_t step);
   void export_weights();
   void report(const std::string& doing, const std::exception& error, bool bad_input = false) const;
@@ -53,6 +47,8 @@ class Worker {
   Outlet outlet_;
   Device* device_;
   std::unique_ptr<Stream> stream_;
+  std::unique_ptr<Team> tensor_team_;
+  std::unique_ptr<Team> sequence_team_;
   Timesheet timesheet_;
   protocol::StageMachine machine_;
   Engine engine_;

@@ -113,7 +113,7 @@ class Block final : public ModelLayer {
 
 }  // namespace
 
-std::unique_ptr<Layer> make_block(const LayerWeights& weights) {
+std::unique_ptr<LayerInstance> make_block(const LayerWeights& weights) {
   const LayerPlace place = weights.place();
   return std::make_unique<Block>(weights, place, weights.model().stack(place),
                                  weights.model().block_prefix(place));

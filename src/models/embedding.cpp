@@ -68,7 +68,7 @@ class Embedding final : public ModelLayer {
 
 }  // namespace
 
-std::unique_ptr<Layer> make_embedding(const LayerWeights& weights) {
+std::unique_ptr<LayerInstance> make_embedding(const LayerWeights& weights) {
   return std::make_unique<Embedding>(weights);
 }
 

@@ -85,7 +85,7 @@ class Head final : public ModelLayer {
 
 }  // namespace
 
-std::unique_ptr<Layer> make_head(const LayerWeights& weights) {
+std::unique_ptr<LayerInstance> make_head(const LayerWeights& weights) {
   return std::make_unique<Head>(weights);
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "actorpp/values.hpp"
+#include "models/team.hpp"
 #include "spec/model_spec.hpp"
 
 namespace actorpp {
@@ -41,6 +42,10 @@ struct Context {
   uint64_t seed = 0;
   int64_t step = 0;
   DecodeCache* cache = nullptr;
+  Team* tensor_team = nullptr;  // each is null for a worker that is alone on that axis
+  Team* sequence_team = nullptr;
+  Topology::SequenceMode sequence_mode = Topology::SequenceMode::None;
+  bool recomputing = false;  // this microbatch has been through here before
 };
 
 /// Work that adds to weights' gradients, and owns the tensors that it needs.
@@ -60,16 +65,17 @@ struct ForwardResult {
   std::unique_ptr<Backward> backward;  // null unless training, or if nothing here needs one
 };
 
-/// One thread at a time uses a layer.
-class Layer {
+/// One layer on one worker. One thread at a time uses it.
+class LayerInstance {
  public:
-  virtual ~Layer() = default;
+  virtual ~LayerInstance() = default;
   /// The same inputs and context give the same bits, which is what recomputing relies on.
   virtual ForwardResult forward(const Values& inputs, const Context& context) const = 0;
 };
 
-/// `buckets` match `model.layers[layer].buckets`, and decide the device.
-std::unique_ptr<Layer> make_layer(const ModelSpec& model, int layer,
-                                  const std::vector<BucketView>& buckets);
+/// `model` is the worker's part. `buckets` match `model.layers[layer].buckets`, and decide the
+/// device.
+std::unique_ptr<LayerInstance> make_layer(const ModelSpec& model, int layer,
+                                          const std::vector<BucketView>& buckets);
 
 }  // namespace actorpp

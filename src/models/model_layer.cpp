@@ -28,8 +28,8 @@ ForwardResult ModelLayer::forward(const Values& inputs, const Context& context) 
 
 }  // namespace models
 
-std::unique_ptr<Layer> make_layer(const ModelSpec& model, int layer,
-                                  const std::vector<BucketView>& buckets) {
+std::unique_ptr<LayerInstance> make_layer(const ModelSpec& model, int layer,
+                                          const std::vector<BucketView>& buckets) {
   const models::LayerWeights weights(model, layer, buckets);
   const LayerKind kind = model.layers[layer].kind;
   if (kind == LayerKind::Block) return models::make_block(weights);

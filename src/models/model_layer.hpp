@@ -16,7 +16,7 @@ inline constexpr std::string_view encoder_output = "encoder_output";  // [encode
 inline constexpr std::string_view position_bias = "position_bias";    // [heads, distances]
 
 /// A layer that is written as its forward alone.
-class ModelLayer : public Layer {
+class ModelLayer : public LayerInstance {
  public:
   explicit ModelLayer(const LayerWeights& weights);
 
@@ -32,8 +32,8 @@ class ModelLayer : public Layer {
 };
 
 /// For the first layer, and for a bridge.
-std::unique_ptr<Layer> make_embedding(const LayerWeights& weights);
-std::unique_ptr<Layer> make_block(const LayerWeights& weights);
-std::unique_ptr<Layer> make_head(const LayerWeights& weights);
+std::unique_ptr<LayerInstance> make_embedding(const LayerWeights& weights);
+std::unique_ptr<LayerInstance> make_block(const LayerWeights& weights);
+std::unique_ptr<LayerInstance> make_head(const LayerWeights& weights);
 
 }  // namespace actorpp::models

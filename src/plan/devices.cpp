@@ -28,9 +28,10 @@ std::string workers_text(int stages, int replicas) {
 
 int resolve_replicas(const Topology& topology, int ranks) {
   const int stages = topology.pipeline.stages;
-  const int fewest = ranks / std::gcd(ranks, stages);
+  const int64_t team = int64_t{topology.parallel.tensor} * topology.parallel.sequence;
+  const auto fewest = static_cast<int>(ranks / std::gcd(ranks, stages * team));
   const int replicas = topology.parallel.replicas.value_or(fewest);
-  const int64_t workers = int64_t{stages} * replicas;
+  const int64_t workers = stages * team * replicas;
   const std::string product = workers_text(stages, replicas);
   if (workers > max_workers) {
     topology.refuse("parallel.replicas",
@@ -48,7 +49,8 @@ int resolve_replicas(const Topology& topology, int ranks) {
 
 std::vector<std::string> resolve_devices(const Topology& topology, int replicas) {
   const Topology::Pipeline& pipeline = topology.pipeline;
-  const int workers = pipeline.stages * replicas;
+  const int lanes = replicas * topology.parallel.tensor * topology.parallel.sequence;
+  const int workers = pipeline.stages * lanes;
   if (!pipeline.devices.empty()) {
     if (std::ssize(pipeline.devices) != workers) {
       topology.refuse(
@@ -71,7 +73,7 @@ std::vector<std::string> resolve_devices(const Topology& topology, int replicas)
   const int64_t replica_devices = int64_t{std::ranges::max(ordinals)} + 1;
   for (int worker = 0; worker < workers; ++worker) {
     devices[worker] =
-        fmt::format("cuda:{}", ordinals[worker / replicas] + worker % replicas * replica_devices);
+        fmt::format("cuda:{}", ordinals[worker / lanes] + worker % lanes * replica_devices);
   }
   return devices;
 }

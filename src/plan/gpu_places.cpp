@@ -71,8 +71,8 @@ std::set<std::pair<int, int>> step_traffic(const Placement& placement) {
   for (int bucket = 0; bucket < std::ssize(placement.model().buckets); ++bucket) {
     if (!placement.model().buckets[bucket].is_reduced()) continue;
     std::set<int> group;
-    for (int holder = 0; holder < placement.holders(bucket); ++holder) {
-      group.insert(placement.holder(bucket, holder).worker);
+    for (int holder = 0; holder < placement.holders(bucket, 0); ++holder) {
+      group.insert(placement.holder(bucket, 0, holder).worker);
     }
     groups.insert(std::move(group));
   }

@@ -150,7 +150,12 @@ class Resolver {
 }  // namespace
 
 Layout resolve_layout(const Topology& topology, const ModelSpec& model, int ranks) {
-  Layout frame{.ranks = ranks, .replicas = resolve_replicas(topology, ranks)};
+  Layout frame{.ranks = ranks,
+               .replicas = resolve_replicas(topology, ranks),
+               .sequence = topology.parallel.sequence,
+               .tensor = topology.parallel.tensor,
+               .sequence_mode = topology.parallel.sequence_mode,
+               .zero = topology.parallel.zero};
   frame.devices = resolve_devices(topology, frame.replicas);
   const int chunks = resolve_chunks(topology, frame.replicas);
   const auto placements = usable_placements(topology, model, chunks);

@@ -91,7 +91,7 @@ class TimedWork final : public VirtualWork {
  private:
   double shard_elements(int bucket) const {
     return static_cast<double>(placement_.model().buckets[bucket].elements) /
-           placement_.holders(bucket);
+           placement_.holders(bucket, 0);
   }
 
   void announce_layers(VirtualCluster& cluster, int worker, int piece, double seconds) const {

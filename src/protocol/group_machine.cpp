@@ -38,8 +38,9 @@ std::vector<Envelope> GroupMachine::receive(Envelope envelope) {
     GroupDone report;
     for (const auto& [key, read] : std::exchange(squares_, {})) {
       const double sum = read();
-      if (placement_->model().buckets[key.first].is_statistics()) continue;
-      report.squares.push_back({key.first, key.second, sum});
+      const BucketSpec& spec = placement_->part_of(worker_).buckets[key.first];
+      if (spec.is_statistics()) continue;
+      report.squares.push_back({key.first, static_cast<int>(spec.sharers.first), key.second, sum});
     }
     outbox_.push_back({{Role::Supervisor}, std::move(report)});
   }
@@ -48,7 +49,7 @@ std::vector<Envelope> GroupMachine::receive(Envelope envelope) {
 
 void GroupMachine::scatter(Key key, Payload gradient) {
   const auto [bucket, holder] = key;
-  const int holders = placement_->holders(bucket);
+  const int holders = placement_->holders(bucket, worker_);
   for (int other = 0; other < holders; ++other) {
     if (other == holder) continue;
     outbox_.push_back({member(bucket, other), Contribution{bucket, holder, other},
@@ -61,13 +62,13 @@ void GroupMachine::scatter(Key key, Payload gradient) {
 
 void GroupMachine::sum_if_complete(Key key) {
   const auto [bucket, holder] = key;
-  const int holders = placement_->holders(bucket);
+  const int holders = placement_->holders(bucket, worker_);
   Reduction& reduction = reductions_.at(key);
   if (!reduction.ready || std::ssize(reduction.contributions) < holders - 1) return;
 
   const Payload sum = arithmetic_->shard(reduction.gradient, holder, holders);
-  const bool statistics = placement_->model().buckets[bucket].is_statistics();
-  const auto combine = statistics ? &Arithmetic::keep_larger : &Arithmetic::add;
+  const bool maxima = placement_->part_of(worker_).buckets[bucket].keeps_maxima();
+  const auto combine = maxima ? &Arithmetic::keep_larger : &Arithmetic::add;
   for (const auto& [other, part] : reduction.contributions) (arithmetic_->*combine)(sum, part);
   for (const auto& [other, part] : std::exchange(reduction.contributions, {})) {
     outbox_.push_back({member(bucket, other), Reduced{bucket, holder, other}, sum});
@@ -79,26 +80,26 @@ void GroupMachine::sum_if_complete(Key key) {
 // The shard that this overwrites was our contribution, which its sender has finished reading.
 void GroupMachine::gather(const Reduced& reduced, const Payload& shard) {
   const Key key{reduced.bucket, reduced.holder};
-  const int holders = placement_->holders(reduced.bucket);
+  const int holders = placement_->holders(reduced.bucket, worker_);
   arithmetic_->copy(arithmetic_->shard(reductions_.at(key).gradient, reduced.from, holders), shard);
   shard_done(key);
 }
 
 void GroupMachine::shard_done(Key key) {
-  if (++reductions_.at(key).shards_done < placement_->holders(key.first)) return;
+  if (++reductions_.at(key).shards_done < placement_->holders(key.first, worker_)) return;
   reductions_.erase(key);
   --unfinished_;
 }
 
 Address GroupMachine::member(int bucket, int holder) const {
-  return {Role::Group, placement_->holder(bucket, holder).worker};
+  return {Role::Group, placement_->holder(bucket, worker_, holder).worker};
 }
 
 int GroupMachine::gradients_held() const {
   const int stage = placement_->layout().stage_of(worker_);
   int count = 0;
   for (const int bucket : placement_->buckets_of(stage)) {
-    const BucketSpec& spec = placement_->model().buckets[bucket];
+    const BucketSpec& spec = placement_->part_of(worker_).buckets[bucket];
     for (const int layer : spec.layers) {
       if (spec.is_reduced() && placement_->stage_of_layer(layer) == stage) ++count;
     }

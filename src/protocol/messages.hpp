@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -15,7 +16,7 @@ namespace actorpp::protocol {
 /// Tensors in a real run, anything in a simulation.
 using Payload = std::shared_ptr<void>;
 
-enum class Role : uint8_t { Stage, Group, Supervisor, Host };
+enum class Role : uint8_t { Stage, Group, Inbox, Supervisor, Host };
 
 struct Address {
   Role role = Role::Supervisor;
@@ -67,6 +68,16 @@ struct Handover {
   int bucket = 0;
 };
 
+/// To a worker's inbox, with a payload: something that its stage waits for within an action.
+struct Awaited {
+  enum class Channel : uint8_t { TensorTeam, SequenceTeam, ReplicaGroup };
+  Channel channel = Channel::TensorTeam;
+  int from = 0;
+  int64_t number = 0;
+
+  auto operator<=>(const Awaited&) const = default;
+};
+
 // To a replica group's member, with a payload. Holder i sums shard i of a bucket's gradient.
 
 struct GradientReady {
@@ -101,6 +112,7 @@ struct Done {
 };
 struct ShardSquares {
   int bucket = 0;
+  int slice = 0;  // its first sharer
   int shard = 0;
   double sum = 0;
 };
@@ -127,8 +139,8 @@ struct Stop {
   std::string text;
 };
 
-using Message = std::variant<Order, Carry, Handover, GradientReady, Contribution, Reduced, Done,
-                             GroupDone, Saved, Published, Interrupt, Failure, Stop>;
+using Message = std::variant<Order, Carry, Handover, Awaited, GradientReady, Contribution, Reduced,
+                             Done, GroupDone, Saved, Published, Interrupt, Failure, Stop>;
 
 struct Envelope {
   Address to;

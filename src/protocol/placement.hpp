@@ -8,7 +8,8 @@
 
 namespace actorpp {
 
-/// One gradient of a bucket: each layer that uses the bucket has its own on each replica.
+/// One gradient of a bucket: each layer that uses the bucket has its own on each worker that holds
+/// it.
 struct Holder {
   int worker = 0;
   int layer = 0;
@@ -17,9 +18,11 @@ struct Holder {
 /// Where a layout puts a model's layers and buckets. The model must outlive it.
 class Placement {
  public:
-  Placement(const ModelSpec& model, Layout layout);
+  Placement(const ModelSpec& model, const Layout& layout);
 
+  /// The whole, whose buckets are not those that messages number.
   const ModelSpec& model() const { return *model_; }
+  const ModelSpec& part_of(int worker) const { return (*parts_)[worker % layout_.tensor]; }
   const Layout& layout() const { return layout_; }
 
   int first_layer(int piece) const { return bounds_[piece]; }
@@ -32,15 +35,20 @@ class Placement {
   /// The one stage that saves, exports and hands over a bucket.
   int home_of(int bucket) const;
 
-  /// Holders are numbered by use, then replica, so that no cut changes the order of a sum.
-  int holders(int bucket) const;
-  Holder holder(int bucket, int index) const;
+  /// The holders of the values that `worker` has in `bucket`. They are numbered by use, then copy,
+  /// then sharer, so that no cut between stages changes the order of a sum.
+  int holders(int bucket, int worker) const;
+  Holder holder(int bucket, int worker, int index) const;
   int holder_index(int bucket, Holder holder) const;
 
   std::shared_ptr<const Placement> moved(std::vector<int> blocks, std::vector<int> recompute) const;
 
  private:
+  Placement(const ModelSpec& model, std::shared_ptr<const std::vector<ModelSpec>> parts,
+            const Layout& layout);
+
   const ModelSpec* model_;
+  std::shared_ptr<const std::vector<ModelSpec>> parts_;
   Layout layout_;
   std::vector<int> bounds_;
   std::vector<int> stage_of_layer_;

@@ -123,7 +123,7 @@ std::optional<Task> StageMachine::next_action() {
 
 std::vector<Envelope> StageMachine::gradients_ready(int layer) const {
   std::vector<Envelope> envelopes;
-  const ModelSpec& model = placement_->model();
+  const ModelSpec& model = placement_->part_of(worker_);
   for (const int bucket : model.layers[layer].buckets) {
     if (!model.buckets[bucket].is_reduced()) continue;
     envelopes.push_back(
@@ -141,7 +141,7 @@ std::optional<Envelope> StageMachine::claim(int64_t key) {
 
 Address StageMachine::stage_address(int stage) const {
   const Layout& layout = placement_->layout();
-  return {Role::Stage, layout.worker(stage, layout.replica_of(worker_))};
+  return {Role::Stage, layout.worker(stage, layout.lane_of(worker_))};
 }
 
 }  // namespace actorpp::protocol

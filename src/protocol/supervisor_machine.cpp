@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 #include <stdexcept>
+#include <tuple>
 #include <utility>
 
 #include "protocol/learning_rate.hpp"
@@ -30,8 +31,9 @@ void add(Tally& to, const Tally& tally) {
 
 // Sorted, so that neither the cuts nor the order of arrival change a bit.
 double norm_of(std::vector<ShardSquares> squares) {
-  std::ranges::sort(squares, {},
-                    [](const ShardSquares& part) { return std::pair(part.bucket, part.shard); });
+  std::ranges::sort(squares, {}, [](const ShardSquares& part) {
+    return std::tuple(part.bucket, part.slice, part.shard);
+  });
   double sum = 0;
   for (const ShardSquares& part : squares) sum += part.sum;
   return std::sqrt(sum);
@@ -134,6 +136,7 @@ void SupervisorMachine::advance() {
   for (const Done& answer : answers_) {
     int64_t& peak = end.peak_memory_bytes[layout_.rank_of(answer.worker)];
     peak = std::max(peak, answer.profile.peak_memory_bytes);
+    end.held.push_back(answer.profile.held);
   }
   commands_.emplace_back(Event(std::move(end)));
   stop(job_.kind == Job::Kind::Train && interrupted() ? Stop::Reason::Interrupted

@@ -8,8 +8,8 @@
 namespace actorpp {
 
 static auto fields(WorkerProfile& profile) {
-  auto& [compute, transfer, update, memory, layers, spans] = profile;
-  return std::tie(compute, transfer, update, memory, layers, spans);
+  auto& [compute, transfer, update, memory, held, layers, spans] = profile;
+  return std::tie(compute, transfer, update, memory, held, layers, spans);
 }
 
 namespace protocol {

@@ -115,9 +115,9 @@ std::vector<StageLoad> Meter::stage_loads() const {
   for (int worker = 0; worker < layout_.workers(); ++worker) {
     const WorkerProfile& mean = workers_[worker];
     StageLoad& stage = stages[layout_.stage_of(worker)];
-    stage.compute_seconds += mean.compute_seconds / layout_.replicas;
-    stage.update_seconds += mean.update_seconds / layout_.replicas;
-    stage.transfer_seconds += mean.transfer_seconds / layout_.replicas;
+    stage.compute_seconds += mean.compute_seconds / layout_.lanes();
+    stage.update_seconds += mean.update_seconds / layout_.lanes();
+    stage.transfer_seconds += mean.transfer_seconds / layout_.lanes();
     stage.peak_memory_bytes = std::max(stage.peak_memory_bytes, mean.peak_memory_bytes);
   }
   for (StageLoad& stage : stages) {

@@ -60,7 +60,7 @@ void TraceWriter::add_step(int64_t step, const std::vector<std::vector<Span>>& s
                             action.microbatch));
     }
   }
-  for (int replica = 0; replica < layout_.replicas; ++replica) add_arrows(replica, spans);
+  for (int replica = 0; replica < layout_.lanes(); ++replica) add_arrows(replica, spans);
   close_list();
 }
 

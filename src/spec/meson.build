@@ -8,6 +8,7 @@ sim_sources += files(
   'lora.cpp',
   'model_spec.cpp',
   'parameters.cpp',
+  'parts.cpp',
   'precision.cpp',
   'rotary.cpp',
   't5.cpp',

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "actorpp/topology.hpp"
+#include "spec/share.hpp"
 
 namespace actorpp {
 
@@ -18,7 +19,15 @@ struct Initializer {
   std::optional<int64_t> zero_row;  // an embedding's padding row
 };
 
-/// A parameter with the name and shape that transformers or PEFT stores.
+/// Which of a vector's elements, or of a matrix's rows or columns, one tensor worker holds.
+struct Cut {
+  std::vector<int64_t> whole_shape;
+  int dimension = 0;
+  std::vector<Share> runs;  // ascending; the worker keeps them end to end
+};
+
+/// A parameter with the name and shape that transformers or PEFT stores. With a `cut`, the shape is
+/// that of one worker's slice, and the initializer is still the whole's.
 struct ParameterSpec {
   std::string name;
   std::vector<int64_t> shape;
@@ -26,8 +35,10 @@ struct ParameterSpec {
   std::vector<std::string> aliases;  // other names that folders store it under
   bool adapter = false;              // LoRA's: "MODULE.lora_A.weight" or "MODULE.lora_B.weight"
   int64_t offset = 0;                // in its bucket, in elements
+  std::optional<Cut> cut;
 
   int64_t elements() const;
+  const std::vector<int64_t>& whole_shape() const { return cut ? cut->whole_shape : shape; }
 };
 
 /// Parameters that lie end to end in one flat buffer, and are reduced, saved and moved together:
@@ -35,15 +46,24 @@ struct ParameterSpec {
 /// linear are neighbours, and matrices come before vectors. No bucket is empty.
 ///
 /// A layer's statistics are a bucket too, with `buffers` in place of parameters. What a step
-/// observes takes the gradient's place, and its holders reduce that to the maximum.
+/// observes takes the gradient's place, and its holders reduce that.
 struct BucketSpec {
+  enum class Observed {
+    Maxima,  // each row's first element joins that row's history
+    Terms,   // their sum replaces the buffers
+  };
+
   std::vector<ParameterSpec> parameters;
   std::vector<int> layers;  // its users, ascending
   bool trainable = true;
   int64_t elements = 0;
   std::vector<ParameterSpec> buffers;  // checkpointed and moved, but never exported
+  Observed observed = Observed::Maxima;
+  /// The tensor workers that hold these same values. Each has a term of the gradient.
+  Share sharers = {0, 1};
 
   bool is_statistics() const { return !buffers.empty(); }
+  bool keeps_maxima() const { return is_statistics() && observed == Observed::Maxima; }
   bool is_reduced() const { return trainable || is_statistics(); }
   const std::vector<ParameterSpec>& tensors() const {
     return is_statistics() ? buffers : parameters;
@@ -93,7 +113,9 @@ struct ModelSpec {
   Topology::Fp8 fp8;
   std::vector<LayerSpec> layers;
   std::vector<BucketSpec> buckets;
-  std::shared_ptr<const Architecture> architecture;
+  std::shared_ptr<const Architecture> architecture;  // null for a user's own layers
+  int tensor_index = 0;                              // in a part of a model: which of how many
+  int tensor_size = 1;
 
   int blocks() const;
   int64_t parameters() const;

@@ -40,7 +40,7 @@ class CheckpointTensors final : public TensorSource {
     return slices_.contains(tensor_key(parameter.name, slot));
   }
 
-  void read(const ParameterSpec& parameter, std::string_view slot,
+  void read(const ParameterSpec& parameter, std::string_view slot, int64_t first,
             const at::Tensor& into) const override {
     const std::string key = tensor_key(parameter.name, slot);
     if (!slices_.contains(key)) refuse(fmt::format("it has no {}: it is of another model", key));
@@ -48,10 +48,11 @@ class CheckpointTensors final : public TensorSource {
       refuse(fmt::format("its {} has the shape {}, not {}: it is of another model", parameter.name,
                          shape, parameter.shape));
     }
-    TORCH_CHECK(into.numel() == parameter.elements(), key, " does not fit ", into.sizes());
     const at::Tensor flat = into.view({-1});
-    for (const auto& [first, slice] : slices_.at(key)) {
-      slice.read(0, flat.narrow(0, first, slice.elements));
+    for (const auto& [start, slice] : slices_.at(key)) {
+      const int64_t begin = std::max(first, start);
+      const int64_t end = std::min(first + flat.numel(), start + slice.elements);
+      if (begin < end) slice.read(begin - start, flat.narrow(0, begin - first, end - begin));
     }
   }
 

@@ -31,9 +31,10 @@ class MergedWeights final : public TensorSource {
     return slot == weight_slot && parameters_.contains(parameter.name);
   }
 
-  void read(const ParameterSpec& parameter, std::string_view slot,
+  void read(const ParameterSpec& parameter, std::string_view slot, int64_t first,
             const at::Tensor& into) const override {
-    base_->read(parameters_.at(parameter.name), slot, into);
+    TORCH_CHECK(into.numel() == parameter.elements(), "only whole weights are merged");
+    base_->read(parameters_.at(parameter.name), slot, first, into);
     const std::string module = parameter.name.substr(0, parameter.name.rfind('.'));
     if (!parameter.name.ends_with(".weight") || !parameters_.contains(module + ".lora_A.weight")) {
       return;
@@ -49,7 +50,7 @@ class MergedWeights final : public TensorSource {
   at::Tensor factor(const std::string& name, const at::Tensor& like) const {
     const ParameterSpec& parameter = parameters_.at(name);
     const at::Tensor values = at::empty({parameter.elements()}, like.options());
-    adapters_->read(parameter, weight_slot, values);
+    adapters_->read(parameter, weight_slot, 0, values);
     return values.view(parameter.shape);
   }
 

@@ -157,7 +157,7 @@ void export_model(const fs::path& folder, const ModelSpec& model, const TensorSo
       SafetensorsWriter writer(part_path(folder, part++), headings);
       for (size_t index = first; index < end; ++index) {
         const at::Tensor values = at::empty({parameters[index]->elements()}, at::kFloat);
-        weights.read(*parameters[index], weight_slot, values);
+        weights.read(*parameters[index], weight_slot, 0, values);
         writer.append(values);
       }
       writer.finish();

@@ -42,11 +42,10 @@ class FolderWeights final : public TensorSource {
     return slot == weight_slot && tensors_.contains(parameter.name);
   }
 
-  void read(const ParameterSpec& parameter, std::string_view slot,
+  void read(const ParameterSpec& parameter, std::string_view slot, int64_t first,
             const at::Tensor& into) const override {
-    TORCH_CHECK(has(parameter, slot) && into.numel() == parameter.elements(),
-                "the model's folder has no ", slot, " of ", into.numel(), " for ", parameter.name);
-    tensors_.at(parameter.name).read(0, into.view({-1}));
+    TORCH_CHECK(has(parameter, slot), "the model's folder has no ", slot, " for ", parameter.name);
+    tensors_.at(parameter.name).read(first, into.view({-1}));
   }
 
  private:

@@ -6,6 +6,7 @@
 
 #include "actors/run_job.hpp"
 #include "comm/local_transport.hpp"
+#include "data/batches.hpp"
 #include "plan/resolve.hpp"
 #include "tests/support/ranks.hpp"
 #include "tests/support/tensor_test.hpp"
@@ -26,10 +27,10 @@ output.export = false
 )";
 
 /// A layer whose every forward passes through `after`.
-class WatchedLayer final : public Layer {
+class WatchedLayer final : public LayerInstance {
  public:
   using After = std::function<void(const Values& inputs, const Context&, ForwardResult&)>;
-  WatchedLayer(std::unique_ptr<Layer> layer, After after)
+  WatchedLayer(std::unique_ptr<LayerInstance> layer, After after)
       : layer_(std::move(layer)), after_(std::move(after)) {}
   ForwardResult forward(const Values& inputs, const Context& context) const override {
     ForwardResult result = layer_->forward(inputs, context);
@@ -38,7 +39,7 @@ class WatchedLayer final : public Layer {
   }
 
  private:
-  std::unique_ptr<Layer> layer_;
+  std::unique_ptr<LayerInstance> layer_;
   After after_;
 };
 
@@ -71,7 +72,7 @@ struct TinyJob {
 
   void watch(int watched, const WatchedLayer::After& after) {
     setup.assignment.layer_factory = [=](const ModelSpec& spec, int layer, const auto& buckets) {
-      std::unique_ptr<Layer> made = make_layer(spec, layer, buckets);
+      std::unique_ptr<LayerInstance> made = make_layer(spec, layer, buckets);
       return layer == watched ? std::make_unique<WatchedLayer>(std::move(made), after)
                               : std::move(made);
     };

@@ -46,7 +46,7 @@ Values copy_of(const Values& values) {
 }
 
 /// What one layer holds after F and after a split B, once its caller has let go of everything.
-LayerLoad measure(const Layer& layer, const Values& inputs, const Values& outputs) {
+LayerLoad measure(const LayerInstance& layer, const Values& inputs, const Values& outputs) {
   static CountingAllocator counter;  // a kernel's scratch may outlive the test
   c10::Allocator* const usual = c10::GetCPUAllocator();
   c10::SetCPUAllocator(&counter);

@@ -40,7 +40,7 @@ struct WholeModel {
 
   ModelSpec spec;
   std::vector<BucketView> buckets;
-  std::vector<std::unique_ptr<Layer>> layers;
+  std::vector<std::unique_ptr<LayerInstance>> layers;
   std::vector<std::unique_ptr<Backward>> backwards;
   std::vector<DecodeCache> caches;
 };

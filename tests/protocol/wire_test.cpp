@@ -24,7 +24,7 @@ TEST_CASE("messages cross between ranks whole") {
   CHECK(std::get<Decode>(sent(Order(Decode{{1, 2}, 3}))).tokens == std::vector<int64_t>{1, 2});
   CHECK(std::get<Update>(sent(Order(Update{1, 0.1, 0.2, true}))).gradient_scale == 0.2);
   CHECK(sent(Carry{3, 65535, true}).microbatch == 65535);
-  CHECK(sent(GroupDone{{{1, 2, 0.1}}}).squares.at(0).sum == 0.1);
+  CHECK(sent(GroupDone{{{1, 0, 2, 0.1}}}).squares.at(0).sum == 0.1);
   CHECK(sent(Saved{1, std::string("a\0b", 3)}).receipt == std::string("a\0b", 3));
   CHECK(sent(Failure{true, "why"}).text == "why");
   CHECK(sent(Stop{Stop::Reason::BadInput, "why"}).reason == Stop::Reason::BadInput);

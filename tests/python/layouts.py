@@ -3,10 +3,13 @@
 import pytest
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-h2", "zbv", "auto"]
+AXES = ["tensor", "sequence", "sequence_mode", "zero", "offload"]
 
 
-def layout(stages=1, replicas=1, **pipeline):
-    settings = {f"pipeline.{key}": value for key, value in pipeline.items()}
+def layout(stages=1, replicas=1, **keys):
+    settings = {
+        f"{'parallel' if key in AXES else 'pipeline'}.{key}": value for key, value in keys.items()
+    }
     return {"pipeline.stages": stages, "parallel.replicas": replicas} | settings
 
 

@@ -29,7 +29,7 @@ inline at::Tensor counting(const ParameterSpec& parameter, int first = 0) {
 inline at::Tensor read_whole(const TensorSource& source, const ParameterSpec& parameter,
                              std::string_view slot = weight_slot) {
   at::Tensor values = at::empty({parameter.elements()}, at::kFloat);
-  source.read(parameter, slot, values);
+  source.read(parameter, slot, 0, values);
   return values;
 }
 
