@@ -73,6 +73,8 @@ void VirtualCluster::send(Address from, Envelope envelope) {
 void VirtualCluster::deliver(Envelope envelope) {
   const int index = envelope.to.index;
   switch (envelope.to.role) {
+    case protocol::Role::Inbox:
+      break;  // no simulated action waits for anything within it
     case Role::Stage:
       workers_[index].stage.receive(std::move(envelope));
       if (!workers_[index].stage_active) start_next_task(index);

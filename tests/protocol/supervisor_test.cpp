@@ -47,7 +47,7 @@ struct ScriptedRun {
     const auto* train = std::get_if<Train>(&order);
     const Step step = train != nullptr ? script.at(train->step - 1) : Step{};
     if (envelope->to.role == Role::Group) {
-      inbox.emplace_back(GroupDone{{{worker, 0, step.norms[worker] * step.norms[worker]}}});
+      inbox.emplace_back(GroupDone{{{worker, 0, 0, step.norms[worker] * step.norms[worker]}}});
       return;
     }
     inbox.emplace_back(Done{worker, {.scored = step.scored}});
