@@ -71,7 +71,8 @@ Values Worker::perform(const Order& order, Task& /*task*/) {
                 .step = step,
                 .tensor_team = tensor_team_.get(),
                 .sequence_team = sequence_team_.get(),
-                .sequence_mode = layout().sequence_mode};
+                .sequence_mode = layout().sequence_mode,
+                .last_replica = replica_ + 1 == layout().replicas};
     if (layout().schedule.stage_of_piece.front() == stage_) {
       feed_.emplace(*assignment_, *machine_.placement(), index_, order);
     }

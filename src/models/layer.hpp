@@ -46,6 +46,7 @@ struct Context {
   Team* sequence_team = nullptr;
   Topology::SequenceMode sequence_mode = Topology::SequenceMode::None;
   bool recomputing = false;  // this microbatch has been through here before
+  bool last_replica = true;  // the one that has samples in every step
 };
 
 /// Work that adds to weights' gradients, and owns the tensors that it needs.
