@@ -4,6 +4,18 @@
 
 namespace actorpp {
 
+int64_t Portion::count() const {
+  int64_t total = 0;
+  for (const Share& run : runs) total += run.count;
+  return total;
+}
+
+int64_t LinearShape::whole_outputs() const {
+  int64_t total = 0;
+  for (const Projection& part : parts) total += part.portion ? part.portion->whole : part.outputs;
+  return total;
+}
+
 int64_t LinearShape::outputs() const {
   int64_t total = 0;
   for (const Projection& part : parts) total += part.outputs;
@@ -38,7 +50,9 @@ std::string Architecture::block_prefix(const LayerPlace& place) const {
 }
 
 LinearShape Architecture::head_shape() const {
-  return {.inputs = width, .parts = {{head, vocabulary, embedding_deviation}}};
+  Projection logits{head, vocabulary, embedding_deviation};
+  if (share) logits.portion = share->vocabulary;
+  return {.inputs = width, .parts = {logits}};
 }
 
 }  // namespace actorpp

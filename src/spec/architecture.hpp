@@ -12,11 +12,24 @@ namespace actorpp {
 enum class Normalization { RootMeanSquare, Layer };
 enum class Nonlinearity { Silu, Relu, GeluTanh, GeluErf };
 
+/// Which tensor workers hold the same values: one, those that share a key head, or all.
+enum class Sharing { Own, KeyHead, Team };
+
+/// What one tensor worker holds along an axis of the whole model.
+struct Portion {
+  int64_t whole = 0;
+  std::vector<Share> runs;  // ascending
+  Sharing sharing = Sharing::Own;
+
+  int64_t count() const;
+};
+
 /// One of transformers' linear modules.
 struct Projection {
   std::string module;
   int64_t outputs = 0;
-  double deviation = 0;  // of new weights
+  double deviation = 0;            // of new weights
+  std::optional<Portion> portion;  // of the outputs, if tensor workers split it by columns
 };
 
 /// Projections of one input, computed as one product.
@@ -24,9 +37,12 @@ struct LinearShape {
   int64_t inputs = 0;
   std::vector<Projection> parts;
   bool bias = false;
-  bool transposed = false;  // stored as [inputs, outputs], which rules out a second part
+  bool transposed = false;         // stored as [inputs, outputs], which rules out a second part
+  std::optional<Portion> portion;  // of the inputs, if tensor workers split it by rows
 
   int64_t outputs() const;
+  int64_t whole_inputs() const { return portion ? portion->whole : inputs; }
+  int64_t whole_outputs() const;
 };
 
 /// x + output(f(input(norm(x)))), where f attends or activates. Names follow the block's prefix.
@@ -91,7 +107,15 @@ struct LayerPlace {
   int block = 0;  // within its stack
 };
 
+/// Where one tensor worker's heads and tokens lie among the whole model's.
+struct TensorShare {
+  Portion heads;
+  Portion vocabulary;
+  Share key_head_sharers;  // the workers that hold its key heads, itself included
+};
+
 /// A pre-norm transformer, in terms that no family owns. A family is a function that fills one in.
+/// In a tensor worker's part, the vocabulary, the heads and the linears have that worker's sizes.
 struct Architecture {
   int64_t vocabulary = 0;
   int64_t width = 0;
@@ -123,6 +147,9 @@ struct Architecture {
   bool tied_head = false;
   double head_input_scale = 1;
   std::string optional_prefix;  // folders saved without a head leave it off every name
+
+  int64_t sample_tokens = 0;         // `data.seq_len`, for which loads are estimated
+  std::optional<TensorShare> share;  // only in a tensor worker's part
 
   int layers() const;
   LayerPlace place(int layer) const;

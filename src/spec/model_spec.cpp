@@ -124,7 +124,9 @@ ModelSpec describe_model(const Topology& topology, const std::filesystem::path& 
   if (topology.model.random_init) separate_head.reset();
 
   ModelSpec spec;
-  spec.architecture = std::make_shared<Architecture>(family.read(config, separate_head));
+  const auto architecture = std::make_shared<Architecture>(family.read(config, separate_head));
+  architecture->sample_tokens = topology.data.seq_len;
+  spec.architecture = architecture;
   const Architecture& model = *spec.architecture;
   spec.family = family.model_type;
   spec.vocab_size = model.vocabulary;

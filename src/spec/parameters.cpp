@@ -13,6 +13,21 @@ namespace {
 Initializer constant(double value) { return {Initializer::Kind::Constant, value}; }
 Initializer normal(double deviation) { return {Initializer::Kind::Normal, deviation}; }
 
+/// A parameter on its way into a bucket.
+struct Pending {
+  ParameterSpec parameter;
+  Sharing sharing = Sharing::Team;
+
+  /// `parameter.shape` is the worker's own already.
+  Pending& cut(int dimension, const std::optional<Portion>& portion) {
+    if (!portion) return *this;
+    parameter.cut = {parameter.shape, dimension, portion->runs};
+    parameter.cut->whole_shape[dimension] = portion->whole;
+    sharing = portion->sharing;
+    return *this;
+  }
+};
+
 /// Collects parameters, and closes them into buckets.
 class BucketBuilder {
  public:
@@ -21,12 +36,13 @@ class BucketBuilder {
   void add_embedding() {
     Initializer initializer = normal(model_.embedding_deviation);
     initializer.zero_row = model_.padding_row;
-    ParameterSpec& table =
+    Pending& table =
         add(model_.embedding + ".weight", {model_.vocabulary, model_.width}, initializer);
+    if (model_.share) table.cut(0, model_.share->vocabulary);
     for (const std::string& alias : model_.embedding_aliases) {
-      table.aliases.push_back(alias + ".weight");
+      table.parameter.aliases.push_back(alias + ".weight");
     }
-    if (model_.tied_head) table.aliases.push_back(model_.head + ".weight");
+    if (model_.tied_head) table.parameter.aliases.push_back(model_.head + ".weight");
   }
 
   void add_layer(const LayerPlace& place) {
@@ -44,19 +60,19 @@ class BucketBuilder {
   }
 
   void close(const std::vector<int>& users) {
-    close(std::exchange(adapters_, {}), users, true);
-    close(std::exchange(weights_, {}), users, !spec_.lora);
+    close_by_sharing(std::exchange(adapters_, {}), users, true);
+    close_by_sharing(std::exchange(weights_, {}), users, !spec_.lora);
     if (statistics_.empty()) return;
-    close(std::exchange(statistics_, {}), users, false);
+    close_by_sharing(std::exchange(statistics_, {}), users, false);
     std::swap(spec_.buckets.back().parameters, spec_.buckets.back().buffers);
   }
 
  private:
-  ParameterSpec& add(const std::string& name, std::vector<int64_t> shape,
-                     const Initializer& initializer) {
-    weights_.push_back({name, std::move(shape), initializer});
+  Pending& add(const std::string& name, std::vector<int64_t> shape,
+               const Initializer& initializer) {
+    weights_.push_back({{name, std::move(shape), initializer}});
     if (!model_.optional_prefix.empty() && name.starts_with(model_.optional_prefix)) {
-      weights_.back().aliases.push_back(name.substr(model_.optional_prefix.size()));
+      weights_.back().parameter.aliases.push_back(name.substr(model_.optional_prefix.size()));
     }
     return weights_.back();
   }
@@ -70,22 +86,30 @@ class BucketBuilder {
 
   void add_weights(const std::string& prefix, const LinearShape& linear) {
     for (const Projection& part : linear.parts) {
+      const std::string module = prefix + part.module;
       std::vector<int64_t> shape = {part.outputs, linear.inputs};
       if (linear.transposed) std::ranges::reverse(shape);
-      add(prefix + part.module + ".weight", shape, normal(part.deviation));
-      if (linear.bias) add(prefix + part.module + ".bias", {part.outputs}, constant(0));
+      add(module + ".weight", shape, normal(part.deviation))
+          .cut(linear.transposed ? 1 : 0, part.portion)
+          .cut(linear.transposed ? 0 : 1, linear.portion);
+      if (linear.bias) add(module + ".bias", {part.outputs}, constant(0)).cut(0, part.portion);
     }
   }
 
   void add_adapters(const std::string& prefix, const LinearShape& linear) {
+    const auto add_adapter = [&](const std::string& name, std::vector<int64_t> shape,
+                                 const Initializer& initializer) -> Pending& {
+      return adapters_.emplace_back(Pending{{name, std::move(shape), initializer, {}, true}});
+    };
     for (const Projection& part : linear.parts) {
       const std::string module = prefix + part.module;
       if (!adapts(spec_.lora, module)) continue;
       const int64_t rank = spec_.lora->rank;
       const Initializer kaiming{Initializer::Kind::Uniform,
-                                1 / std::sqrt(static_cast<double>(linear.inputs))};
-      adapters_.push_back({module + ".lora_A.weight", {rank, linear.inputs}, kaiming, {}, true});
-      adapters_.push_back({module + ".lora_B.weight", {part.outputs, rank}, constant(0), {}, true});
+                                1 / std::sqrt(static_cast<double>(linear.whole_inputs()))};
+      add_adapter(module + ".lora_A.weight", {rank, linear.inputs}, kaiming).cut(1, linear.portion);
+      add_adapter(module + ".lora_B.weight", {part.outputs, rank}, constant(0))
+          .cut(0, part.portion);
     }
   }
 
@@ -96,7 +120,7 @@ class BucketBuilder {
       add_adapters(prefix, linear);
       if (!runs_in_fp8(spec_, linear) || spec_.fp8.recipe != Topology::Fp8::Recipe::Delayed) return;
       statistics_.push_back(
-          {amax_history_name(spec_, prefix, linear), {2, spec_.fp8.amax_history}, constant(0)});
+          {{amax_history_name(spec_, prefix, linear), {2, spec_.fp8.amax_history}, constant(0)}});
     };
     for (const SublayerShape* sublayer : model_.stack(place).sublayers()) {
       add_norm(prefix + sublayer->norm);
@@ -105,31 +129,50 @@ class BucketBuilder {
       add_linear(sublayer->output);
     }
     if (const auto& relative = model_.relative_positions; relative && place.block == 0) {
-      add(prefix + relative->module + ".weight", {relative->buckets, model_.heads},
-          normal(relative->deviation));
+      Pending& table = add(prefix + relative->module + ".weight", {relative->buckets, model_.heads},
+                           normal(relative->deviation));
+      if (model_.share) table.cut(1, model_.share->heads);
     }
   }
 
-  void close(std::vector<ParameterSpec> parameters, const std::vector<int>& users, bool trainable) {
-    if (parameters.empty()) return;
-    // This makes neighbours of a fused linear's weights, and of its biases.
-    std::ranges::stable_partition(parameters, [](auto& one) { return one.shape.size() > 1; });
-    int64_t elements = 0;
-    for (ParameterSpec& parameter : parameters) {
-      parameter.offset = elements;
-      elements += parameter.elements();
+  void close_by_sharing(std::vector<Pending> pending, const std::vector<int>& users,
+                        bool trainable) {
+    for (const Sharing sharing : {Sharing::Own, Sharing::KeyHead, Sharing::Team}) {
+      BucketSpec bucket{.layers = users, .trainable = trainable};
+      for (Pending& one : pending) {
+        if (one.sharing == sharing) bucket.parameters.push_back(std::move(one.parameter));
+      }
+      if (bucket.parameters.empty()) continue;
+      bucket.sharers = sharers(sharing);
+      close(std::move(bucket));
     }
-    for (const int layer : users) {
+  }
+
+  Share sharers(Sharing sharing) const {
+    if (sharing == Sharing::Team) return {0, spec_.tensor_size};
+    return sharing == Sharing::KeyHead ? model_.share->key_head_sharers
+                                       : Share{spec_.tensor_index, 1};
+  }
+
+  void close(BucketSpec bucket) {
+    // This makes neighbours of a fused linear's weights, and of its biases.
+    std::ranges::stable_partition(bucket.parameters,
+                                  [](auto& one) { return one.shape.size() > 1; });
+    for (ParameterSpec& parameter : bucket.parameters) {
+      parameter.offset = bucket.elements;
+      bucket.elements += parameter.elements();
+    }
+    for (const int layer : bucket.layers) {
       spec_.layers[layer].buckets.push_back(static_cast<int>(spec_.buckets.size()));
     }
-    spec_.buckets.push_back({std::move(parameters), users, trainable, elements});
+    spec_.buckets.push_back(std::move(bucket));
   }
 
   ModelSpec& spec_;
   const Architecture& model_;
-  std::vector<ParameterSpec> weights_;
-  std::vector<ParameterSpec> adapters_;
-  std::vector<ParameterSpec> statistics_;
+  std::vector<Pending> weights_;
+  std::vector<Pending> adapters_;
+  std::vector<Pending> statistics_;
 };
 
 std::string layer_name(const Architecture& model, const LayerPlace& place) {

@@ -19,8 +19,8 @@ int64_t activation_bytes(const ModelSpec& spec) {
 }
 
 bool runs_in_fp8(const ModelSpec& spec, const LinearShape& linear) {
-  return spec.precision == Precision::Fp8 && linear.inputs % fp8_multiple == 0 &&
-         linear.outputs() % fp8_multiple == 0;
+  return spec.precision == Precision::Fp8 && linear.whole_inputs() % fp8_multiple == 0 &&
+         linear.whole_outputs() % fp8_multiple == 0;
 }
 
 std::vector<std::string> linears_left_in_bf16(const ModelSpec& spec) {

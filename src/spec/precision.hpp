@@ -18,7 +18,7 @@ std::string_view precision_name(Topology::Precision precision);
 /// Of an element of an activation, or of a weight as layers read it.
 int64_t activation_bytes(const ModelSpec& spec);
 
-/// For a block's linear. The head and the adapters never do.
+/// For a block's linear, by the whole model's widths. The head and the adapters never do.
 bool runs_in_fp8(const ModelSpec& spec, const LinearShape& linear);
 
 /// In an fp8 run, the blocks' linears whose widths do not fit, as "mlp.down_proj (43 to 32)".
