@@ -1,6 +1,7 @@
 runtime_sources += files(
   'attention.cpp',
   'block.cpp',
+  'collectives.cpp',
   'embedding.cpp',
   'fp8_product.cpp',
   'functions.cpp',
