@@ -1,0 +1,14 @@
+#pragma once
+
+// All of the library but actorpp/mpi.hpp.
+#include "actorpp/data.hpp"
+#include "actorpp/error.hpp"
+#include "actorpp/events.hpp"
+#include "actorpp/model.hpp"
+#include "actorpp/optimizer.hpp"
+#include "actorpp/runtime.hpp"
+#include "actorpp/sampling.hpp"
+#include "actorpp/schedule.hpp"
+#include "actorpp/simulate.hpp"
+#include "actorpp/topology.hpp"
+#include "actorpp/values.hpp"
