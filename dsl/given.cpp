@@ -117,6 +117,15 @@ std::vector<Given> Given::items() const {
   return items;
 }
 
+std::vector<std::pair<std::string, Given>> Given::entries() const {
+  if (!node_->is_table()) mismatch();
+  std::vector<std::pair<std::string, Given>> entries;
+  for (const auto& [name, value] : *node_->as_table()) {
+    entries.emplace_back(name.str(), Given(*document_, value, key_, expected_));
+  }
+  return entries;
+}
+
 void Given::refuse(const std::string& problem) const {
   throw InputError(fmt::format("{}: {}: {}", document_->origin(*node_), key_, problem));
 }

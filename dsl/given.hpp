@@ -5,6 +5,7 @@
 #include <limits>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "dsl/document.hpp"
@@ -39,6 +40,8 @@ class Given {
 
   /// A list's items. Any other value is a list of one.
   std::vector<Given> items() const;
+  /// A table's values, by name.
+  std::vector<std::pair<std::string, Given>> entries() const;
 
   [[noreturn]] void refuse(const std::string& problem) const;
   [[noreturn]] void mismatch(const std::string& hint = "") const;

@@ -159,6 +159,31 @@ void add_layout_keys(std::vector<Key>& keys) {
                   read_device_map, device_map_text});
 }
 
+Topology::Offload read_offload(const Given& given) {
+  if (!given.node().is_table()) {
+    const size_t word = given.choice({"none", "optimizer", "all"});
+    return {word >= 1 ? 1.0 : 0.0, word == 2 ? 1.0 : 0.0};
+  }
+  Topology::Offload offload;
+  for (const auto& [name, value] : given.entries()) {
+    if (name != "optimizer" && name != "parameters") {
+      value.refuse(fmt::format(R"(it has no key {}; its keys are "optimizer" and "parameters")",
+                               toml_text(excerpt(name))));
+    }
+    (name == "optimizer" ? offload.optimizer : offload.parameters) = value.number({.high = 1});
+  }
+  return offload;
+}
+
+std::string offload_text(const Topology::Offload& offload) {
+  const auto [optimizer, parameters] = offload;
+  if (optimizer == 0 && parameters == 0) return R"("none")";
+  if (optimizer == 1 && parameters == 0) return R"("optimizer")";
+  if (optimizer == 1 && parameters == 1) return R"("all")";
+  return fmt::format("{{ optimizer = {}, parameters = {} }}", toml_text(optimizer),
+                     toml_text(parameters));
+}
+
 void add_parallel_keys(std::vector<Key>& keys) {
   using Parallel = Topology::Parallel;
   const Table<Parallel> parallel{keys, "parallel", &Topology::parallel};
@@ -171,6 +196,10 @@ void add_parallel_keys(std::vector<Key>& keys) {
       "sequence_mode", &Parallel::sequence_mode,
       choice<Topology::SequenceMode>({"none", "split_gather", "ring", "all_to_all", "ring_attn"}));
   parallel.add("zero", &Parallel::zero, whole<int>(0, 3));
+  parallel.add("offload", &Parallel::offload,
+               {R"("none", "optimizer", "all", or fractions from 0 to 1 as in )"
+                "{ optimizer = 0.5, parameters = 0.0 }",
+                read_offload, offload_text});
 }
 
 void add_train_keys(std::vector<Key>& keys) {

@@ -7,21 +7,12 @@
 #include <algorithm>
 
 #include "engine/loading.hpp"
+#include "engine/update_rule.hpp"
 #include "ops/ops.hpp"
 #include "spec/share.hpp"
 
 namespace actorpp {
 namespace {
-
-constexpr std::string_view average_slot = "exp_avg";
-constexpr std::string_view square_average_slot = "exp_avg_sq";
-constexpr std::string_view velocity_slot = "momentum_buffer";
-
-std::vector<std::string_view> optimizer_slots(const Topology::Optimizer& optimizer) {
-  if (optimizer.algorithm == Topology::Algorithm::AdamW) return {average_slot, square_average_slot};
-  if (optimizer.momentum != 0) return {velocity_slot};
-  return {};
-}
 
 at::Tensor part(const at::Tensor& flat, const ParameterSpec& parameter) {
   return flat.narrow(0, parameter.offset, parameter.elements());
@@ -37,7 +28,7 @@ BucketState::BucketState(const BucketSpec& spec, const Assignment& assignment, a
     rounded_ = at::empty({spec.elements}, options.dtype(at::kBFloat16));
   }
   if (!spec.trainable || !assignment.training) return;
-  for (const std::string_view slot : optimizer_slots(assignment.topology.optimizer)) {
+  for (const std::string_view slot : optimizer_slots(assignment)) {
     slots_[slot] = at::empty({spec.elements}, options);
   }
 }
@@ -109,20 +100,11 @@ void BucketState::remember(const at::Tensor& observed) const {
 }
 
 void BucketState::apply(const protocol::Update& update, const at::Tensor& gradient) const {
-  const Topology::Optimizer& optimizer = assignment_->topology.optimizer;
   for (const ParameterSpec& parameter : spec_->parameters) {
-    const bool decays = parameter.shape.size() >= 2 || optimizer.decay_vectors;
-    const ops::UpdateRule rule{update.lr, decays ? optimizer.weight_decay : 0,
-                               update.gradient_scale};
-    const auto state = [&](std::string_view slot) { return slot_of(slot, parameter); };
-    if (optimizer.algorithm == Topology::Algorithm::AdamW) {
-      ops::adamw(state(weight_slot), part(gradient, parameter), state(average_slot),
-                 state(square_average_slot), rule,
-                 {optimizer.betas[0], optimizer.betas[1], optimizer.eps, update.update});
-    } else {
-      ops::sgd(state(weight_slot), part(gradient, parameter), state(velocity_slot), rule,
-               optimizer.momentum);
-    }
+    std::vector<at::Tensor> state;
+    for (const auto slot : optimizer_slots(*assignment_)) state.push_back(slot_of(slot, parameter));
+    update_elements(*assignment_, update, parameter, slot_of(weight_slot, parameter),
+                    part(gradient, parameter), std::move(state));
   }
 }
 

@@ -7,5 +7,6 @@ runtime_sources += files(
   'loading.cpp',
   'message_team.cpp',
   'payload.cpp',
+  'update_rule.cpp',
   'worker.cpp',
 )

@@ -13,6 +13,10 @@
 
 namespace actorpp {
 
+/// Shows `visit` a matrix, some rows at a time and in order. The rows last only for that call.
+using RowTiles = std::function<void(
+    const std::function<void(int64_t first_row, const at::Tensor& rows)>& visit)>;
+
 /// A layer's view of one bucket, both flat. `gradient` is this layer's own, even where the weights
 /// are shared, and undefined if they are frozen. It is fp32, while `weights` have the type that
 /// activations have: bf16 unless the run is in fp32.
@@ -22,6 +26,13 @@ struct BucketView {
   /// Grows when `weights` change, so that a layer may keep what it derives from them. It is 0
   /// while statistics are empty.
   const int64_t* revision = nullptr;
+  /// There is memory beneath `weights` only while the layer runs, and nothing derived from them
+  /// should outlast that.
+  bool lent = false;
+  /// If set, the bucket's first parameter is a matrix over the vocabulary that is never whole: the
+  /// views give only its shape, and these its values. One W visits the gradient at most once.
+  RowTiles weight_tiles;
+  RowTiles gradient_tiles;
 };
 
 enum class Mode {

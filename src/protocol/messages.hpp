@@ -80,19 +80,65 @@ struct Awaited {
 
 // To a replica group's member, with a payload. Holder i sums shard i of a bucket's gradient.
 
+/// Under ZeRO the gradient is this copy's shard of one tile, which the copies have summed already.
 struct GradientReady {
   int bucket = 0;
   int holder = 0;
+  int tile = 0;
 };
 struct Contribution {
   int bucket = 0;
   int from = 0;
   int holder = 0;
+  int tile = 0;
 };
 struct Reduced {
   int bucket = 0;
   int from = 0;
   int holder = 0;
+  int tile = 0;
+};
+
+// To a replica group's member, under ZeRO. Copy i sums and keeps shard i of each tile.
+
+/// Elements of a bucket that travel together.
+struct Tile {
+  int bucket = 0;
+  int index = 0;
+
+  auto operator<=>(const Tile&) const = default;
+};
+/// From the member's own stage: a term of a tile's gradient. Every copy numbers its terms alike.
+struct Term {
+  int64_t number = 0;
+  Tile tile;
+  int holder = 0;
+  bool last = false;   // of this step, for this tile and holder
+  bool empty = false;  // it is zero, and has no payload
+};
+/// Comes with each Term: the shard that it, and the other copies' terms of that number, go into.
+struct TermSum {
+  int64_t number = 0;
+};
+struct TermShard {
+  int64_t number = 0;
+  int from = 0;  // a copy
+  bool empty = false;
+};
+struct ShardAdded {
+  int64_t number = 0;
+};
+/// From the member's own stage: its shard of a tile's weights, for the other copies to fetch.
+struct Offer {
+  Tile tile;
+  int64_t version = 0;
+};
+/// The answer goes to the worker's inbox, under `number`.
+struct Fetch {
+  Tile tile;
+  int64_t version = 0;
+  int worker = 0;
+  int64_t number = 0;
 };
 
 // To the supervisor.
@@ -140,7 +186,8 @@ struct Stop {
 };
 
 using Message = std::variant<Order, Carry, Handover, Awaited, GradientReady, Contribution, Reduced,
-                             Done, GroupDone, Saved, Published, Interrupt, Failure, Stop>;
+                             Term, TermSum, TermShard, ShardAdded, Offer, Fetch, Done, GroupDone,
+                             Saved, Published, Interrupt, Failure, Stop>;
 
 struct Envelope {
   Address to;

@@ -60,6 +60,12 @@ struct EventLine {
                                   {"wait_seconds", stage.wait_seconds},
                                   {"peak_memory_bytes", stage.peak_memory_bytes}});
     }
+    for (const HeldBytes& held : end.held) {
+      line["held_bytes"].push_back({{"parameters", held.parameters},
+                                    {"gradients", held.gradients},
+                                    {"optimizer", held.optimizer},
+                                    {"offloaded", held.offloaded}});
+    }
     if (end.interrupted) line["interrupted"] = true;
     return line;
   }

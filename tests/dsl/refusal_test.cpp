@@ -49,6 +49,9 @@ TEST_CASE("a value of the wrong type or size is refused with what the key takes"
   check_refused("pipeline.layers = [\n1,\n-1]", {"t.toml:3", "not -1"});
   check_refused("pipeline.layers = []", {"a list of 0"});
   check_refused("pipeline.recompute = 1", {"true, false, or a list"});
+  check_refused("parallel.offload = true", {"\"optimizer\", \"all\", or fractions"});
+  check_refused("parallel.offload = { optimizer = 1.5 }", {"from 0 to 1", "not 1.5"});
+  check_refused("parallel.offload = { params = 1 }", {"no key \"params\"", "\"parameters\""});
   check_refused("optimizer.lr = nan", {"not nan"});
   check_refused("optimizer.lr = inf", {"not inf"});
   check_refused("optimizer.betas = [0.9, 1]", {"below 1"});

@@ -44,6 +44,7 @@ recompute = [0, 1, 0, 1]
 device = "cpu"
 device_map = ["cpu", "cpu"]
 [parallel]
+offload = { optimizer = 0.5, parameters = 0.25 }
 replicas = 5
 transport = "mpi"
 [train]
@@ -184,6 +185,19 @@ TEST_CASE("--set takes TOML or a bare word, and the last one counts") {
   CHECK(topology.output.dir == fs::current_path() / "2024");
   CHECK(topology.model.lora->rank == 2);
   CHECK(topology.output.trace->back() == std::numeric_limits<int64_t>::max());
+}
+
+TEST_CASE("offload is a word or two fractions") {
+  const auto fractions = [](const std::string& assignment) {
+    const Topology set = Topology::parse("", "t.toml", {assignment});
+    const Topology::Offload offload = Topology::parse(set.to_toml(), "t.toml").parallel.offload;
+    return std::pair(offload.optimizer, offload.parameters);
+  };
+  CHECK(fractions("parallel.offload=none") == std::pair(0.0, 0.0));
+  CHECK(fractions("parallel.offload=optimizer") == std::pair(1.0, 0.0));
+  CHECK(fractions("parallel.offload=all") == std::pair(1.0, 1.0));
+  CHECK(fractions("parallel.offload={optimizer=1,parameters=0.5}") == std::pair(1.0, 0.5));
+  CHECK(fractions("parallel.offload.parameters=0.25") == std::pair(0.0, 0.25));
 }
 
 TEST_CASE("--set of steps replaces the file's epochs, and the reverse") {
