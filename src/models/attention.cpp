@@ -31,8 +31,9 @@ at::Tensor uninitialized_like(const at::Tensor& tensor) { return tensor.new_empt
 
 }  // namespace
 
-Attention::Attention(const LayerWeights& weights, bool causal)
-    : heads_(weights.model().heads),
+Attention::Attention(const LayerWeights& weights, bool causal, int64_t first_head)
+    : first_head_(first_head),
+      heads_(weights.model().heads),
       key_heads_(weights.model().key_heads),
       head_width_(weights.model().head_width),
       causal_(causal),
@@ -55,20 +56,28 @@ ops::AttentionOperands Attention::operands(const at::Tensor& queries, const at::
           heads(keys_values, first_key + key_heads_, key_heads_), bias};
 }
 
-void Attention::rotate(const at::Tensor& projected, std::span<const int64_t> lengths,
-                       int64_t first_position, bool inverse) const {
-  if (rotary_)
-    (*rotary_)(heads(projected, 0, heads_ + key_heads_), lengths, first_position, inverse);
+void Attention::rotate(const at::Tensor& projected, Rows rows, bool inverse) const {
+  if (rotary_) (*rotary_)(heads(projected, 0, heads_ + key_heads_), rows, inverse);
+}
+
+ops::AttentionShape Attention::shape_of(Pass& pass, Rows queries, Rows keys, bool causal) const {
+  ops::AttentionShape shape{lengths_of(queries), lengths_of(keys), causal, scale_,
+                            pass.dropout(dropout_, queries)};
+  for (size_t sample = 0; sample < shape.dropout.keys.size(); ++sample) {
+    uint64_t& key = shape.dropout.keys[sample];
+    key = ops::key_from(key, first_head_ * shape.query_lengths[sample], 0);
+  }
+  return shape;
 }
 
 Variable Attention::to_itself(Pass& pass, const Variable& projected, const Variable& bias) const {
-  rotate(projected.value, projected.lengths, pass.first_position(), /*inverse=*/false);
+  rotate(projected.value, projected.rows, /*inverse=*/false);
   if (pass.cache() == nullptr || !causal_) return attend(pass, projected, projected, bias, causal_);
 
   const at::Tensor keys_values = append(
       *pass.cache(), projected.value.narrow(1, heads_ * head_width_, 2 * key_heads_ * head_width_));
-  const int64_t length = keys_values.size(0);
-  return attend(pass, projected, {keys_values, {&length, 1}}, bias, causal_);
+  const Segment held{.count = keys_values.size(0)};
+  return attend(pass, projected, {keys_values, {&held, 1}}, bias, causal_);
 }
 
 Variable Attention::to_memory(Pass& pass, const Variable& queries, const Linear& project,
@@ -77,26 +86,23 @@ Variable Attention::to_memory(Pass& pass, const Variable& queries, const Linear&
 
   at::Tensor& keys_values = cached(*pass.cache(), MemoryKeysValues);
   if (!keys_values.defined()) keys_values = project(pass, memory).value;
-  const int64_t length = keys_values.size(0);
-  return attend(pass, queries, {keys_values, {&length, 1}}, {}, false);
+  const Segment held{.count = keys_values.size(0)};
+  return attend(pass, queries, {keys_values, {&held, 1}}, {}, false);
 }
 
 Variable Attention::attend(Pass& pass, const Variable& queries, const Variable& keys_values,
                            const Variable& bias, bool causal) const {
-  ops::AttentionShape shape{{queries.lengths.begin(), queries.lengths.end()},
-                            {keys_values.lengths.begin(), keys_values.lengths.end()},
-                            causal,
-                            scale_,
-                            pass.dropout(dropout_)};
+  ops::AttentionShape shape = shape_of(pass, queries.rows, keys_values.rows, causal);
   ops::AttentionOperands given = operands(queries.value, keys_values.value, bias.value);
   ops::Attended attended = ops::attention(given, shape);
-  Variable result{attended.output, queries.lengths};
+  Variable result{attended.output, queries.rows, no_slot, first_head_ * head_width_};
   if (!queries.flows() && !keys_values.flows() && !bias.flows()) return result;
 
   pass.tape().record(result, [this, shape = std::move(shape), given = std::move(given),
-                              attended = std::move(attended), query_rows = queries.value,
-                              key_rows = keys_values.value, query_slot = queries.slot,
-                              key_slot = keys_values.slot,
+                              attended = std::move(attended),
+                              rows = std::vector(queries.rows.begin(), queries.rows.end()),
+                              query_rows = queries.value, key_rows = keys_values.value,
+                              query_slot = queries.slot, key_slot = keys_values.slot,
                               bias_slot = bias.slot](Tape& tape, const at::Tensor& gradient) {
     const bool fused = query_rows.is_same(key_rows);
     const at::Tensor of_queries = uninitialized_like(query_rows);
@@ -105,7 +111,7 @@ Variable Attention::attend(Pass& pass, const Variable& queries, const Variable& 
     ops::attention_backward(gradient, given, attended, shape,
                             operands(of_queries, of_keys, of_bias));
     if (fused) {
-      rotate(of_queries, shape.query_lengths, 0, /*inverse=*/true);
+      rotate(of_queries, rows, /*inverse=*/true);
     } else {
       tape.accumulate(key_slot, of_keys);
     }

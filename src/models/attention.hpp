@@ -15,7 +15,8 @@ namespace actorpp::models {
 /// `keys_values` ends with its key heads, then its value heads; the two may be one variable.
 class Attention {
  public:
-  Attention(const LayerWeights& weights, bool causal);
+  /// `first_head` is where these query heads start among the unsplit model's.
+  Attention(const LayerWeights& weights, bool causal, int64_t first_head = 0);
 
   /// Rotates `projected` in place, if the model has rotary positions. `bias` may be empty.
   Variable to_itself(Pass& pass, const Variable& projected, const Variable& bias) const;
@@ -27,11 +28,12 @@ class Attention {
   at::Tensor heads(const at::Tensor& rows, int64_t first, int64_t count) const;
   ops::AttentionOperands operands(const at::Tensor& queries, const at::Tensor& keys_values,
                                   const at::Tensor& bias) const;
-  void rotate(const at::Tensor& projected, std::span<const int64_t> lengths, int64_t first_position,
-              bool inverse) const;
+  void rotate(const at::Tensor& projected, Rows rows, bool inverse) const;
+  ops::AttentionShape shape_of(Pass& pass, Rows queries, Rows keys, bool causal) const;
   Variable attend(Pass& pass, const Variable& queries, const Variable& keys_values,
                   const Variable& bias, bool causal) const;
 
+  int64_t first_head_;
   int64_t heads_;
   int64_t key_heads_;
   int64_t head_width_;

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -64,12 +63,11 @@ class Block final : public ModelLayer {
   }
 
  private:
-  void compute(Pass& pass, std::span<const int64_t> lengths) const override {
+  void compute(Pass& pass, Rows rows) const override {
     if (relative_bias_) {
-      pass.put(position_bias,
-               (*relative_bias_)(pass, pass.first_position() + std::ranges::max(lengths)));
+      pass.put(position_bias, (*relative_bias_)(pass, reach_of(rows)));
     }
-    Variable x = attend_to_itself(pass, pass.get(hidden, lengths));
+    Variable x = attend_to_itself(pass, pass.get(hidden, rows));
     if (cross_) x = attend_to_encoder(pass, x);
     pass.put(hidden, feed_forward(pass, x));
 
@@ -88,7 +86,7 @@ class Block final : public ModelLayer {
   Variable attend_to_encoder(Pass& pass, const Variable& x) const {
     // When decoding, only the first call brings it.
     const Variable memory = pass.has(encoder_output)
-                                ? pass.get(encoder_output, pass.integers(value_names::lengths))
+                                ? pass.get(encoder_output, pass.rows(value_names::lengths))
                                 : Variable{};
     return cross_->leave(pass, attention_.to_memory(pass, cross_->enter(pass, x), *memory_, memory),
                          x);

@@ -1,6 +1,5 @@
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <optional>
 
 #include "actorpp/error.hpp"
@@ -32,30 +31,30 @@ class Embedding final : public ModelLayer {
   }
 
  private:
-  void compute(Pass& pass, std::span<const int64_t> lengths) const override {
+  void compute(Pass& pass, Rows rows) const override {
     if (encoder_norm_ && pass.has(hidden)) {
-      const Variable encoded = pass.get(hidden, pass.integers(value_names::lengths));
+      const Variable encoded = pass.get(hidden, pass.rows(value_names::lengths));
       pass.put(encoder_output, dropout(pass, (*encoder_norm_)(pass, encoded), dropout_.final_norm));
     }
     const std::string_view tokens =
         encoder_norm_ ? value_names::decoder_tokens : value_names::tokens;
     Variable x = look_up(pass, table_, pass.integers(tokens), padding_row_);
-    x.lengths = lengths;
-    if (positions_.value.defined()) x = add(pass, x, embed_positions(pass, lengths));
+    x.rows = rows;
+    if (positions_.value.defined()) x = add(pass, x, embed_positions(pass, rows));
     pass.put(hidden, dropout(pass, x, dropout_.embedding));
 
     pass.drop(tokens);
     if (!needs_samples_) pass.drop(value_names::samples);
   }
 
-  Variable embed_positions(Pass& pass, std::span<const int64_t> lengths) const {
-    const int64_t needed = pass.first_position() + std::ranges::max(lengths);
+  Variable embed_positions(Pass& pass, Rows rows) const {
+    const int64_t needed = reach_of(rows);
     if (needed > positions_.value.size(0)) {
       throw InputError(
           fmt::format("a sequence of {} tokens is longer than the model's {} positions", needed,
                       positions_.value.size(0)));
     }
-    return look_up(pass, positions_, positions_of(lengths, pass.first_position()));
+    return look_up(pass, positions_, positions_of(rows));
   }
 
   Weight table_;

@@ -38,7 +38,7 @@ Variable Fp8Product::operator()(Pass& pass, const Variable& x, const Variable& r
   cast_weight_if_changed();
   const ops::Scaled input = quantize(Input, x.value);
   Variable result{ops::scaled_product(input, forward_matrix_, x.value.scalar_type(), /*fast=*/true),
-                  x.lengths};
+                  x.rows};
   if (bias_.value.defined()) result.value.add_(bias_.value);
   if (residual.value.defined()) result.value.add_(residual.value);
   if (!x.flows() && !residual.flows() && !pass.learns(weight_)) return result;

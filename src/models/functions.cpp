@@ -14,7 +14,7 @@ namespace {
 /// For a linear map that is its own backward.
 template <class Map>
 Variable self_adjoint(Pass& pass, const Variable& x, Map map) {
-  Variable result{map(x.value), x.lengths};
+  Variable result = x.with(map(x.value));
   if (!x.flows()) return result;
   pass.tape().record(result,
                      [slot = x.slot, map = std::move(map)](Tape& tape, const at::Tensor& gradient) {
@@ -26,7 +26,7 @@ Variable self_adjoint(Pass& pass, const Variable& x, Map map) {
 }  // namespace
 
 Variable add(Pass& pass, const Variable& left, const Variable& right) {
-  Variable result{left.value.add(right.value), left.lengths};
+  Variable result = left.with(left.value.add(right.value));
   if (!left.flows() && !right.flows()) return result;
   pass.tape().record(result,
                      [first = left.slot, second = right.slot](Tape& tape, const at::Tensor& sum) {
@@ -46,16 +46,16 @@ Variable transpose(Pass& pass, const Variable& x) {
 }
 
 Variable dropout(Pass& pass, const Variable& x, double probability) {
-  ops::Dropout mask = pass.dropout(probability);
+  ops::Dropout mask = pass.dropout(probability, x.rows, x.first_column);
   if (mask.probability == 0) return x;
   return self_adjoint(
-      pass, x,
-      [mask = std::move(mask), lengths = std::vector(x.lengths.begin(), x.lengths.end())](
-          const at::Tensor& value) { return ops::dropout(value, lengths, mask); });
+      pass, x, [mask = std::move(mask), lengths = lengths_of(x.rows)](const at::Tensor& value) {
+        return ops::dropout(value, lengths, mask);
+      });
 }
 
 Variable activate(Pass& pass, const Variable& x, ops::Activation function, bool gated) {
-  Variable result{ops::activate(function, gated, x.value), x.lengths};
+  Variable result = x.with(ops::activate(function, gated, x.value));
   if (!x.flows()) return result;
   pass.tape().record(result, [function, gated, input = x.value, slot = x.slot](
                                  Tape& tape, const at::Tensor& gradient) {
@@ -64,12 +64,11 @@ Variable activate(Pass& pass, const Variable& x, ops::Activation function, bool 
   return result;
 }
 
-Variable select_rows(Pass& pass, const Variable& x, std::span<const int64_t> rows,
-                     std::span<const int64_t> lengths) {
+Variable select_rows(Pass& pass, const Variable& x, std::span<const int64_t> indices, Rows rows) {
   const int64_t count = x.value.size(0);
-  if (std::ssize(rows) == count) return x;
-  const at::Tensor index = index_tensor(rows, x.value.device());
-  Variable result{x.value.index_select(0, index), lengths};
+  if (std::ssize(indices) == count) return {x.value, rows, x.slot, x.first_column};
+  const at::Tensor index = index_tensor(indices, x.value.device());
+  Variable result{x.value.index_select(0, index), rows, no_slot, x.first_column};
   if (!x.flows()) return result;
   pass.tape().record(result, [index, count, slot = x.slot](Tape& tape, const at::Tensor& gradient) {
     const at::Tensor spread = gradient.new_zeros({count, gradient.size(1)});
@@ -102,14 +101,6 @@ Variable look_up(Pass& pass, const Weight& table, std::span<const int64_t> ids,
 
 at::Tensor index_tensor(std::span<const int64_t> indices, at::Device device) {
   return upload(at::tensor(at::IntArrayRef(indices.data(), indices.size()), at::kLong), device);
-}
-
-std::vector<int64_t> positions_of(std::span<const int64_t> lengths, int64_t first) {
-  std::vector<int64_t> positions;
-  for (const int64_t length : lengths) {
-    for (int64_t row = 0; row < length; ++row) positions.push_back(first + row);
-  }
-  return positions;
 }
 
 }  // namespace actorpp::models

@@ -1,5 +1,6 @@
 #include <ATen/ops/scalar_tensor.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "data/value_names.hpp"
@@ -12,21 +13,29 @@ namespace actorpp::models {
 namespace {
 
 struct ScoredRows {
-  std::vector<int64_t> rows;
+  std::vector<int64_t> indices;
   std::vector<int64_t> targets;
-  std::vector<int64_t> lengths;  // by sample
+  std::vector<Segment> rows;  // as if the samples had only their scored positions
 };
 
-ScoredRows scored_rows(std::span<const int64_t> targets, std::span<const int64_t> lengths) {
+/// `targets` and `lengths` are those of the whole samples.
+ScoredRows scored_rows(std::span<const int64_t> targets, std::span<const int64_t> lengths,
+                       Rows rows) {
+  const std::vector<int64_t> starts = starts_of(lengths);
   ScoredRows scored;
-  int64_t row = 0;
-  for (const int64_t length : lengths) {
-    int64_t& count = scored.lengths.emplace_back(0);
-    for (const int64_t end = row + length; row < end; ++row) {
-      if (targets[row] == value_names::unscored) continue;
-      scored.rows.push_back(row);
-      scored.targets.push_back(targets[row]);
-      ++count;
+  int64_t index = 0;
+  for (const Segment& segment : rows) {
+    const auto of_sample = targets.subspan(starts[segment.sample]);
+    const int64_t skipped =
+        std::ranges::count(of_sample.first(segment.first), value_names::unscored);
+    scored.rows.push_back({segment.sample, segment.first - skipped});
+    for (const int64_t target : of_sample.subspan(segment.first, segment.count)) {
+      if (target != value_names::unscored) {
+        scored.indices.push_back(index);
+        scored.targets.push_back(target);
+        ++scored.rows.back().count;
+      }
+      ++index;
     }
   }
   return scored;
@@ -44,28 +53,33 @@ class Head final : public ModelLayer {
         input_scale_(weights.model().head_input_scale) {}
 
  private:
-  void compute(Pass& pass, std::span<const int64_t> lengths) const override {
-    const Variable x = pass.get(hidden, lengths);
+  void compute(Pass& pass, Rows rows) const override {
+    const Variable x = pass.get(hidden, rows);
     pass.drop_all();
     if (pass.mode() != Mode::Decode) return score(pass, x);
-    const ScoredRows last{.rows = {x.value.size(0) - 1}, .lengths = {1}};
+    const ScoredRows last{.indices = {x.value.size(0) - 1}, .rows = {{.count = 1}}};
     pass.put(value_names::logits, {logits_of(pass, x, last).value.flatten()});
   }
 
   Variable logits_of(Pass& pass, const Variable& x, const ScoredRows& wanted) const {
     const Variable normalized = dropout(pass, norm_(pass, x), dropout_);
-    const Variable rows = select_rows(pass, normalized, wanted.rows, wanted.lengths);
+    const Variable rows = select_rows(pass, normalized, wanted.indices, wanted.rows);
     return linear_(pass, scale(pass, rows, input_scale_));
   }
 
   void score(Pass& pass, const Variable& x) const {
     const bool evaluating = pass.mode() == Mode::Evaluate;
-    const ScoredRows scored = scored_rows(pass.integers(value_names::targets), x.lengths);
-    const at::Tensor count = at::scalar_tensor(std::ssize(scored.rows), at::kLong);
+    const ScoredRows scored =
+        scored_rows(pass.integers(value_names::targets), lengths(pass), x.rows);
+    const at::Tensor count = at::scalar_tensor(std::ssize(scored.indices), at::kLong);
     pass.put(value_names::scored, {count});
-    if (scored.rows.empty()) {
+    if (scored.indices.empty()) {
       pass.put(value_names::loss, {at::scalar_tensor(0, at::kDouble)});
       if (evaluating) pass.put(value_names::correct, {count});
+      // The team's other rows may be scored, and their backward needs this worker's keys.
+      if (x.flows() && pass.context().sequence_team != nullptr) {
+        pass.tape().seed(x.slot, x.value.new_zeros(x.value.sizes()));
+      }
       return;
     }
 

@@ -36,8 +36,7 @@ at::Tensor Product::input_to_save(const Pass& pass, const Variable& x) const {
 Variable Product::operator()(Pass& pass, const Variable& x, const Variable& residual) const {
   const bool has_residual = residual.value.defined();
   Variable result{
-      ops::matmul(x.value, forward_matrix_, has_residual ? residual.value : bias_.value),
-      x.lengths};
+      ops::matmul(x.value, forward_matrix_, has_residual ? residual.value : bias_.value), x.rows};
   if (has_residual && bias_.value.defined()) result.value.add_(bias_.value);
   if (!x.flows() && !residual.flows() && !pass.learns(weight_)) return result;
 

@@ -11,6 +11,7 @@ runtime_sources += files(
   'norm.cpp',
   'pass.cpp',
   'positions.cpp',
+  'segments.cpp',
   'tape.cpp',
   'weights.cpp',
 )

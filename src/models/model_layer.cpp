@@ -20,9 +20,8 @@ ForwardResult ModelLayer::forward(const Values& inputs, const Context& context) 
 
   const at::AutoDispatchBelowADInplaceOrView without_autograd;
   Pass pass(inputs, context, layer_);
-  const std::span<const int64_t> lengths = pass.integers(lengths_name_);
-  compute(pass, lengths);
-  if (pass.cache() != nullptr) pass.cache()->position += lengths.front();
+  compute(pass, pass.rows(lengths_name_));
+  if (pass.cache() != nullptr) pass.cache()->position += lengths(pass).front();
   return pass.finish();
 }
 

@@ -22,9 +22,13 @@ class ModelLayer : public LayerInstance {
 
   ForwardResult forward(const Values& inputs, const Context& context) const final;
 
+ protected:
+  /// Of the whole samples in the stack that this layer is in; for a bridge, the decoder's.
+  std::span<const int64_t> lengths(Pass& pass) const { return pass.integers(lengths_name_); }
+
  private:
-  /// `lengths` are those of the stack that this layer is in; for a bridge, the decoder's.
-  virtual void compute(Pass& pass, std::span<const int64_t> lengths) const = 0;
+  /// `rows` are this worker's part of those samples.
+  virtual void compute(Pass& pass, Rows rows) const = 0;
 
   int layer_;
   bool in_encoder_;

@@ -13,7 +13,7 @@ Norm::Norm(const LayerWeights& weights, const std::string& module)
 
 Variable Norm::operator()(Pass& pass, const Variable& x) const {
   ops::Normalized normalized = ops::norm(kind_, x.value, weight_.value, bias_.value, epsilon_);
-  Variable result{std::move(normalized.output), x.lengths};
+  Variable result{std::move(normalized.output), x.rows};
   if (!x.flows() && !pass.learns(weight_)) return result;
 
   pass.tape().record(

@@ -26,8 +26,12 @@ std::span<const int64_t> Pass::integers(std::string_view name) {
   return {here.const_data_ptr<int64_t>(), static_cast<size_t>(here.numel())};
 }
 
-Variable Pass::get(std::string_view name, std::span<const int64_t> lengths) const {
-  return {values_.at(name), lengths, tape_->output_slot(name)};
+Rows Pass::rows(std::string_view lengths_name) {
+  return keep(whole_samples(integers(lengths_name), cache() != nullptr ? cache()->position : 0));
+}
+
+Variable Pass::get(std::string_view name, Rows rows) const {
+  return {values_.at(name), rows, tape_->output_slot(name)};
 }
 
 void Pass::put(std::string_view name, const Variable& variable) {
@@ -44,13 +48,15 @@ void Pass::drop_all() {
   for (const Value& value : inputs_) drop(value.name);
 }
 
-ops::Dropout Pass::dropout(double probability) {
+ops::Dropout Pass::dropout(double probability, Rows rows, int64_t first_column) {
   if (probability == 0 || mode() != Mode::Train) return {};
   ops::Dropout result{probability};
-  for (const int64_t sample : integers(value_names::samples)) {
-    result.keys.push_back(ops::random_key({context_.seed, static_cast<uint64_t>(context_.step),
-                                           static_cast<uint64_t>(sample),
-                                           static_cast<uint64_t>(layer_), dropout_sites_}));
+  const std::span<const int64_t> samples = integers(value_names::samples);
+  for (const Segment& segment : rows) {
+    const uint64_t key = ops::random_key({context_.seed, static_cast<uint64_t>(context_.step),
+                                          static_cast<uint64_t>(samples[segment.sample]),
+                                          static_cast<uint64_t>(layer_), dropout_sites_});
+    result.keys.push_back(ops::key_from(key, segment.first, first_column));
   }
   ++dropout_sites_;
   return result;

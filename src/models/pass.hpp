@@ -6,6 +6,7 @@
 #include <memory>
 #include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "models/layer.hpp"
@@ -21,6 +22,7 @@ class Pass {
  public:
   Pass(const Values& inputs, const Context& context, int layer);
 
+  const Context& context() const { return context_; }
   Mode mode() const { return context_.mode; }
   Tape& tape() { return *tape_; }
   bool learns(const Weight& weight) const {
@@ -30,20 +32,23 @@ class Pass {
   const at::Tensor& input(std::string_view name) const { return inputs_.at(name); }
   /// An int64 input, readable here until the pass ends.
   std::span<const int64_t> integers(std::string_view name);
+  /// Keeps `rows` until the pass ends.
+  Rows keep(std::vector<Segment> rows) { return kept_rows_.emplace_back(std::move(rows)); }
+  /// This worker's rows of the samples whose lengths are that input.
+  Rows rows(std::string_view lengths_name);
 
   bool has(std::string_view name) const { return values_.find(name) != nullptr; }
-  Variable get(std::string_view name, std::span<const int64_t> lengths = {}) const;
+  Variable get(std::string_view name, Rows rows = {}) const;
   void put(std::string_view name, const Variable& variable);
   void drop(std::string_view name);
   void drop_all();
 
-  /// Keys for the next place in this layer that drops out. Nothing drops outside training.
-  ops::Dropout dropout(double probability);
+  /// Keys by segment for the next place in this layer that drops out, which every worker of a team
+  /// must count alike. Nothing drops outside training.
+  ops::Dropout dropout(double probability, Rows rows, int64_t first_column = 0);
 
   /// Null unless decoding.
   DecodeCache* cache() const { return mode() == Mode::Decode ? context_.cache : nullptr; }
-  /// Of each sample's first row.
-  int64_t first_position() const { return cache() != nullptr ? cache()->position : 0; }
 
   ForwardResult finish();
 
@@ -54,6 +59,7 @@ class Pass {
   Values values_;
   std::unique_ptr<Tape> tape_ = std::make_unique<Tape>();
   std::vector<at::Tensor> host_copies_;
+  std::vector<std::vector<Segment>> kept_rows_;
   uint64_t dropout_sites_ = 0;
 };
 

@@ -52,7 +52,7 @@ std::vector<int64_t> distance_buckets(int64_t buckets, int64_t max_distance) {
           .to(at::kLong)
           .add(exact)
           .clamp_max(buckets - 1);
-  std::vector<int64_t> result = positions_of(std::span(&exact, 1), 0);
+  std::vector<int64_t> result = positions_of(whole_samples({&exact, 1}));
   result.insert(result.end(), far.const_data_ptr<int64_t>(),
                 far.const_data_ptr<int64_t>() + far.numel());
   return result;
@@ -82,20 +82,19 @@ void Rotary::grow_table(int64_t positions, const at::TensorOptions& options) con
   table_ = {placed[0], placed[1]};
 }
 
-void Rotary::operator()(const at::Tensor& heads, std::span<const int64_t> lengths,
-                        int64_t first_position, bool inverse) const {
-  if (first_position != last_first_position_ || !std::ranges::equal(lengths, last_lengths_)) {
-    grow_table(first_position + std::ranges::max(lengths),
+void Rotary::operator()(const at::Tensor& heads, Rows rows, bool inverse) const {
+  if (heads.size(0) == 0) return;
+  if (!std::ranges::equal(rows, last_rows_)) {
+    grow_table(reach_of(rows),
                heads.options().dtype(at::promoteTypes(heads.scalar_type(), at::kFloat)));
-    if (lengths.size() == 1) {
-      last_angles_ = {table_.cos.narrow(0, first_position, lengths.front()),
-                      table_.sin.narrow(0, first_position, lengths.front())};
+    if (rows.size() == 1) {
+      last_angles_ = {table_.cos.narrow(0, rows.front().first, rows.front().count),
+                      table_.sin.narrow(0, rows.front().first, rows.front().count)};
     } else {
-      const at::Tensor rows = index_tensor(positions_of(lengths, first_position), heads.device());
-      last_angles_ = {table_.cos.index_select(0, rows), table_.sin.index_select(0, rows)};
+      const at::Tensor positions = index_tensor(positions_of(rows), heads.device());
+      last_angles_ = {table_.cos.index_select(0, positions), table_.sin.index_select(0, positions)};
     }
-    last_lengths_.assign(lengths.begin(), lengths.end());
-    last_first_position_ = first_position;
+    last_rows_.assign(rows.begin(), rows.end());
   }
   ops::rotate(heads, last_angles_.cos, last_angles_.sin, inverse);
 }

@@ -3,7 +3,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "models/pass.hpp"
@@ -16,8 +15,7 @@ class Rotary {
   Rotary(const RotaryPositions& positions, int64_t head_width);
 
   /// Rotates heads [rows, heads, width] in place.
-  void operator()(const at::Tensor& heads, std::span<const int64_t> lengths, int64_t first_position,
-                  bool inverse) const;
+  void operator()(const at::Tensor& heads, Rows rows, bool inverse) const;
 
  private:
   struct Angles {
@@ -28,9 +26,8 @@ class Rotary {
 
   std::vector<float> frequencies_;
   mutable Angles table_;  // by position
-  // Most microbatches have the lengths of the one before.
-  mutable std::vector<int64_t> last_lengths_;
-  mutable int64_t last_first_position_ = 0;
+  // Most microbatches have the rows of the one before.
+  mutable std::vector<Segment> last_rows_;
   mutable Angles last_angles_;
 };
 

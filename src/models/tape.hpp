@@ -4,25 +4,29 @@
 
 #include <cstdint>
 #include <functional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "models/layer.hpp"
+#include "models/segments.hpp"
 
 namespace actorpp::models {
 
 inline constexpr int no_slot = -1;
 
-/// A value in one forward, and the slot where its gradient collects if it needs one.
+/// A value in one forward, and the slot where its gradient collects if it needs one. It may be a
+/// part of the unsplit model's value: `rows` and `first_column` say which, for positions and masks.
 struct Variable {
   at::Tensor value;
-  std::span<const int64_t> lengths;  // the rows of each sample; valid until the forward ends
+  Rows rows;  // valid until the forward ends
   int slot = no_slot;
+  int64_t first_column = 0;  // elementwise functions hand it on; a product's result starts at 0
 
   bool flows() const { return slot != no_slot; }
+  /// Another value for the same part, with no slot yet.
+  Variable with(at::Tensor other) const { return {std::move(other), rows, no_slot, first_column}; }
 };
 
 /// The backward of one layer for one microbatch: steps that run last to first, each freed as it

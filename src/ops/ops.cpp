@@ -69,6 +69,9 @@ void check_attention(const AttentionOperands& operands, const AttentionShape& sh
   expect_packed("the key", key, shape.key_lengths, shape.dropout);
   TORCH_CHECK(shape.query_lengths.size() == shape.key_lengths.size(),
               "queries and keys differ in their count of sequences");
+  TORCH_CHECK(shape.whole_query_lengths.empty() ||
+                  shape.whole_query_lengths.size() == shape.query_lengths.size(),
+              "queries and their wholes differ in their count of sequences");
   if (bias.defined()) expect("the bias", bias, {query.size(1), bias.size(-1)});
   for (size_t index = 0; index < shape.key_lengths.size(); ++index) {
     const int64_t queries = shape.query_lengths[index];

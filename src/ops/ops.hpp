@@ -62,6 +62,8 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, do
 /// Random numbers are a function of a key and an element's index, never of a generator's state.
 uint64_t random_key(std::initializer_list<uint64_t> parts);
 uint64_t random_key(uint64_t seed, std::string_view name);
+/// The key whose numbers start at that row and column of `key`'s, for a part of a tensor.
+uint64_t key_from(uint64_t key, int64_t row, int64_t column);
 void fill_normal(const at::Tensor& out, uint64_t key, double deviation);
 void fill_uniform(const at::Tensor& out, uint64_t key, double bound);
 
@@ -78,7 +80,9 @@ struct AttentionShape {
   std::vector<int64_t> key_lengths;
   bool causal = false;
   double scale = 1;
-  Dropout dropout;  // on the probabilities
+  Dropout dropout;  // on the probabilities: a row for each head and query, a column for each key
+  /// By sequence: the mask's rows for one head, where the queries are a part of them. Else empty.
+  std::vector<int64_t> whole_query_lengths;
 };
 /// A sequence's queries are its last positions: query i stands at key_length - query_length + i.
 struct AttentionOperands {
@@ -89,11 +93,12 @@ struct AttentionOperands {
 };
 struct Attended {
   at::Tensor output;      // [query tokens, heads * width]
-  at::Tensor statistics;  // for the backward
+  at::Tensor statistics;  // [heads, query tokens]: the log of each softmax's denominator
 };
 Attended attention(const AttentionOperands& operands, const AttentionShape& shape);
 /// Overwrites `gradients`, which are shaped like the operands and may be views of a fused buffer.
-/// The bias's gradient is computed only if `gradients.bias` is defined.
+/// The bias's gradient is computed only if `gradients.bias` is defined. `attended` may be the
+/// result over more keys than these, and the gradients are then these keys' terms.
 void attention_backward(const at::Tensor& gradient, const AttentionOperands& operands,
                         const Attended& attended, const AttentionShape& shape,
                         const AttentionOperands& gradients);

@@ -53,8 +53,13 @@ class SequenceView {
 
   at::Tensor after_dropout(const at::Tensor& x) const {
     if (shape_.dropout.probability == 0) return x;
-    return x.mul(dropout_factors(heads_ * sequence_.queries, sequence_.keys, sequence_.dropout_key,
-                                 shape_.dropout.probability, x.options())
+    const auto options = x.options().dtype(at::kLong);
+    const at::Tensor rows = at::arange(heads_, options)
+                                .mul_(sequence_.whole_queries)
+                                .unsqueeze(1)
+                                .add(at::arange(sequence_.queries, options));
+    return x.mul(dropout_factors(rows.flatten(), sequence_.keys, sequence_.dropout_key,
+                                 shape_.dropout.probability, x.scalar_type())
                      .view_as(x));
   }
 
@@ -85,7 +90,7 @@ Attended attention(const AttentionOperands& operands, const AttentionShape& shap
 }
 
 void attention_backward(const at::Tensor& gradient, const AttentionOperands& operands,
-                        const Attended& /*attended*/, const AttentionShape& shape,
+                        const Attended& attended, const AttentionShape& shape,
                         const AttentionOperands& gradients) {
   for (const at::Tensor& each : {gradients.query, gradients.key, gradients.value, gradients.bias}) {
     if (each.defined()) each.zero_();
@@ -93,20 +98,22 @@ void attention_backward(const at::Tensor& gradient, const AttentionOperands& ope
   const at::Tensor of_bias =
       gradients.bias.defined() ? gradients.bias.to(wide_type(gradient)) : at::Tensor();
   const at::Tensor by_head = gradient.reshape(operands.query.sizes());
+  const at::Tensor totals = by_head.to(wide_type(gradient))
+                                .mul(attended.output.reshape_as(by_head))
+                                .sum(2, /*keepdim=*/true);
   const auto sum_groups = [&](const at::Tensor& x) {
     return x.unflatten(0, {operands.key.size(1), -1}).sum(1);
   };
   for (const Sequence& sequence : sequences_of(shape)) {
     if (sequence.queries == 0 || sequence.keys == 0) continue;
     const SequenceView view(operands, shape, sequence);
-    const at::Tensor probabilities = view.scores().softmax(2);
+    const at::Tensor probabilities =
+        view.scores().sub_(view.statistics(attended.statistics)).exp_();
     const at::Tensor of_output = view.queries(by_head);
     const at::Tensor of_probabilities = view.after_dropout(
         of_output.bmm(view.keys_for_each_head(operands.value).mT()).type_as(probabilities));
     const at::Tensor of_scores =
-        probabilities
-            .mul(of_probabilities.sub(of_probabilities.mul(probabilities).sum(2, /*keepdim=*/true)))
-            .type_as(gradient);
+        probabilities.mul(of_probabilities.sub(view.queries(totals))).type_as(gradient);
 
     view.queries(gradients.query)
         .copy_(of_scores.bmm(view.keys_for_each_head(operands.key)).mul_(shape.scale));

@@ -21,15 +21,19 @@ at::Tensor scramble(at::Tensor x) {
   return xorshift(x, 15);
 }
 
+at::Tensor counting(int64_t first, int64_t count, at::Device device) {
+  return at::arange(first, first + count, at::TensorOptions(device).dtype(at::kLong));
+}
+
 /// [rows, columns] in fp32, each in (0, 1).
-at::Tensor fractions(int64_t first_row, int64_t rows, int64_t columns, uint64_t key,
-                     at::Device device) {
-  const auto counters = [&](int64_t count, uint64_t start) {
-    const at::Tensor indices = at::arange(count, at::TensorOptions(device).dtype(at::kLong));
-    return scramble(indices.add_(static_cast<int64_t>(start & low_half)).bitwise_and_(low_half));
+at::Tensor fractions(const at::Tensor& rows, int64_t columns, uint64_t key) {
+  const auto counters = [](const at::Tensor& indices, uint64_t start) {
+    return scramble(indices.add(static_cast<int64_t>(start & low_half)).bitwise_and_(low_half));
   };
-  const at::Tensor bits = scramble(
-      counters(rows, (key >> 32) + first_row).unsqueeze(1).bitwise_xor(counters(columns, key)));
+  const at::Tensor bits =
+      scramble(counters(rows, key >> 32)
+                   .unsqueeze(1)
+                   .bitwise_xor(counters(counting(0, columns, rows.device()), key)));
   return bits.bitwise_right_shift_(32 - fraction_bits)
       .to(at::kFloat)
       .add_(0.5)
@@ -45,7 +49,9 @@ void fill_rows(const at::Tensor& out, const MakeRows& make_rows) {
     const int64_t count = std::min(block, flat.numel() - start);
     const int64_t rows = (count + fill_row_length - 1) / fill_row_length;
     flat.narrow(0, start, count)
-        .copy_(make_rows(start / fill_row_length, rows).flatten().narrow(0, 0, count));
+        .copy_(make_rows(counting(start / fill_row_length, rows, out.device()))
+                   .flatten()
+                   .narrow(0, 0, count));
   }
 }
 
@@ -53,25 +59,23 @@ void fill_rows(const at::Tensor& out, const MakeRows& make_rows) {
 
 void fill_normal(const at::Tensor& out, uint64_t key, double deviation) {
   // Box and Muller's method: a row's first half of fractions gives radii, its second half angles.
-  fill_rows(out, [&](int64_t first_row, int64_t rows) {
-    const auto halves =
-        fractions(first_row, rows, 2 * fill_row_length, key, out.device()).chunk(2, 1);
+  fill_rows(out, [&](const at::Tensor& rows) {
+    const auto halves = fractions(rows, 2 * fill_row_length, key).chunk(2, 1);
     const at::Tensor radius = halves[0].log().mul_(-2).sqrt_();
     return halves[1].sub(0.5).mul_(std::numbers::pi).sin_().mul_(radius).mul_(deviation);
   });
 }
 
 void fill_uniform(const at::Tensor& out, uint64_t key, double bound) {
-  fill_rows(out, [&](int64_t first_row, int64_t rows) {
-    return fractions(first_row, rows, fill_row_length, key, out.device()).sub_(0.5).mul_(2 * bound);
+  fill_rows(out, [&](const at::Tensor& rows) {
+    return fractions(rows, fill_row_length, key).sub_(0.5).mul_(2 * bound);
   });
 }
 
-at::Tensor dropout_factors(int64_t rows, int64_t columns, uint64_t key, double probability,
-                           const at::TensorOptions& options) {
-  const at::Tensor kept =
-      fractions(0, rows, columns, key, options.device()).gt(static_cast<float>(probability));
-  return kept.to(options).mul_(probability < 1 ? 1 / (1 - probability) : 0);
+at::Tensor dropout_factors(const at::Tensor& rows, int64_t columns, uint64_t key,
+                           double probability, at::ScalarType type) {
+  const at::Tensor kept = fractions(rows, columns, key).gt(static_cast<float>(probability));
+  return kept.to(type).mul_(probability < 1 ? 1 / (1 - probability) : 0);
 }
 
 at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const Dropout& dropout) {
@@ -79,8 +83,8 @@ at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const 
   int64_t start = 0;
   for (size_t sequence = 0; sequence < lengths.size(); start += lengths[sequence++]) {
     result.narrow(0, start, lengths[sequence])
-        .mul_(dropout_factors(lengths[sequence], x.size(1), dropout.keys[sequence],
-                              dropout.probability, x.options().dtype(wide_type(x))));
+        .mul_(dropout_factors(counting(0, lengths[sequence], x.device()), x.size(1),
+                              dropout.keys[sequence], dropout.probability, wide_type(x)));
   }
   return result;
 }

@@ -27,12 +27,11 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, do
 
 void fill_normal(const at::Tensor& out, uint64_t key, double deviation);
 void fill_uniform(const at::Tensor& out, uint64_t key, double bound);
-/// [rows, columns]: 0 where an element is dropped, else 1 / (1 - probability).
-at::Tensor dropout_factors(int64_t rows, int64_t columns, uint64_t key, double probability,
-                           const at::TensorOptions& options);
+/// [rows, columns] for the int64 `rows`: 0 where an element is dropped, else 1 / (1 - probability).
+at::Tensor dropout_factors(const at::Tensor& rows, int64_t columns, uint64_t key,
+                           double probability, at::ScalarType type);
 at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const Dropout& dropout);
 
-/// The statistics are [heads, query tokens]: the log of each softmax's denominator.
 Attended attention(const AttentionOperands& operands, const AttentionShape& shape);
 void attention_backward(const at::Tensor& gradient, const AttentionOperands& operands,
                         const Attended& attended, const AttentionShape& shape,
