@@ -1,56 +1,85 @@
 #include "engine/loading.hpp"
 
-#include <ATen/ops/cat.h>
-
 #include <algorithm>
 
 #include "ops/ops.hpp"
+#include "ops/random_bits.hpp"
+#include "store/cuts.hpp"
 
 namespace actorpp {
 namespace {
 
-void initialize(const ParameterSpec& parameter, uint64_t seed, const at::Tensor& values) {
-  const Initializer& rule = parameter.initializer;
-  const uint64_t key = ops::random_key(seed, parameter.name);
-  switch (rule.kind) {
-    case Initializer::Kind::Constant:
-      values.fill_(rule.value);
-      break;
-    case Initializer::Kind::Normal:
-      ops::fill_normal(values, key, rule.value);
-      break;
-    case Initializer::Kind::Uniform:
-      ops::fill_uniform(values, key, rule.value);
-      break;
+constexpr int64_t band_elements = 1 << 20;
+
+/// What a run starts with where nothing is stored.
+class InitialValues final : public TensorSource {
+ public:
+  explicit InitialValues(uint64_t seed) : seed_(seed) {}
+
+  bool has(const ParameterSpec& /*parameter*/, std::string_view /*slot*/) const override {
+    return true;
   }
-  if (rule.zero_row) values.view(parameter.shape).select(0, *rule.zero_row).zero_();
+
+  void read(const ParameterSpec& parameter, std::string_view slot, int64_t first,
+            const at::Tensor& into) const override {
+    const Initializer& rule = parameter.initializer;
+    if (slot != weight_slot || rule.kind == Initializer::Kind::Constant) {
+      into.fill_(slot == weight_slot ? rule.value : 0);
+    } else {
+      draw(rule, ops::random_key(seed_, parameter.name), first, into);
+    }
+    if (!rule.zero_row) return;
+    const int64_t width = parameter.whole_shape().back();
+    const Share zeros = overlap({*rule.zero_row * width, width}, {first, into.numel()});
+    if (zeros.count > 0) into.narrow(0, zeros.first - first, zeros.count).zero_();
+  }
+
+ private:
+  static void draw(const Initializer& rule, uint64_t key, int64_t first, const at::Tensor& into) {
+    const auto fill = rule.kind == Initializer::Kind::Normal ? ops::fill_normal : ops::fill_uniform;
+    int64_t done = 0;
+    for (const auto& [rows, columns] : rectangles_of({first, into.numel()}, ops::fill_row_length)) {
+      const at::Tensor values = into.narrow(0, done, rows.count * columns.count);
+      // A fill starts at the start of a row.
+      const at::Tensor drawn =
+          columns.first == 0 ? values : values.new_empty({columns.first + columns.count});
+      fill(drawn, ops::key_from_row(key, rows.first), rule.value);
+      if (columns.first > 0) values.copy_(drawn.narrow(0, columns.first, columns.count));
+      done += values.numel();
+    }
+  }
+
+  uint64_t seed_;
+};
+
+/// Reads whole rows, a few at a time, and keeps the patch's columns.
+void read_rectangle(const TensorSource& source, const TensorSlice& slice, const Patch& patch) {
+  const int64_t width = slice.parameter->whole_shape().back();
+  const int64_t column = patch.first % width;
+  int64_t first = patch.first - column;
+  for (const at::Tensor& rows : patch.values.split(std::max<int64_t>(1, band_elements / width))) {
+    const at::Tensor band = rows.new_empty({rows.size(0), width});
+    source.read(*slice.parameter, slice.slot, first, band.view({-1}));
+    rows.copy_(band.narrow(1, column, rows.size(1)));
+    first += band.numel();
+  }
 }
 
 }  // namespace
 
 void load_slice(const Assignment& assignment, const TensorSlice& slice) {
-  ParameterSpec whole = *slice.parameter;
-  whole.shape = slice.parameter->whole_shape();
-  const bool direct = slice.values.numel() == whole.elements();
-  at::Tensor values = direct ? slice.values : slice.values.new_empty({whole.elements()});
-  const auto source = std::ranges::find_if(
-      assignment.sources, [&](const auto& candidate) { return candidate->has(whole, slice.slot); });
-  if (source != assignment.sources.end()) {
-    (*source)->read(whole, slice.slot, 0, values);
-  } else if (slice.slot == weight_slot) {
-    initialize(whole, assignment.topology.train.seed, values);
-  } else {
-    values.zero_();
-  }
-  if (direct) return;
-  if (const auto& cut = whole.cut) {
-    std::vector<at::Tensor> runs;
-    for (const Share& run : cut->runs) {
-      runs.push_back(values.view(whole.shape).narrow(cut->dimension, run.first, run.count));
+  const InitialValues initial(assignment.topology.train.seed);
+  const auto stored = std::ranges::find_if(assignment.sources, [&](const auto& candidate) {
+    return candidate->has(*slice.parameter, slice.slot);
+  });
+  const TensorSource& source = stored != assignment.sources.end() ? **stored : initial;
+  for (const Patch& patch : patches_of(slice)) {
+    if (patch.values.dim() == 1) {
+      source.read(*slice.parameter, slice.slot, patch.first, patch.values);
+    } else {
+      read_rectangle(source, slice, patch);
     }
-    values = at::cat(runs, cut->dimension).flatten();
   }
-  slice.values.copy_(values.narrow(0, slice.offset, slice.values.numel()));
 }
 
 }  // namespace actorpp

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <charconv>
 #include <functional>
 #include <map>
@@ -10,7 +11,7 @@
 #include "actorpp/error.hpp"
 #include "store/companions.hpp"
 #include "store/manifest.hpp"
-#include "store/safetensors.hpp"
+#include "store/slice_files.hpp"
 
 namespace actorpp {
 namespace {
@@ -49,31 +50,20 @@ std::map<int64_t, fs::path, std::greater<>> published(const fs::path& run_dir) {
   return folders;
 }
 
-TensorHeading heading_of(const TensorSlice& slice) {
-  const std::string key = tensor_key(slice.parameter->name, slice.slot);
-  const int64_t elements = slice.values.numel();
-  if (slice.offset == 0 && elements == slice.parameter->elements()) {
-    return {key, slice.parameter->shape};
-  }
-  return {fmt::format("{}{}{}", key, slice_mark, slice.offset), {elements}};
-}
-
 }  // namespace
 
 std::string write_checkpoint_part(const fs::path& run_dir, int64_t step, int part,
                                   const std::vector<TensorSlice>& slices) {
   Contents contents;
-  std::vector<TensorHeading> headings;
   for (const TensorSlice& slice : slices) {
     if (slice.values.numel() == 0) continue;
-    headings.push_back(heading_of(slice));
-    contents.shapes[slice.parameter->name] = slice.parameter->shape;
+    const ParameterSpec& parameter = *slice.parameter;
+    contents.shapes[parameter.name] = parameter.whole_shape();
+    if (parameter.cut && parameter.cut->dimension > 0) contents.version = rectangles_version;
   }
-  if (!headings.empty()) {
+  if (!contents.shapes.empty()) {
     const std::string name = fmt::format("part-{:05}.safetensors", part);
-    SafetensorsWriter writer(staging_path(step_folder(run_dir, step)) / name, headings);
-    for (const TensorSlice& slice : slices) writer.append(slice.values);
-    contents.files[name] = writer.finish();
+    contents.files[name] = write_slices(staging_path(step_folder(run_dir, step)) / name, slices);
   }
   return to_receipt(contents);
 }
@@ -89,6 +79,7 @@ void publish_checkpoint(const fs::path& run_dir, const CheckpointState& state,
     Contents part = from_receipt(receipt);
     manifest.contents.files.merge(part.files);
     manifest.contents.shapes.merge(part.shapes);
+    manifest.contents.version = std::max(manifest.contents.version, part.version);
   }
   write_manifest(staged, manifest);
   try {

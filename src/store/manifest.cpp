@@ -17,7 +17,8 @@ constexpr const char* format_name = "actorpp-checkpoint";
 constexpr std::string_view blank_checksum = "0000000000000000";
 
 json contents_json(const Contents& contents) {
-  json value = {{"files", json::object()}, {"shapes", contents.shapes}};
+  json value = {
+      {"files", json::object()}, {"shapes", contents.shapes}, {"version", contents.version}};
   for (const auto& [name, digest] : contents.files) {
     value["files"][name] = {{"bytes", digest.bytes}, {"xxh3", digest.checksum}};
   }
@@ -31,6 +32,7 @@ Contents parse_contents(const json& value) {
                             digest.at("xxh3").get<std::string>()};
   }
   value.at("shapes").get_to(contents.shapes);
+  value.at("version").get_to(contents.version);
   return contents;
 }
 
@@ -52,7 +54,6 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
   json value = contents_json(manifest.contents);
   value.update({{"checksum", blank_checksum},
                 {"format", format_name},
-                {"version", checkpoint_version},
                 {"step", state.step},
                 {"updates", state.updates},
                 {"cursor", state.cursor},
@@ -92,10 +93,6 @@ Manifest read_manifest(const fs::path& folder) {
   } catch (const json::exception&) {
     throw InputError(fmt::format("{}: cut off, or not a checkpoint's manifest", path.string()));
   }
-}
-
-std::string tensor_key(const std::string& parameter, std::string_view slot) {
-  return slot == weight_slot ? parameter : fmt::format("{}{}{}", parameter, slot_mark, slot);
 }
 
 }  // namespace actorpp

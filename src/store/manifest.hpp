@@ -4,23 +4,24 @@
 #include <filesystem>
 #include <map>
 #include <string>
-#include <string_view>
-#include <vector>
 
 #include "actorpp/error.hpp"
 #include "store/checkpoint.hpp"
 #include "store/files.hpp"
+#include "store/slice_files.hpp"
 
 // The checkpoint format, which docs/checkpoints.md describes.
 namespace actorpp {
 
-inline constexpr int checkpoint_version = 1;
+inline constexpr int rectangles_version = 2;  // the first with slices that are not flat
+inline constexpr int checkpoint_version = 2;  // the newest
 inline constexpr const char* manifest_name = "manifest.json";
 
 /// What is in a checkpoint, or in one worker's part of it.
 struct Contents {
   std::map<std::string, FileDigest> files;
-  std::map<std::string, std::vector<int64_t>> shapes;  // of whole parameters
+  Shapes shapes;
+  int version = 1;  // the oldest that can describe it, so that older releases read what they can
 };
 
 struct Manifest {
@@ -40,10 +41,5 @@ Contents from_receipt(const std::string& receipt);
 void write_manifest(const std::filesystem::path& folder, const Manifest& manifest);
 /// Throws NewerFormat, or InputError if it is missing or fails its own checksum.
 Manifest read_manifest(const std::filesystem::path& folder);
-
-/// "NAME" for a weight, else "NAME/SLOT". The key of a slice adds the mark and its first element.
-std::string tensor_key(const std::string& parameter, std::string_view slot);
-inline constexpr char slot_mark = '/';
-inline constexpr char slice_mark = '@';
 
 }  // namespace actorpp

@@ -2,6 +2,7 @@ runtime_sources += files(
   'checkpoint.cpp',
   'checkpoint_reader.cpp',
   'companions.cpp',
+  'cuts.cpp',
   'files.cpp',
   'lora_merge.cpp',
   'manifest.cpp',
@@ -9,4 +10,5 @@ runtime_sources += files(
   'model_folder.cpp',
   'run_folder.cpp',
   'safetensors.cpp',
+  'slice_files.cpp',
 )

@@ -10,6 +10,7 @@
 #include "store/folder_names.hpp"
 #include "store/model_folder.hpp"
 #include "store/safetensors.hpp"
+#include "store/slice_files.hpp"
 
 namespace actorpp {
 namespace {
@@ -20,6 +21,8 @@ using nlohmann::json;
 fs::path part_path(const fs::path& folder, int part) {
   return staging_path(folder) / fmt::format("part-{:05}", part);
 }
+
+fs::path slices_folder(const fs::path& folder) { return staging_path(folder) / "slices"; }
 
 TensorHeading heading_of(const ParameterSpec& parameter) {
   return {parameter.adapter ? folder_names::in_adapter_file(parameter.name) : parameter.name,
@@ -86,6 +89,39 @@ void index_parts(const std::set<fs::path>& parts, const StoredTensors& tensors, 
   write_json(folder / folder_names::weight_index, index);
 }
 
+/// Holds one tensor at a time.
+void write_parts(const fs::path& folder, const std::vector<const ParameterSpec*>& parameters,
+                 const TensorSource& weights) {
+  for (size_t first = 0, end = 0; first < parameters.size(); first = end) {
+    std::vector<TensorHeading> headings;
+    for (int64_t bytes = 0; end < parameters.size() && bytes < shard_bytes; ++end) {
+      headings.push_back(heading_of(*parameters[end]));
+      bytes += parameters[end]->elements() * float_bytes;
+    }
+    SafetensorsWriter writer(staging_path(folder) / fmt::format("joined-{:07}", first), headings);
+    for (size_t index = first; index < end; ++index) {
+      const at::Tensor values = at::empty({parameters[index]->elements()}, at::kFloat);
+      weights.read(*parameters[index], weight_slot, 0, values);
+      writer.append(values);
+    }
+    writer.finish();
+  }
+}
+
+/// Makes parts of the weights that no worker had whole.
+void join_slices(const fs::path& folder, const ModelSpec& model) {
+  const fs::path sliced = slices_folder(folder);
+  if (!fs::exists(sliced)) return;
+  std::vector<const ParameterSpec*> parameters = exported_parameters(model);
+  Shapes shapes;
+  for (const ParameterSpec* parameter : parameters) shapes[parameter->name] = parameter->shape;
+  const auto slices =
+      open_slices(sliced, {fs::directory_iterator(sliced), fs::directory_iterator()}, shapes);
+  std::erase_if(parameters, [&](const auto* one) { return !slices->has(*one, weight_slot); });
+  write_parts(folder, parameters, *slices);
+  remove_folder(sliced);
+}
+
 }  // namespace
 
 void begin_export(const fs::path& folder) {
@@ -94,20 +130,25 @@ void begin_export(const fs::path& folder) {
 }
 
 void write_export_part(const fs::path& folder, int part, const std::vector<TensorSlice>& weights) {
-  if (weights.empty()) return;
   std::vector<TensorHeading> headings;
+  std::vector<TensorSlice> wholes;
+  std::vector<TensorSlice> slices;
   for (const TensorSlice& weight : weights) {
-    TORCH_CHECK(weight.offset == 0 && weight.values.numel() == weight.parameter->elements(),
-                "an export needs the whole of ", weight.parameter->name);
-    headings.push_back(heading_of(*weight.parameter));
+    const ParameterSpec& parameter = *weight.parameter;
+    const bool whole = !parameter.cut && weight.values.numel() == parameter.elements();
+    (whole ? wholes : slices).push_back(weight);
+    if (whole) headings.push_back(heading_of(parameter));
   }
+  if (!slices.empty()) write_slices(slices_folder(folder) / fmt::to_string(part), slices);
+  if (wholes.empty()) return;
   SafetensorsWriter writer(part_path(folder, part), headings);
-  for (const TensorSlice& weight : weights) writer.append(weight.values);
+  for (const TensorSlice& weight : wholes) writer.append(weight.values);
   writer.finish();
 }
 
 void finish_export(const fs::path& folder, const ModelSpec& model, const ExportSources& sources,
                    int64_t single_file_bytes) {
+  join_slices(folder, model);
   const fs::path staged = staging_path(folder);
   const std::set<fs::path> parts{fs::directory_iterator(staged), fs::directory_iterator()};
   StoredTensors tensors;
@@ -144,24 +185,9 @@ void finish_export(const fs::path& folder, const ModelSpec& model, const ExportS
 
 void export_model(const fs::path& folder, const ModelSpec& model, const TensorSource& weights,
                   const ExportSources& sources) {
-  const std::vector<const ParameterSpec*> parameters = exported_parameters(model);
   begin_export(folder);
   try {
-    int part = 0;
-    for (size_t first = 0, end = 0; first < parameters.size(); first = end) {
-      std::vector<TensorHeading> headings;
-      for (int64_t bytes = 0; end < parameters.size() && bytes < shard_bytes; ++end) {
-        headings.push_back(heading_of(*parameters[end]));
-        bytes += parameters[end]->elements() * float_bytes;
-      }
-      SafetensorsWriter writer(part_path(folder, part++), headings);
-      for (size_t index = first; index < end; ++index) {
-        const at::Tensor values = at::empty({parameters[index]->elements()}, at::kFloat);
-        weights.read(*parameters[index], weight_slot, 0, values);
-        writer.append(values);
-      }
-      writer.finish();
-    }
+    write_parts(folder, exported_parameters(model), weights);
     finish_export(folder, model, sources);
   } catch (...) {
     std::error_code ignored;

@@ -35,8 +35,8 @@ struct ExportSources {
 /// A model up to this size becomes one file. A larger one keeps its parts as shards, uncopied.
 inline constexpr int64_t shard_bytes = 2'000'000'000;
 
-/// Writers hand in whole weights, each once over all parts, and only the adapters if there are
-/// any; a part may be empty. `folder` appears, or is replaced, only in `finish_export`.
+/// Writers hand in each element of the weights once over all parts, and only the adapters if there
+/// are any; a part may be empty. `folder` appears, or is replaced, only in `finish_export`.
 void begin_export(const std::filesystem::path& folder);
 void write_export_part(const std::filesystem::path& folder, int part,
                        const std::vector<TensorSlice>& weights);

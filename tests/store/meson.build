@@ -1,1 +1,1 @@
-runtime_tests += files('checkpoint_test.cpp', 'model_folder_test.cpp')
+runtime_tests += files('checkpoint_test.cpp', 'cuts_test.cpp', 'model_folder_test.cpp')
