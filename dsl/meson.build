@@ -5,6 +5,7 @@ sim_sources += files(
   'keys.cpp',
   'model_config.cpp',
   'nearest.cpp',
+  'parallel.cpp',
   'settings.cpp',
   'topology.cpp',
   'unknown_key.cpp',

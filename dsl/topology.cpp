@@ -10,6 +10,7 @@
 #include "dsl/keys.hpp"
 #include "dsl/model_config.hpp"
 #include "dsl/nearest.hpp"
+#include "dsl/parallel.hpp"
 #include "dsl/toml_text.hpp"
 #include "dsl/unknown_key.hpp"
 
@@ -84,6 +85,7 @@ Topology Topology::parse(std::string_view text, const std::filesystem::path& fil
     }
   }
   check_combinations(topology);
+  dsl::check_parallel(topology);
   topology.model.random_init |= topology.model.source.empty();
   return topology;
 }

@@ -30,9 +30,25 @@ const std::vector<ForeignNames>& foreign_names() {
       {"use pipeline.stages",
        {"pp", "pp_size", "num_stages", "n_stages", "pipeline_parallel_size",
         "pipeline_model_parallel_size", "pipeline_parallel_degree"}},
-      {"use parallel.replicas", {"dp", "dp_size", "data_parallel_size"}},
-      {"there is no tensor parallelism; use pipeline.stages and parallel.replicas",
-       {"tp", "tp_size", "tensor_parallel_size", "tensor_model_parallel_size"}},
+      {"use parallel.replicas",
+       {"dp", "dp_size", "data_parallel_size", "data_parallel_replicate_degree"}},
+      {"use parallel.tensor",
+       {"tp", "tp_size", "tensor_parallel", "tensor_parallel_size", "tensor_parallel_degree",
+        "tensor_model_parallel_size", "model_parallel_size", "mp"}},
+      {R"(use parallel.sequence, with sequence_mode = "ring_attn")",
+       {"cp", "cp_size", "context_parallel", "context_parallel_size", "context_parallel_degree"}},
+      {R"(use parallel.sequence, with sequence_mode = "all_to_all" or "ring_attn")",
+       {"sp", "sp_size", "sequence_parallel_size", "sequence_parallel_degree", "ulysses",
+        "ulysses_degree", "ulysses_sequence_parallel_size"}},
+      {R"(use parallel.sequence_mode: "split_gather" is Megatron's sequence parallelism)",
+       {"sequence_parallel", "enable_sequence_parallelism", "sequence_parallelism_mode",
+        "sp_mode"}},
+      {"use parallel.zero: 1 shards optimizer state, 2 gradients too, 3 parameters too",
+       {"zero_stage", "zero_optimization", "zero_level", "fsdp", "sharding_strategy",
+        "use_distributed_optimizer", "data_parallel_shard_degree"}},
+      {"use parallel.offload",
+       {"cpu_offload", "offload_optimizer", "offload_param", "offload_params", "offload_optim_frac",
+        "offload_param_frac", "optimizer_cpu_offload", "enable_cpu_offload"}},
       {"use train.batch_size and pipeline.chunks: a microbatch is batch_size / replicas / chunks",
        {"mbs", "micro_batch_size", "microbatch_size", "per_device_train_batch_size"}},
       {"use train.batch_size", {"gbs", "global_batch_size", "train_batch_size"}},
@@ -60,6 +76,14 @@ const std::vector<ForeignNames>& foreign_names() {
         "num_attention_heads", "num_key_value_heads", "vocab_size"}},
   };
   return all;
+}
+
+std::optional<std::string> foreign_advice(const std::string& name) {
+  const std::string lower = lower_case(name);
+  for (const auto& [advice, names] : foreign_names()) {
+    if (std::ranges::find(names, lower) != names.end()) return std::string(advice);
+  }
+  return std::nullopt;
 }
 
 /// The names of the keys in `table`, or in all tables.
@@ -92,9 +116,7 @@ std::string advice_for(const std::string& table, const std::string& name) {
   if (const std::string homes = homes_of(lower); !homes.empty()) {
     return fmt::format("it belongs in another table: {}", homes);
   }
-  for (const auto& [advice, names] : foreign_names()) {
-    if (std::ranges::find(names, lower) != names.end()) return std::string(advice);
-  }
+  if (const auto advice = foreign_advice(name)) return *advice;
   if (const auto sibling = nearest_name(name, siblings)) {
     return fmt::format("did you mean {}.{}?", table, *sibling);
   }
@@ -112,6 +134,7 @@ std::string unknown_key_problem(const std::string& table, const std::string& nam
 }
 
 std::string unknown_table_problem(const std::string& table) {
+  if (const auto advice = foreign_advice(table)) return "unknown table; " + *advice;
   const std::vector<std::string> known = tables();
   if (const auto nearest = nearest_name(table, known)) {
     return fmt::format("unknown table; did you mean [{}]?", *nearest);

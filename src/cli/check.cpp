@@ -21,7 +21,7 @@ namespace {
 Json check_json(const Study& study, const Layout& layout, const MemoryModel& memory) {
   const std::vector<WorkerMemory> stages = memory.stages(layout);
   const auto layers = stage_layers(study.model, layout);
-  Json object = layout_json(layout);
+  Json object = layout_json(study.topology, layout);
   object["family"] = study.model.family;
   object["parameters"] = study.model.parameters();
   object["peak_memory_bytes"] = bytes_json(memory.ranks(layout));
@@ -30,6 +30,8 @@ Json check_json(const Study& study, const Layout& layout, const MemoryModel& mem
     object["workers"].push_back({{"rank", layout.rank_of(worker)},
                                  {"stage", stage},
                                  {"replica", layout.replica_of(worker)},
+                                 {"sequence", layout.seat_of(worker).sequence},
+                                 {"tensor", layout.seat_of(worker).tensor},
                                  {"device", layout.devices[worker]},
                                  {"layers", describe_layers(layout, stage)},
                                  {"parameters", held_elements(study.model, layers[stage]).weights},
@@ -58,10 +60,7 @@ std::string device_verdict(const Layout& layout, const std::vector<WorkerMemory>
   const char* verdict = bytes <= 40e9   ? "fits a 40 GB device"
                         : bytes <= 80e9 ? "fits an 80 GB device, and does not fit a 40 GB one"
                                         : "does not fit a 40 GB or an 80 GB device";
-  return fmt::format(
-      "Fit:      {} needs {}, which {}\n"
-      "Note:     `run` trains only on the CPU in this release\n",
-      device, bytes_text(bytes), verdict);
+  return fmt::format("Fit:      {} needs {}, which {}\n", device, bytes_text(bytes), verdict);
 }
 
 std::string host_verdict(const std::vector<double>& ranks) {

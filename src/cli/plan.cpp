@@ -54,7 +54,7 @@ Cluster describe_cluster(const PlanOptions& options, const Topology& topology) {
 }
 
 Json plan_json(const Plan& plan, const std::string& reason) {
-  Json object = layout_json(plan.layout);
+  Json object = layout_json(plan.topology, plan.layout);
   object.update({{"virtual_stages", plan.topology.pipeline.virtual_stages.value()},
                  {"step_seconds", plan.step.seconds()},
                  {"bubble", plan.step.timing.bubble},

@@ -32,12 +32,12 @@ Json timing_json(const Timing& timing, const std::vector<double>& peak_in_flight
           {"peak_in_flight", peak_in_flight}};
 }
 
-/// Every replica does what the first does.
+/// Every lane does what the first does.
 void write_trace(const SimulateOptions& options, const Layout& layout, const Timing& timing) {
   if (!options.trace) return;
   std::vector<std::vector<Span>> spans;
   for (const std::vector<Span>& stage : timing.spans)
-    spans.insert(spans.end(), layout.replicas, stage);
+    spans.insert(spans.end(), layout.lanes(), stage);
   try {
     TraceWriter(*options.trace, layout).add_step(1, spans);
   } catch (const RunError& error) {
@@ -201,7 +201,7 @@ int simulate_topology(const SimulateOptions& options) {
   write_trace(options, layout, timing);
 
   if (options.topology.json) {
-    Json object = layout_json(layout);
+    Json object = layout_json(study.topology, layout);
     object.update(timing_json(timing, forecast.peak_in_flight));
     object.update({{"step_seconds", forecast.seconds},
                    {"tokens_per_second", tokens / forecast.seconds},

@@ -4,19 +4,29 @@
 
 #include "cli/console.hpp"
 #include "data/hub.hpp"
+#include "dsl/parallel.hpp"
+#include "plan/axes.hpp"
 #include "plan/describe.hpp"
 
 namespace actorpp::cli {
 
 Study::Study(const TopologyOptions& options)
     : topology(Topology::load(options.file, options.overrides)),
-      model(describe_model(topology, fetch_model(topology, Fetch::Config, say))) {}
+      model(describe_model(topology, fetch_model(topology, Fetch::Config, say))) {
+  check_axes(topology, model);
+}
 
-Json layout_json(const Layout& layout) {
+Json layout_json(const Topology& topology, const Layout& layout) {
+  const Topology::Offload& offload = topology.parallel.offload;
   return {{"mode", mode_of(layout)},
           {"ranks", layout.ranks},
           {"stages", layout.stages()},
           {"replicas", layout.replicas},
+          {"tensor", layout.tensor},
+          {"sequence", layout.sequence},
+          {"sequence_mode", dsl::mode_name(layout.sequence_mode)},
+          {"zero", layout.zero},
+          {"offload", {{"optimizer", offload.optimizer}, {"parameters", offload.parameters}}},
           {"chunks", layout.schedule.chunks},
           {"schedule", layout.schedule.name},
           {"stage_of_piece", layout.schedule.stage_of_piece},

@@ -21,8 +21,8 @@ struct Study {
   ModelSpec model;
 };
 
-/// The mode, the counts, the schedule and the split.
-Json layout_json(const Layout& layout);
+/// The mode, the axes, the schedule and the split.
+Json layout_json(const Topology& topology, const Layout& layout);
 
 /// Whole numbers.
 Json bytes_json(double bytes);

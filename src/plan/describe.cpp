@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "dsl/parallel.hpp"
+#include "plan/axes.hpp"
 #include "plan/costs.hpp"
 #include "plan/devices.hpp"
 #include "plan/memory.hpp"
@@ -16,7 +18,7 @@
 namespace actorpp {
 namespace {
 
-constexpr int most_workers_listed = 32;  // above this, a row stands for all of a stage's replicas
+constexpr int most_workers_listed = 32;  // above this, a row stands for all of a stage's workers
 
 std::string range_text(int first, int last) {
   return first == last ? fmt::to_string(first) : fmt::format("{}-{}", first, last);
@@ -51,20 +53,36 @@ std::string schedule_line(const Topology& topology, const Layout& layout) {
                      recomputes ? ", recompute " + list_text(layout.recompute) : "");
 }
 
+std::string unsharded_line(const Layout& layout) {
+  if (layout.zero == 0 || layout.copies() > 1) return "";
+  return fmt::format("Note:     zero = {} shards nothing here, as there is only one replica\n",
+                     layout.zero);
+}
+
 std::string worker_table(const Topology& topology, const ModelSpec& model, const Layout& layout) {
   const auto memory = MemoryModel(topology, model, on_accelerators(layout.devices)).stages(layout);
   const auto layers = stage_layers(model, layout);
-  const int row_workers = layout.workers() > most_workers_listed ? layout.replicas : 1;
-  std::vector<std::vector<std::string>> rows = {
-      {"rank", "stage", "replica", "device", "layers", "parameters", "memory"}};
+  const int row_workers = layout.workers() > most_workers_listed ? layout.lanes() : 1;
+  std::vector<std::pair<std::string, int Seat::*>> axes = {{"stage", &Seat::stage},
+                                                           {"replica", &Seat::replica}};
+  if (layout.sequence > 1) axes.emplace_back("sequence", &Seat::sequence);
+  if (layout.tensor > 1) axes.emplace_back("tensor", &Seat::tensor);
+
+  std::vector<std::vector<std::string>> rows = {{"rank"}};
+  for (const auto& axis : axes) rows.back().push_back(axis.first);
+  rows.back().insert(rows.back().end(), {"device", "layers", "parameters", "memory"});
   for (int first = 0; first < layout.workers(); first += row_workers) {
     const int last = first + row_workers - 1;
     const int stage = layout.stage_of(first);
     const std::string& device = layout.devices[first];
-    rows.push_back(
-        {range_text(layout.rank_of(first), layout.rank_of(last)), fmt::to_string(stage),
-         range_text(layout.replica_of(first), layout.replica_of(last)),
-         device == layout.devices[last] ? device : device + " .. " + layout.devices[last],
+    std::vector<std::string>& row = rows.emplace_back();
+    row.push_back(range_text(layout.rank_of(first), layout.rank_of(last)));
+    for (const auto& [name, axis] : axes) {
+      row.push_back(range_text(layout.seat_of(first).*axis, layout.seat_of(last).*axis));
+    }
+    row.insert(
+        row.end(),
+        {device == layout.devices[last] ? device : device + " .. " + layout.devices[last],
          describe_layers(layout, stage), count_text(held_elements(model, layers[stage]).weights),
          bytes_text(memory[stage].total())});
   }
@@ -74,8 +92,36 @@ std::string worker_table(const Topology& topology, const ModelSpec& model, const
 }  // namespace
 
 std::string mode_of(const Layout& layout) {
-  if (layout.stages() > 1) return layout.replicas > 1 ? "PP+DP" : "PP";
-  return layout.replicas > 1 ? "DP" : "single";
+  std::vector<std::string_view> axes;
+  if (layout.stages() > 1) axes.emplace_back("PP");
+  if (layout.replicas > 1) axes.emplace_back("DP");
+  if (layout.tensor > 1) axes.emplace_back("TP");
+  if (layout.sequence_mode != Topology::SequenceMode::None) axes.emplace_back("SP");
+  return axes.empty() ? "single" : fmt::format("{}", fmt::join(axes, "+"));
+}
+
+std::string describe_offload(const Topology::Offload& offload) {
+  std::vector<std::string> parts;
+  for (const auto& [fraction, what] : {std::pair(offload.optimizer, "optimizer state"),
+                                       std::pair(offload.parameters, "parameters")}) {
+    if (fraction == 1) parts.push_back(fmt::format("all {}", what));
+    if (fraction > 0 && fraction < 1) {
+      parts.push_back(fmt::format("{:.3g}% of {}", 100 * fraction, what));
+    }
+  }
+  return parts.empty() ? "" : fmt::format("offload of {}", fmt::join(parts, " and "));
+}
+
+std::string describe_mode(const Topology& topology, const Layout& layout) {
+  std::string text = mode_of(layout);
+  if (layout.sequence_mode != Topology::SequenceMode::None) {
+    text += fmt::format(" ({})", dsl::mode_name(layout.sequence_mode));
+  }
+  if (layout.zero > 0) text += fmt::format(", ZeRO-{}", layout.zero);
+  const std::string offload = describe_offload(topology.parallel.offload);
+  if (!offload.empty()) text += ", " + offload;
+  return fmt::format("{}, {} = {} on {}", text, axes_text(layout.stages(), layout),
+                     counted(layout.workers(), "worker"), counted(layout.ranks, "rank"));
 }
 
 std::string describe_layers(const Layout& layout, int stage) {
@@ -99,11 +145,9 @@ std::string describe_layers(const Layout& layout, int stage) {
 
 std::string describe_layout(const Topology& topology, const ModelSpec& model,
                             const Layout& layout) {
-  return model_line(model) +
-         fmt::format("Mode:     {}, {} x {} = {} on {}\n", mode_of(layout),
-                     counted(layout.stages(), "stage"), counted(layout.replicas, "replica"),
-                     counted(layout.workers(), "worker"), counted(layout.ranks, "rank")) +
-         schedule_line(topology, layout) + worker_table(topology, model, layout);
+  return model_line(model) + fmt::format("Mode:     {}\n", describe_mode(topology, layout)) +
+         unsharded_line(layout) + schedule_line(topology, layout) +
+         worker_table(topology, model, layout);
 }
 
 }  // namespace actorpp

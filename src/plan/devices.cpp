@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "dsl/parallel.hpp"
+#include "plan/axes.hpp"
 #include "plan/text.hpp"
 
 namespace actorpp {
@@ -19,22 +21,37 @@ std::vector<int64_t> divisors(int64_t number) {
   return found;
 }
 
-std::string workers_text(int stages, int replicas) {
-  return fmt::format("{} x {} = {}", counted(stages, "stage"), counted(replicas, "replica"),
-                     counted(int64_t{stages} * replicas, "worker"));
+int64_t workers_of(const Topology& topology, int replicas) {
+  return int64_t{topology.pipeline.stages} * replicas * topology.parallel.sequence *
+         topology.parallel.tensor;
+}
+
+std::string workers_text(const Topology& topology, int replicas) {
+  return fmt::format(
+      "{} = {}", axes_text(topology.pipeline.stages, layout_frame(topology.parallel, 1, replicas)),
+      counted(workers_of(topology, replicas), "worker"));
+}
+
+/// The axis to blame for too many workers.
+std::string largest_axis(const Topology& topology, int replicas) {
+  return std::ranges::max({std::pair(replicas, "parallel.replicas"),
+                           std::pair(topology.pipeline.stages, "pipeline.stages"),
+                           std::pair(topology.parallel.sequence, "parallel.sequence"),
+                           std::pair(topology.parallel.tensor, "parallel.tensor")},
+                          {}, [](const auto& axis) { return axis.first; })
+      .second;
 }
 
 }  // namespace
 
 int resolve_replicas(const Topology& topology, int ranks) {
-  const int stages = topology.pipeline.stages;
-  const int64_t team = int64_t{topology.parallel.tensor} * topology.parallel.sequence;
-  const auto fewest = static_cast<int>(ranks / std::gcd(ranks, stages * team));
+  dsl::check_parallel(topology);  // a program may have changed it since it was read
+  const auto fewest = static_cast<int>(ranks / std::gcd(ranks, workers_of(topology, 1)));
   const int replicas = topology.parallel.replicas.value_or(fewest);
-  const int64_t workers = stages * team * replicas;
-  const std::string product = workers_text(stages, replicas);
+  const int64_t workers = workers_of(topology, replicas);
+  const std::string product = workers_text(topology, replicas);
   if (workers > max_workers) {
-    topology.refuse("parallel.replicas",
+    topology.refuse(largest_axis(topology, replicas),
                     fmt::format("{}, and the limit is {}; use fewer", product, max_workers));
   }
   if (workers % ranks != 0) {
@@ -57,7 +74,7 @@ std::vector<std::string> resolve_devices(const Topology& topology, int replicas)
           "pipeline.device_map",
           fmt::format("it lists {}, but {}; list one for each worker, or change stages or replicas",
                       counted(std::ssize(pipeline.devices), "device"),
-                      workers_text(pipeline.stages, replicas)));
+                      workers_text(topology, replicas)));
     }
     std::vector<std::string> devices = pipeline.devices;
     for (int worker = 0; worker < workers; ++worker) {
@@ -70,10 +87,10 @@ std::vector<std::string> resolve_devices(const Topology& topology, int replicas)
 
   std::vector<int> ordinals = pipeline.ordinals;
   for (int stage = 0; std::ssize(ordinals) < pipeline.stages; ++stage) ordinals.push_back(stage);
-  const int64_t replica_devices = int64_t{std::ranges::max(ordinals)} + 1;
+  const int64_t lane_devices = int64_t{std::ranges::max(ordinals)} + 1;
   for (int worker = 0; worker < workers; ++worker) {
     devices[worker] =
-        fmt::format("cuda:{}", ordinals[worker / lanes] + worker % lanes * replica_devices);
+        fmt::format("cuda:{}", ordinals[worker / lanes] + worker % lanes * lane_devices);
   }
   return devices;
 }

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <map>
 
+#include "plan/axes.hpp"
+
 namespace actorpp {
 namespace {
 
@@ -12,6 +14,38 @@ int ordinal_of(const std::string& device) { return std::stoi(device.substr(devic
 
 /// The ordinals that one host's workers ask for, each with its place among them.
 using Wanted = std::map<int, int>;
+
+/// Workers that all talk to each other.
+using Groups = std::set<std::set<int>>;
+
+void add_teams(const Layout& layout, Groups& groups) {
+  for (const auto& [axis, size] :
+       {std::pair(&Seat::tensor, layout.tensor), std::pair(&Seat::sequence, layout.sequence)}) {
+    for (int worker = 0; worker < layout.workers(); ++worker) {
+      Seat seat = layout.seat_of(worker);
+      if (seat.*axis != 0) continue;
+      std::set<int> team;
+      for (; seat.*axis < size; ++(seat.*axis)) team.insert(layout.worker(seat));
+      groups.insert(std::move(team));
+    }
+  }
+}
+
+void add_holders(const Placement& placement, Groups& groups) {
+  const Layout& layout = placement.layout();
+  // The first workers have one part each, and a bucket's holders depend on the part alone.
+  for (int worker = 0; worker < layout.tensor; ++worker) {
+    const std::vector<BucketSpec>& buckets = placement.part_of(worker).buckets;
+    for (int bucket = 0; bucket < std::ssize(buckets); ++bucket) {
+      if (!buckets[bucket].is_reduced() && layout.zero < 3) continue;
+      std::set<int> group;
+      for (int holder = 0; holder < placement.holders(bucket, worker); ++holder) {
+        group.insert(placement.holder(bucket, worker, holder).worker);
+      }
+      groups.insert(std::move(group));
+    }
+  }
+}
 
 }  // namespace
 
@@ -42,12 +76,11 @@ std::vector<std::string> place_on_gpus(const Topology& topology, const Layout& l
       ordinal = wanted.at(ordinal);  // ranges count on from host to host
     }
     if (ordinal >= seat.gpus) {
-      topology.refuse(
-          "pipeline.device_map",
-          fmt::format("stage {} of replica {} needs cuda:{}, but rank {} on {} sees only {} GPU{}; "
-                      "name fewer, or leave the map out and workers will share them",
-                      layout.stage_of(worker), layout.replica_of(worker), ordinal,
-                      layout.rank_of(worker), seat.host, seat.gpus, seat.gpus == 1 ? "" : "s"));
+      topology.refuse("pipeline.device_map",
+                      fmt::format("{} needs cuda:{}, but rank {} on {} sees only {} GPU{}; "
+                                  "name fewer, or leave the map out and workers will share them",
+                                  seat_text(layout, worker), ordinal, layout.rank_of(worker),
+                                  seat.host, seat.gpus, seat.gpus == 1 ? "" : "s"));
     }
     devices.push_back(fmt::format("cuda:{}", ordinal));
   }
@@ -62,20 +95,14 @@ std::set<std::pair<int, int>> step_traffic(const Placement& placement) {
   };
   const std::vector<int>& stages = layout.schedule.stage_of_piece;
   for (size_t piece = 1; piece < stages.size(); ++piece) {
-    for (int replica = 0; replica < layout.replicas; ++replica) {
-      connect(layout.worker(stages[piece - 1], replica), layout.worker(stages[piece], replica));
+    for (int lane = 0; lane < layout.lanes(); ++lane) {
+      connect(layout.worker(stages[piece - 1], lane), layout.worker(stages[piece], lane));
     }
   }
 
-  std::set<std::set<int>> groups;  // of workers that hold a bucket
-  for (int bucket = 0; bucket < std::ssize(placement.model().buckets); ++bucket) {
-    if (!placement.model().buckets[bucket].is_reduced()) continue;
-    std::set<int> group;
-    for (int holder = 0; holder < placement.holders(bucket, 0); ++holder) {
-      group.insert(placement.holder(bucket, 0, holder).worker);
-    }
-    groups.insert(std::move(group));
-  }
+  Groups groups;
+  add_teams(layout, groups);
+  add_holders(placement, groups);
   for (const std::set<int>& group : groups) {
     for (const int one : group) {
       for (const int other : group) connect(one, other);

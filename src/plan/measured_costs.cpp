@@ -17,11 +17,11 @@ struct Observation {
   LayerCost cost;
 };
 
-/// The step waits for a stage's slowest replica.
-const WorkerProfile& slowest_replica(const Layout& layout,
-                                     const std::vector<WorkerProfile>& workers, int stage) {
+/// The step waits for a stage's slowest worker.
+const WorkerProfile& slowest_worker(const Layout& layout, const std::vector<WorkerProfile>& workers,
+                                    int stage) {
   return *std::ranges::max_element(
-      std::span(workers).subspan(layout.worker(stage, 0), layout.replicas), {},
+      std::span(workers).subspan(layout.worker(stage, 0), layout.lanes()), {},
       &WorkerProfile::compute_seconds);
 }
 
@@ -32,7 +32,7 @@ std::vector<Observation> observe(const ModelSpec& model, const Layout& layout,
                                                                     0);  // empty ones take no time
   std::vector<Observation> observations;
   for (int stage = 0; stage < layout.stages(); ++stage) {
-    for (const LayerSeconds& seconds : slowest_replica(layout, workers, stage).layers) {
+    for (const LayerSeconds& seconds : slowest_worker(layout, workers, stage).layers) {
       LayerCost cost{seconds.forward / chunks, seconds.backward_input / chunks,
                      seconds.backward_weight / chunks};
       const auto piece = std::ranges::upper_bound(pieces, seconds.layer, {}, &PieceLayers::end);
@@ -104,7 +104,7 @@ Costs measured_costs(const ModelSpec& model, const Layout& layout,
   double seconds = 0;
   double elements = 0;
   for (int stage = 0; stage < layout.stages(); ++stage) {
-    seconds += slowest_replica(layout, workers, stage).update_seconds;
+    seconds += slowest_worker(layout, workers, stage).update_seconds;
     elements += costs.slowdown[stage] * held_elements(model, layers[stage]).trained;
   }
   if (seconds > 0 && elements > 0) costs.update_seconds_per_element = seconds / elements;

@@ -1,6 +1,7 @@
 sim_sources += files('simulate.cpp', 'timeline.cpp', 'virtual_cluster.cpp')
 sim_sources += files(
   'advice.cpp',
+  'axes.cpp',
   'costs.cpp',
   'describe.cpp',
   'devices.cpp',

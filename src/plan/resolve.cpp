@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "actorpp/error.hpp"
+#include "plan/axes.hpp"
 #include "plan/costs.hpp"
 #include "plan/devices.hpp"
 #include "plan/given_split.hpp"
@@ -150,12 +151,8 @@ class Resolver {
 }  // namespace
 
 Layout resolve_layout(const Topology& topology, const ModelSpec& model, int ranks) {
-  Layout frame{.ranks = ranks,
-               .replicas = resolve_replicas(topology, ranks),
-               .sequence = topology.parallel.sequence,
-               .tensor = topology.parallel.tensor,
-               .sequence_mode = topology.parallel.sequence_mode,
-               .zero = topology.parallel.zero};
+  check_axes(topology, model);
+  Layout frame = layout_frame(topology.parallel, ranks, resolve_replicas(topology, ranks));
   frame.devices = resolve_devices(topology, frame.replicas);
   const int chunks = resolve_chunks(topology, frame.replicas);
   const auto placements = usable_placements(topology, model, chunks);

@@ -28,7 +28,7 @@ class TimedWork final : public VirtualWork {
       const Action& action = compute->action;
       const double seconds = duration(action.kind, costs_.pieces[action.piece]);
       const double begin = cluster.now() - step_begin_;
-      if (layout_.replica_of(worker) == 0) recorder_.add(stage, {action, begin, begin + seconds});
+      if (layout_.lane_of(worker) == 0) recorder_.add(stage, {action, begin, begin + seconds});
       if (compute->completes_gradients) announce_layers(cluster, worker, action.piece, seconds);
       return seconds;
     }

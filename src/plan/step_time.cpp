@@ -8,12 +8,12 @@ namespace actorpp {
 namespace {
 
 /// Stretches the time in which more workers compute than the cores can serve.
-void share_cores(Timing& timing, int replicas, double concurrent_workers) {
+void share_cores(Timing& timing, int lanes, double concurrent_workers) {
   std::map<double, int> changes;
   for (const auto& spans : timing.spans) {
     for (const Span& span : spans) {
-      changes[span.begin] += replicas;
-      changes[span.end] -= replicas;
+      changes[span.begin] += lanes;
+      changes[span.end] -= lanes;
     }
   }
   std::map<double, double> stretched;
@@ -93,7 +93,7 @@ StepTime predict_step(const ModelSpec& model, const Layout& layout, const Costs&
   const std::vector<PieceCost> pieces = piece_costs(model, layout, costs);
   StepTime step{time_schedule(layout.schedule, pieces, crowding > 1 ? KeepSpans::Yes : keep_spans,
                               microbatch_sizes(layout, costs))};
-  if (crowding > 1) share_cores(step.timing, layout.replicas, costs.concurrent_workers);
+  if (crowding > 1) share_cores(step.timing, layout.lanes(), costs.concurrent_workers);
 
   const std::vector<std::vector<int>> layers = stage_layers(model, layout);
   const std::vector<double> exchange = exchange_seconds(model, layout, layers, costs);

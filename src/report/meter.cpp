@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "plan/advice.hpp"
+#include "plan/describe.hpp"
 #include "plan/split.hpp"
 #include "plan/text.hpp"
 
@@ -24,11 +25,11 @@ double flops_per_token(const ModelSpec& model, int64_t seq_len) {
 }
 
 std::string describe(const Topology& topology, const ModelSpec& model, const Layout& layout) {
-  return fmt::format(
-      "{}, {} parameters · {} × {} on {} · {}, {} · batch {} × {} tokens", model.family,
-      count_text(static_cast<double>(model.parameters())), counted(layout.stages(), "stage"),
-      counted(layout.replicas, "replica"), counted(layout.ranks, "rank"), layout.schedule.name,
-      counted(layout.schedule.chunks, "chunk"), topology.train.batch_size, topology.data.seq_len);
+  return fmt::format("{}, {} parameters · {} · {}, {} · batch {} × {} tokens", model.family,
+                     count_text(static_cast<double>(model.parameters())),
+                     describe_mode(topology, layout), layout.schedule.name,
+                     counted(layout.schedule.chunks, "chunk"), topology.train.batch_size,
+                     topology.data.seq_len);
 }
 
 /// Moves a running mean by the newest value's `weight`.

@@ -18,7 +18,8 @@ struct EventLine {
 
   Json operator()(const StartEvent& start) const {
     return {{"event", "start"},       {"ranks", start.ranks},       {"pids", start.pids},
-            {"stages", start.stages}, {"replicas", start.replicas}, {"layers", start.layers}};
+            {"stages", start.stages}, {"replicas", start.replicas}, {"layers", start.layers},
+            {"tensor", start.tensor}, {"sequence", start.sequence}};
   }
   Json operator()(const ResumeEvent& resume) const {
     return {{"event", "resume"}, {"step", resume.step}};

@@ -129,8 +129,9 @@ std::string timelines(const Profile& profile) {
   const std::string backward =
       split ? key("input", "input gradient") + key("weight", "weight gradient")
             : key("backward", "backward");
-  return section("timeline", "Timeline", key("forward", "forward") + backward,
-                 content + "<p class=note>The first replica. Numbers are microbatches.</p>");
+  return section(
+      "timeline", "Timeline", key("forward", "forward") + backward,
+      content + "<p class=note>Each stage's first worker. Numbers are microbatches.</p>");
 }
 
 std::string stage_table(const Profile& profile) {

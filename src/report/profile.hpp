@@ -10,7 +10,7 @@
 
 namespace actorpp::report {
 
-/// A stage's mean seconds in a step, over its replicas. The four parts add up to the step.
+/// A stage's mean seconds in a step, over its workers. The four parts add up to the step.
 struct StageLoad {
   std::vector<int> blocks;  // of each of its pieces
   double compute_seconds = 0;
@@ -21,7 +21,7 @@ struct StageLoad {
   double predicted_memory_bytes = 0;
 };
 
-/// One step of one replica, from 0.
+/// One step of one lane, from 0.
 struct Timeline {
   int64_t step = 0;  // 0 for a prediction
   std::vector<int> blocks;

@@ -9,6 +9,7 @@
 #include <tuple>
 #include <utility>
 
+#include "plan/axes.hpp"
 #include "report/files.hpp"
 #include "schedule/timing.hpp"
 
@@ -33,8 +34,7 @@ TraceWriter::TraceWriter(std::filesystem::path file, Layout layout)
     if (worker % layout_.workers_per_rank() == 0) {
       name("process_name", fmt::format("rank {}", layout_.rank_of(worker)));
     }
-    name("thread_name",
-         fmt::format("stage {}, replica {}", layout_.stage_of(worker), layout_.replica_of(worker)));
+    name("thread_name", seat_text(layout_, worker));
   }
   close_list();
 }
@@ -60,25 +60,25 @@ void TraceWriter::add_step(int64_t step, const std::vector<std::vector<Span>>& s
                             action.microbatch));
     }
   }
-  for (int replica = 0; replica < layout_.lanes(); ++replica) add_arrows(replica, spans);
+  for (int lane = 0; lane < layout_.lanes(); ++lane) add_arrows(lane, spans);
   close_list();
 }
 
-void TraceWriter::add_arrows(int replica, const std::vector<std::vector<Span>>& spans) {
+void TraceWriter::add_arrows(int lane, const std::vector<std::vector<Span>>& spans) {
   const int pieces = layout_.schedule.pieces();
   const auto message = [](const Action& action, int to_piece) {
     return std::tuple(action.kind == ActionKind::Forward, to_piece, action.microbatch);
   };
   std::map<std::tuple<bool, int, int>, std::pair<int, const Span*>> senders;
   for (int stage = 0; stage < layout_.stages(); ++stage) {
-    const int worker = layout_.worker(stage, replica);
+    const int worker = layout_.worker(stage, lane);
     for (const Span& span : spans.at(worker)) {
       const int to = output_piece(span.action, pieces);
       if (to >= 0) senders[message(span.action, to)] = {worker, &span};
     }
   }
   for (int stage = 0; stage < layout_.stages(); ++stage) {
-    const int worker = layout_.worker(stage, replica);
+    const int worker = layout_.worker(stage, lane);
     for (const Span& span : spans.at(worker)) {
       if (input_piece(span.action, pieces) < 0) continue;
       const auto found = senders.find(message(span.action, span.action.piece));

@@ -36,7 +36,11 @@ TEST_CASE("other tools' names are answered with ours") {
   check_refused("pipeline.n_chunks = 2", {"use pipeline.chunks"});
   check_refused("pipeline.num_model_chunks = 2", {"use pipeline.virtual_stages"});
   check_refused("parallel.PP = 2", {"use pipeline.stages"});
-  check_refused("parallel.tp = 2", {"no tensor parallelism"});
+  check_refused("parallel.tp = 2", {"use parallel.tensor"});
+  check_refused("parallel.context_parallel_size = 2", {"use parallel.sequence,", "ring_attn"});
+  check_refused("parallel.sequence_parallel = true", {"parallel.sequence_mode", "split_gather"});
+  check_refused("[zero_optimization]\nstage = 2", {"unknown table", "use parallel.zero"});
+  check_refused("optimizer.cpu_offload = true", {"use parallel.offload"});
   check_refused("train.mbs = 2", {"train.batch_size", "pipeline.chunks"});
 }
 

@@ -1,5 +1,6 @@
 sim_tests += files(
   'advice_test.cpp',
+  'axes_test.cpp',
   'memory_test.cpp',
   'partition_test.cpp',
   'planner_test.cpp',
