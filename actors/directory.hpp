@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "actors/caf_glue.hpp"
+#include "actors/router.hpp"
 #include "comm/transport.hpp"
 #include "device/failure.hpp"
 #include "engine/inbox.hpp"
@@ -16,7 +17,7 @@ namespace actorpp::actors {
 /// One rank's actors by address. It is filled before the first message, and only read after.
 class Directory {
  public:
-  Directory(const Layout& layout, const Transport& transport)
+  Directory(const Layout& layout, Transport& transport)
       : layout_(&layout), transport_(&transport) {}
 
   void add(protocol::Address address, caf::actor actor) {
@@ -28,7 +29,10 @@ class Directory {
   void close_inboxes() const {
     for (auto& [worker, inbox] : inboxes_) inbox.close();
   }
-  void set_router(caf::actor router) { router_ = std::move(router); }
+  /// Takes what other ranks send.
+  Transport::Listener listener() const {
+    return [this](Parcel parcel) { forward(router::open(*transport_, std::move(parcel))); };
+  }
 
   /// To an actor on any rank.
   void post(protocol::Envelope envelope) const {
@@ -39,12 +43,14 @@ class Directory {
   }
   void forward(protocol::Envelope envelope) const {
     const protocol::Address to = envelope.to;
-    const bool here = rank_of(to) == transport_->rank();
-    if (here && to.role == protocol::Role::Inbox) {
+    if (const int rank = rank_of(to); rank != transport_->rank()) {
+      return router::send(*transport_, rank, envelope, device_of(to));
+    }
+    if (to.role == protocol::Role::Inbox) {
       return inbox(to.index).put(std::get<protocol::Awaited>(envelope.message),
                                  std::move(envelope.payload));
     }
-    deliver(here ? actors_.at({to.role, to.index}) : router_, std::move(envelope));
+    deliver(actors_.at({to.role, to.index}), std::move(envelope));
   }
 
   /// Runs `work`. An exception goes to the supervisor with its text, which CAF would drop.
@@ -69,10 +75,9 @@ class Directory {
 
  private:
   const Layout* layout_;
-  const Transport* transport_;
+  Transport* transport_;
   std::map<std::pair<protocol::Role, int>, caf::actor> actors_;
   mutable std::map<int, Inbox> inboxes_;
-  caf::actor router_;
 };
 
 }  // namespace actorpp::actors

@@ -5,7 +5,6 @@
 #include <chrono>
 
 #include "actors/group_actor.hpp"
-#include "actors/router_actor.hpp"
 #include "actors/stage_actor.hpp"
 #include "actors/supervisor_actor.hpp"
 
@@ -51,8 +50,6 @@ protocol::Stop run_job(const JobSetup& setup, Transport& transport) {
     directory.add(address, spawned.emplace_back(actor));
   };
   directory.add({Role::Host, rank}, caf::actor_cast<caf::actor>(host));
-  directory.set_router(
-      spawned.emplace_back(system.spawn<RouterActor, caf::detached>(&transport, shared)));
   for (int local = 0; local < layout.workers_per_rank(); ++local) {
     const int worker = rank * layout.workers_per_rank() + local;
     directory.add_inbox(worker);
@@ -64,13 +61,13 @@ protocol::Stop run_job(const JobSetup& setup, Transport& transport) {
     add({Role::Supervisor}, system.spawn<SupervisorActor, caf::detached>(&setup, shared));
 
   // No order may leave before every rank listens, and no Interrupt either.
-  transport.listen(RouterActor::listener(directory));
+  transport.listen(directory.listener());
   transport.all_gather({});
   if (supervises) caf::anon_send(spawned.back(), Continue::value);
   protocol::Stop stop = await_stop(host, setup, directory);
   directory.close_inboxes();
 
-  // The routers live until every rank has its Stop.
+  // Every rank listens until all have their Stop.
   transport.all_gather({});
   transport.listen(nullptr);
   for (const caf::actor& actor : spawned) dismiss(actor);

@@ -66,6 +66,8 @@ class MpiTransport final : public Transport {
     int64_t expected = 0;
     collective([&](MPI_Request* request) {
       beating_ = false;
+      for (const int receiver : send_queued()) ring(receiver);
+      bell_.ring();
       MPI_Ireduce_scatter_block(sent_.data(), &expected, 1, MPI_INT64_T, MPI_SUM, world_.handle,
                                 request);
     });
@@ -84,12 +86,17 @@ class MpiTransport final : public Transport {
 
   void send(int rank, Parcel parcel) override {
     Packed packed = pack(parcel);
-    bool left = false;
     {
-      const std::scoped_lock lock(mutex_);
-      left = start_sending(rank, std::move(packed));
+      const std::scoped_lock lock(queue_mutex_);
+      queued_.emplace_back(rank, std::move(packed));
     }
-    ring(rank);
+    // The progress thread may be in the middle of a long copy, and then it sends this too.
+    std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock) return bell_.ring();
+    const std::vector<int> receivers = send_queued();
+    const bool left = outgoing_.empty();
+    lock.unlock();
+    for (const int receiver : receivers) ring(receiver);
     if (!left) bell_.ring();
   }
 
@@ -138,8 +145,20 @@ class MpiTransport final : public Transport {
     if (Doorbell* bell = host_.doorbell(rank)) bell->ring();
   }
 
-  /// Returns whether it has left already.
-  bool start_sending(int rank, Packed packed) {
+  /// Returns the ranks to ring.
+  std::vector<int> send_queued() {
+    std::unique_lock lock(queue_mutex_);
+    auto parcels = std::exchange(queued_, {});
+    lock.unlock();
+    std::vector<int> receivers;
+    for (auto& [rank, packed] : parcels) {
+      start_sending(rank, std::move(packed));
+      receivers.push_back(rank);
+    }
+    return receivers;
+  }
+
+  void start_sending(int rank, Packed packed) {
     Transfer& transfer = outgoing_.emplace_back(Transfer{std::move(packed)});
     const auto start = [&](std::span<char> memory, int tag) {
       MPI_Isend(memory.data(), static_cast<int>(memory.size()), MPI_BYTE, rank, tag, world_.handle,
@@ -149,9 +168,7 @@ class MpiTransport final : public Transport {
     for (const std::span<char> body : transfer.packed.bodies) start(body, body_tag);
     ++sent_[rank];
     if (Doorbell* bell = host_.doorbell(rank)) bell->announce();
-    if (!transfer.done()) return false;
-    outgoing_.pop_back();
-    return true;
+    if (transfer.done()) outgoing_.pop_back();
   }
 
   bool accept_head() {
@@ -228,6 +245,7 @@ class MpiTransport final : public Transport {
         bool must_poll = host_.ranks() < ranks();
         {
           const std::scoped_lock lock(mutex_);
+          for (const int receiver : send_queued()) ring(receiver);
           if (poll(arrived)) moved_at = steady_seconds();
           // A probe may only fetch a head, for the next probe to find.
           if (arrived.empty() && busy() && poll(arrived)) moved_at = steady_seconds();
@@ -265,6 +283,9 @@ class MpiTransport final : public Transport {
   std::vector<int64_t> sent_;                    // by destination
   int64_t received_ = 0;
   uint32_t received_on_host_ = 0;
+
+  std::mutex queue_mutex_;
+  std::vector<std::pair<int, Packed>> queued_;  // with their ranks, for whoever gets `mutex_` next
 
   std::mutex listener_mutex_;
   Listener listener_;
