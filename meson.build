@@ -32,7 +32,7 @@ if not get_option('sim_only')
     subproject('mpi').get_variable('mpi_dep'),
     dependency('libxxhash'),
   ]
-  foreach room : ['device', 'comm', 'ops', 'store', 'data', 'models', 'engine', 'report']
+  foreach room : ['device', 'comm', 'ops', 'store', 'data', 'models', 'modules', 'engine', 'report']
     subdir('src' / room)
   endforeach
   subdir('actors')

@@ -2,40 +2,17 @@
 
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
-#include <xxhash.h>
 
 #include <algorithm>
-#include <array>
-#include <bit>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "data/corpus.hpp"
+#include "data/order.hpp"
 #include "data/value_names.hpp"
 
 namespace actorpp {
 namespace {
-
-uint64_t keyed_bits(uint64_t seed, const std::array<uint64_t, 3>& counter) {
-  return XXH3_64bits_withSeed(counter.data(), sizeof counter, seed);
-}
-
-/// Where `index` goes under an epoch's permutation of [0, count). A Feistel network permutes a
-/// range of an even number of bits; repeating it until the result is in range permutes [0, count).
-int64_t shuffled(uint64_t index, uint64_t count, uint64_t seed, uint64_t epoch) {
-  constexpr uint64_t rounds = 8;
-  constexpr int min_half_bits = 3;  // narrower networks favour some orders
-  const int half_bits = std::max<int>(min_half_bits, (std::bit_width(count - 1) + 1) / 2);
-  const uint64_t mask = (uint64_t{1} << half_bits) - 1;
-  do {
-    for (uint64_t round = 0; round < rounds; ++round) {
-      const uint64_t low = index & mask;
-      const uint64_t high = index >> half_bits;
-      index = (low << half_bits) | ((high ^ keyed_bits(seed, {epoch, round, low})) & mask);
-    }
-  } while (index >= count);
-  return static_cast<int64_t>(index);
-}
 
 int64_t pad_token(const ModelSpec& model) {
   const auto config = nlohmann::json::parse(model.config_json, nullptr, false);
@@ -64,14 +41,13 @@ struct Batches::State {
   bool random() const { return corpus.samples() == 0; }
 
   int64_t index_at(int64_t place) const {
-    const int64_t count = corpus.samples();
-    return shuffle ? shuffled(place % count, count, seed, place / count) : place % count;
+    return data::sample_at(place, corpus.samples(), shuffle, seed);
   }
 
   void draw(uint64_t place, uint64_t side, std::vector<int32_t>& tokens) const {
     tokens.resize(seq_len);
     for (uint64_t position = 0; position < tokens.size(); ++position) {
-      tokens[position] = keyed_bits(seed, {place, side, position}) % vocab_size;
+      tokens[position] = data::keyed_bits(seed, {place, side, position}) % vocab_size;
     }
   }
 

@@ -13,6 +13,7 @@ runtime_sources += files(
   'hub.cpp',
   'json_records.cpp',
   'megatron_format.cpp',
+  'order.cpp',
   'prepare.cpp',
   'python.cpp',
   'record.cpp',

@@ -1,0 +1,206 @@
+#include <ATen/ops/scalar_tensor.h>
+#include <c10/core/InferenceMode.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "actorpp/error.hpp"
+#include "data/value_names.hpp"
+#include "modules/bind.hpp"
+#include "modules/hash.hpp"
+#include "modules/initial_weights.hpp"
+#include "modules/inventory.hpp"
+#include "modules/layers.hpp"
+#include "modules/probe.hpp"
+#include "modules/seeded_draws.hpp"
+
+namespace actorpp {
+namespace {
+
+using namespace modules;
+
+constexpr int64_t example_samples = 2;  // BatchNorm refuses one
+
+void refuse_built_in_features(const Topology& topology) {
+  const auto refuse_if = [&](bool given, const std::string& key, std::string_view remedy) {
+    if (given) topology.refuse(key, fmt::format("is only for the built-in models; {}", remedy));
+  };
+  refuse_if(!topology.model.source.empty(), "model.source", "give weights in Model::weights");
+  refuse_if(topology.model.config_json != "{}", "model.config", "remove it");
+  refuse_if(topology.model.lora.has_value(), "model.lora", "freeze parameters in your modules");
+  refuse_if(topology.data.random || !topology.data.train.empty(), "data.train", "use Data::train");
+  refuse_if(!topology.data.eval.empty(), "data.eval", "use Data::eval");
+  refuse_if(topology.train.precision != Topology::Precision::Fp32, "train.precision",
+            "your own layers run in \"fp32\"");
+  refuse_if(topology.fp8.communication, "fp8.communication", "remove it");
+  refuse_if(topology.parallel.tensor > 1, "parallel.tensor", "use stages, replicas or zero");
+  refuse_if(topology.parallel.sequence > 1, "parallel.sequence", "use stages, replicas or zero");
+  refuse_if(topology.parallel.sequence_mode != Topology::SequenceMode::None,
+            "parallel.sequence_mode", "remove it");
+}
+
+void require_complete(const Model& model) {
+  if (model.layers.empty()) throw InputError("Model::layers: is empty; add a layer");
+  if (!model.loss) throw InputError("Model::loss: is empty; set it");
+  Names names;
+  for (const Layer& layer : model.layers) {
+    if (layer.name().empty()) throw InputError("Model::layers: a name is empty; give it one");
+    if (names.insert(layer.name()).second) continue;
+    throw InputError(fmt::format("Model::layers: two are named \"{}\"; rename one", layer.name()));
+  }
+}
+
+Values example_of(const Model& model, Topology topology, const Data& data) {
+  topology.data.shuffle = false;
+  const DataUse use = data.train.size() > 0 ? DataUse::Train : DataUse::Eval;
+  const auto samples = bind_data(model, topology, data, use);
+  if (!samples) return {};
+  Values values = samples->microbatch({0, example_samples});
+  values.set(value_names::loss_scale, at::scalar_tensor(1, at::kDouble));
+  return values;
+}
+
+/// What is learned from making each layer once, and from passing the example through it.
+class Survey {
+ public:
+  Survey(const Model& model, const Topology& topology, const Data& data)
+      : seed_(topology.train.seed), example_(example_of(model, topology, data)) {
+    spec.family = "modules";
+    add_layer("input", LayerKind::Embedding, pass_example([&] { return ForwardResult{example_}; }));
+    for (const Layer& layer : model.layers) survey(layer);
+    const auto loss = make_loss_layer(model);
+    add_layer("loss", LayerKind::Head, pass_example([&] { return loss->forward(example_, {}); }));
+
+    inventory.lay_out(model.tied, spec);
+    if (spec.parameters() == 0) {
+      throw InputError("Model::layers: none has a parameter; register the modules' submodules");
+    }
+    const bool scored = !example_.empty() && example_.at(value_names::scored).item<int64_t>() > 0;
+    if (scored && !differentiable_ && std::ranges::any_of(spec.buckets, &BucketSpec::trainable)) {
+      throw InputError("Model::loss: depends on no trained parameter; look for a detached value");
+    }
+    for (const Layer& layer : model.layers) config_["layers"].push_back(layer.name());
+    config_["model_type"] = spec.family;
+    config_["tied"] = model.tied;
+    spec.config_json = config_.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+    for (const auto& [name, tensor] : model.weights) {
+      if (tensor.defined()) hash = hashed(hashed(hash, name), tensor);
+    }
+    hash = hashed(hash, spec.config_json);
+  }
+
+  ModelSpec spec;
+  Inventory inventory;
+  std::vector<std::optional<Names>> overwritten;  // by the user's layers
+  uint64_t hash = 0;
+
+ private:
+  void survey(const Layer& layer) {
+    const std::vector<ModuleTensor> left = make_and_probe(layer);
+    // Binding one that the user still holds would take its memory away.
+    for (const ModuleTensor& held : left) {
+      if (held.tensor.use_count() == 1) continue;
+      throw InputError(fmt::format(
+          "{}: outlives its module, and each worker needs its own; make a new module each time, "
+          "and use Model::weights to start from a tensor, or Model::tied to share one",
+          held.names.front()));
+    }
+  }
+
+  std::vector<ModuleTensor> make_and_probe(const Layer& layer) {
+    const MadeLayer made(layer, seed_);
+    std::vector<std::string> shapes;
+    double elements = 0;
+    for (const ModuleTensor& held : made.tensors()) {
+      inventory.add(held, static_cast<int>(spec.layers.size()));
+      shapes.push_back(fmt::format("{} {}", held.names.front(), held.tensor.sizes().vec()));
+      hash = hashed(hashed(hash, held.tensor), held.tensor.requires_grad() ? "trained" : "kept");
+      elements += held.buffer ? 0 : held.tensor.numel();
+    }
+    config_["layer " + layer.name()] = shapes;
+
+    std::optional<Names>& names = overwritten.emplace_back();
+    LayerLoad load{.forward_flops = 2 * elements, .backward_input_flops = 4 * elements};
+    if (!example_.empty()) {
+      const Traced traced = traced_layer(layer, made);
+      names.emplace();
+      load = pass_example([&] { return traced.run(example_, Mode::Train, &*names); }, traced.state);
+    }
+    add_layer(layer.name(), LayerKind::Block, load);
+    return made.tensors();
+  }
+
+  LayerLoad pass_example(const std::function<ForwardResult()>& forward,
+                         std::vector<at::Tensor> existing = {}) {
+    if (example_.empty()) return {};
+    for (const Value& value : example_) existing.push_back(value.tensor);
+    const SeededDraws draws(seed_);
+    ForwardResult result;
+    const LayerLoad load = probe_load([&]() -> const ForwardResult& { return result = forward(); },
+                                      existing, example_samples);
+    example_ = std::move(result.outputs);
+    differentiable_ = result.backward != nullptr;
+    return load;
+  }
+
+  void add_layer(const std::string& name, LayerKind kind, const LayerLoad& load) {
+    spec.layers.push_back({name, kind, {}, load, static_cast<int>(spec.layers.size())});
+    hash = hashed(hash,
+                  fmt::format("{} {} {}", load.forward_flops, load.saved_bytes, load.output_bytes));
+  }
+
+  uint64_t seed_;
+  Values example_;  // as the last layer left it
+  bool differentiable_ = false;
+  nlohmann::json config_;
+};
+
+/// From B to W a microbatch holds its own gradients of the weights, whatever its size.
+void add_queued_bytes(const Topology& topology, ModelSpec& spec) {
+  const int64_t microbatches = int64_t{topology.parallel.replicas.value_or(1)} *
+                               topology.pipeline.chunks.value_or(4 * topology.pipeline.stages);
+  const int64_t samples = std::max<int64_t>(1, topology.train.batch_size / microbatches);
+  for (const BucketSpec& bucket : spec.buckets) {
+    if (!bucket.trainable) continue;
+    for (const int layer : bucket.layers) {
+      spec.layers[layer].load.queued_bytes += bucket.elements * int64_t{sizeof(float)} / samples;
+    }
+  }
+}
+
+Survey survey_of(const Model& model, const Topology& topology, const Data& data) {
+  try {
+    const c10::InferenceMode with_autograd(false);
+    return {model, topology, data};
+  } catch (const RunError& error) {
+    throw InputError(error.what());
+  }
+}
+
+}  // namespace
+
+BoundModel bind_model(const Model& model, const Topology& topology, const Data& data) {
+  refuse_built_in_features(topology);
+  require_complete(model);
+  Survey survey = survey_of(model, topology, data);
+  add_queued_bytes(topology, survey.spec);
+
+  const uint64_t seed = topology.train.seed;
+  const auto kept = std::make_shared<const Model>(model);
+  const auto weights = std::make_shared<InitialWeights>(kept, std::move(survey.inventory), seed);
+  const auto factory = [kept, weights, seed, overwritten = std::move(survey.overwritten)](
+                           const ModelSpec& spec, int index,
+                           const std::vector<BucketView>& buckets) {
+    weights->release();
+    if (spec.layers[index].kind == LayerKind::Embedding) return make_input_layer();
+    if (spec.layers[index].kind == LayerKind::Head) return make_loss_layer(*kept);
+    return make_module_layer(kept->layers[index - 1], seed, overwritten[index - 1], spec, index,
+                             buckets);
+  };
+  return {std::move(survey.spec), factory, weights, fmt::format("{:016x}", survey.hash)};
+}
+
+}  // namespace actorpp

@@ -1,0 +1,83 @@
+#include "modules/buffers.hpp"
+
+#include <ATen/ops/_assert_async.h>
+#include <ATen/ops/zeros_like.h>
+#include <fmt/format.h>
+
+#include <utility>
+
+#include "data/value_names.hpp"
+
+namespace actorpp::modules {
+namespace {
+
+/// Past the version counter: a pending backward may have saved the buffer, as BatchNorm's does.
+void overwrite(const at::Tensor& live, const at::Tensor& with) { live.variable_data().copy_(with); }
+
+}  // namespace
+
+void Buffers::add(const std::string& name, at::Tensor live, at::Tensor stored, at::Tensor term) {
+  live.set_data(stored.to(live.scalar_type(), /*non_blocking=*/false, /*copy=*/true));
+  buffers_.push_back({std::move(live), std::move(stored), std::move(term),
+                      fmt::format("buffer {} is beyond {}, and would not be stored exactly", name,
+                                  max_whole_buffer_value)});
+}
+
+void Buffers::during(const Values& inputs, const Context& context,
+                     const std::function<void()>& forward) {
+  if (buffers_.empty()) return forward();
+  const bool training = context.mode == Mode::Train;
+  if (!training || context.step != step_) {
+    for (const Buffer& buffer : buffers_) overwrite(buffer.live, buffer.stored);
+    step_ = training ? context.step : -1;
+    scored_ = 0;
+    before_.clear();
+  }
+  if (!training) return forward();
+
+  const auto microbatch = inputs.at(value_names::samples)[0].item<int64_t>();
+  if (context.recomputing) {
+    const Snapshot latest = snapshot();
+    restore(before_.at(microbatch));
+    forward();
+    restore(latest);
+    return;
+  }
+  before_[microbatch] = snapshot();
+  forward();
+  scored_ += inputs.at(value_names::scored).item<int64_t>();
+  write_terms(static_cast<double>(scored_) * inputs.at(value_names::loss_scale).item<double>(),
+              context.last_replica);
+}
+
+Buffers::Snapshot Buffers::snapshot() const {
+  Snapshot copies;
+  for (const Buffer& buffer : buffers_) copies.push_back(buffer.live.variable_data().clone());
+  return copies;
+}
+
+void Buffers::restore(const Snapshot& snapshot) const {
+  for (size_t index = 0; index < buffers_.size(); ++index) {
+    overwrite(buffers_[index].live, snapshot[index]);
+  }
+}
+
+// The terms are the stored value, once, and each replica's share of its own change. So a constant
+// keeps every bit, and a replica without samples has nothing to write.
+void Buffers::write_terms(double share, bool last_replica) const {
+  for (const Buffer& buffer : buffers_) {
+    const at::Tensor live = buffer.live.variable_data();
+    if (!live.is_floating_point()) {
+      at::_assert_async(live.to(at::kLong).abs().le(max_whole_buffer_value).all(),
+                        buffer.too_large);
+      if (last_replica) buffer.term.copy_(live);
+      continue;
+    }
+    const at::Tensor change = live.sub(buffer.stored).mul_(share);
+    const at::Tensor term = last_replica ? change.add(buffer.stored) : change;
+    // An infinity, as in a mask, has no change to speak of.
+    buffer.term.copy_(term.where(change.isfinite(), last_replica ? live : at::zeros_like(live)));
+  }
+}
+
+}  // namespace actorpp::modules

@@ -1,0 +1,116 @@
+#include "modules/inventory.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "actorpp/error.hpp"
+#include "dsl/nearest.hpp"
+#include "modules/buffers.hpp"
+
+namespace actorpp::modules {
+
+at::Tensor opening_of(const at::Tensor& tensor) {
+  constexpr int64_t elements = 8;
+  return tensor.detach().flatten().slice(0, 0, elements).cpu().to(at::kDouble);
+}
+
+void require_storable(const std::string& name, const at::Tensor& values, bool buffer) {
+  if (values.scalar_type() == at::kFloat) return;
+  if (!buffer || !at::isIntegralType(values.scalar_type(), /*includeBool=*/true)) {
+    throw InputError(fmt::format("{}: has type {}; use Float{}", name,
+                                 c10::toString(values.scalar_type()),
+                                 buffer ? ", Bool or an integer type" : ""));
+  }
+  if (values.to(at::kDouble).abs().max().item<double>() > max_whole_buffer_value) {
+    throw InputError(
+        fmt::format("{}: holds a whole number beyond {}, which would not be stored exactly", name,
+                    max_whole_buffer_value));
+  }
+}
+
+void Inventory::add(const ModuleTensor& held, int layer) {
+  for (const std::string& name : held.names) {
+    if (name.find_first_of("/@") != std::string::npos) {
+      throw InputError(fmt::format("{}: checkpoints reserve / and @; use another name", name));
+    }
+    if (!by_name_.emplace(name, entries_.size()).second) {
+      throw InputError(fmt::format("{}: two layers' tensors have this name; rename one", name));
+    }
+  }
+  require_storable(held.names.front(), held.tensor, held.buffer);
+  const Role learned = held.tensor.requires_grad() ? Role::Trained : Role::Frozen;
+  entries_.push_back({held.names, held.tensor.sizes().vec(), held.buffer ? Role::Buffer : learned,
+                      layer, opening_of(held.tensor)});
+}
+
+const Inventory::Entry& Inventory::at(const std::string& name, const std::string& where) const {
+  if (const auto found = by_name_.find(name); found != by_name_.end()) {
+    return entries_[found->second];
+  }
+  std::vector<std::string> known;
+  known.reserve(by_name_.size());
+  for (const auto& [other, index] : by_name_) known.push_back(other);
+  const std::optional<std::string> nearest = nearest_name(name, known);
+  throw InputError(fmt::format(
+      "{}: no parameter or buffer is named \"{}\"; {}", where, name,
+      nearest ? fmt::format("did you mean \"{}\"?", *nearest) : "names are \"LAYER.NAME\""));
+}
+
+/// For each entry, the one whose values it has.
+std::vector<size_t> Inventory::owners(const std::map<std::string, std::string>& tied) const {
+  std::vector<size_t> owner(entries_.size());
+  std::iota(owner.begin(), owner.end(), 0);
+  for (const auto& [name, other] : tied) {
+    const Entry& user = at(name, "Model::tied");
+    const Entry& giver = at(other, "Model::tied");
+    if (user.shape != giver.shape) {
+      throw InputError(fmt::format("Model::tied: {} has shape {} and {} has {}; they must be equal",
+                                   name, user.shape, other, giver.shape));
+    }
+    if (user.role != giver.role || user.role == Role::Buffer) {
+      throw InputError(fmt::format(
+          "Model::tied: {} and {} must be parameters, both trained or both frozen", name, other));
+    }
+    const size_t from = owner[by_name_.at(name)];
+    const size_t to = owner[by_name_.at(other)];
+    std::ranges::replace(owner, from, to);
+  }
+  return owner;
+}
+
+void Inventory::lay_out(const std::map<std::string, std::string>& tied, ModelSpec& spec) const {
+  const std::vector<size_t> owner = owners(tied);
+  std::vector<std::vector<const Entry*>> uses(entries_.size());
+  for (size_t index = 0; index < entries_.size(); ++index) {
+    uses[owner[index]].push_back(&entries_[index]);
+  }
+
+  std::map<std::pair<std::set<int>, Role>, size_t> bucket_of;
+  for (size_t index = 0; index < entries_.size(); ++index) {
+    if (owner[index] != index) continue;
+    const Entry& entry = entries_[index];
+    ParameterSpec tensor{.name = entry.names.front(), .shape = entry.shape};
+    std::set<int> layers;
+    for (const Entry* use : uses[index]) {
+      layers.insert(use->layer);
+      std::ranges::remove_copy(use->names, std::back_inserter(tensor.aliases), tensor.name);
+    }
+    const auto [found, is_new] = bucket_of.try_emplace({layers, entry.role}, spec.buckets.size());
+    if (is_new) {
+      for (const int layer : layers) spec.layers[layer].buckets.push_back(found->second);
+      spec.buckets.push_back({.layers = {layers.begin(), layers.end()},
+                              .trainable = entry.role == Role::Trained,
+                              .observed = BucketSpec::Observed::Terms});
+    }
+    BucketSpec& bucket = spec.buckets[found->second];
+    tensor.offset = bucket.elements;
+    bucket.elements += tensor.elements();
+    (entry.role == Role::Buffer ? bucket.buffers : bucket.parameters).push_back(std::move(tensor));
+  }
+}
+
+}  // namespace actorpp::modules

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "modules/made_layer.hpp"
+#include "spec/model_spec.hpp"
+
+namespace actorpp::modules {
+
+/// The parameters and buffers of a user's layers, without their values. Throws InputError.
+class Inventory {
+ public:
+  enum class Role { Trained, Frozen, Buffer };
+  struct Entry {
+    std::vector<std::string> names;
+    std::vector<int64_t> shape;
+    Role role = Role::Trained;
+    int layer = 0;       // of the ModelSpec
+    at::Tensor opening;  // its first elements, to tell whether it is made alike again
+  };
+
+  void add(const ModuleTensor& held, int layer);
+  /// `where` says what gave the name.
+  const Entry& at(const std::string& name, const std::string& where) const;
+  /// Fills the buckets of `spec`, which has its layers.
+  void lay_out(const std::map<std::string, std::string>& tied, ModelSpec& spec) const;
+
+ private:
+  std::vector<size_t> owners(const std::map<std::string, std::string>& tied) const;
+
+  std::vector<Entry> entries_;
+  std::map<std::string, size_t> by_name_;
+};
+
+at::Tensor opening_of(const at::Tensor& tensor);
+
+/// Whether `values` could be stored as an fp32 tensor without loss.
+void require_storable(const std::string& name, const at::Tensor& values, bool buffer);
+
+}  // namespace actorpp::modules

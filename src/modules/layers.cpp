@@ -1,0 +1,174 @@
+#include "modules/layers.hpp"
+
+#include <ATen/ops/full_like.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "actorpp/error.hpp"
+#include "data/value_names.hpp"
+#include "modules/buffers.hpp"
+#include "modules/seeded_draws.hpp"
+#include "ops/ops.hpp"
+
+namespace actorpp::modules {
+namespace {
+
+namespace names = value_names;
+
+std::string users(std::string_view name) { return fmt::format("{}{}", user_prefix, name); }
+
+/// The same when a microbatch is recomputed or a run resumed, on whichever stage.
+uint64_t draws_key(const Traced& traced, const Values& inputs, const Context& context) {
+  return ops::random_key({ops::random_key(context.seed, traced.title),
+                          static_cast<uint64_t>(context.step),
+                          static_cast<uint64_t>(inputs.at(names::samples)[0].item<int64_t>())});
+}
+
+class InputLayer final : public LayerInstance {
+ public:
+  ForwardResult forward(const Values& inputs, const Context& /*context*/) const override {
+    return {inputs};
+  }
+};
+
+/// The part of the layer's buckets that holds `held`, in its shape.
+BucketView view_of(const ModuleTensor& held, const ModelSpec& spec, int layer,
+                   const std::vector<BucketView>& buckets) {
+  const std::string& name = held.names.front();
+  for (size_t index = 0; index < buckets.size(); ++index) {
+    for (const ParameterSpec& tensor : spec.buckets[spec.layers[layer].buckets[index]].tensors()) {
+      if (tensor.name != name && std::ranges::count(tensor.aliases, name) == 0) continue;
+      if (held.tensor.sizes() != tensor.shape) break;
+      const auto part = [&](const at::Tensor& flat) {
+        return flat.defined() ? flat.narrow(0, tensor.offset, tensor.elements()).view(tensor.shape)
+                              : flat;
+      };
+      return {part(buckets[index].weights), part(buckets[index].gradient)};
+    }
+  }
+  throw InputError(fmt::format(
+      "{}: its layer was made with other tensors before; make the same module each time", name));
+}
+
+class ModuleLayer final : public LayerInstance {
+ public:
+  ModuleLayer(const Layer& layer, uint64_t seed, std::optional<Names> overwritten,
+              const ModelSpec& spec, int index, const std::vector<BucketView>& buckets)
+      : made_(layer, seed), traced_(traced_layer(layer, made_)) {
+    traced_.overwritten = std::move(overwritten);
+    for (const ModuleTensor& held : made_.tensors()) {
+      const BucketView view = view_of(held, spec, index, buckets);
+      if (held.buffer) {
+        buffers_.add(held.names.front(), held.tensor, view.weights, view.gradient);
+        continue;
+      }
+      // It keeps its own version counter, so refilling the bucket does not upset autograd.
+      held.tensor.set_data(view.weights);
+      if (view.gradient.defined()) traced_.trained.push_back({held.tensor, view.gradient});
+    }
+  }
+
+  ForwardResult forward(const Values& inputs, const Context& context) const override {
+    made_.set_training(context.mode == Mode::Train);
+    const SeededDraws draws(draws_key(traced_, inputs, context));
+    ForwardResult result;
+    buffers_.during(inputs, context, [&] { result = traced_.run(inputs, context.mode); });
+    return result;
+  }
+
+ private:
+  mutable MadeLayer made_;
+  Traced traced_;
+  mutable Buffers buffers_;
+};
+
+/// Starts the backward from the loss.
+class LossBackward final : public Backward {
+ public:
+  LossBackward(std::unique_ptr<Backward> graph, const at::Tensor& seed) : graph_(std::move(graph)) {
+    seed_.set(users(names::loss), seed);
+  }
+  Values run(const Values& /*gradients*/, WeightWork* deferred) override {
+    return graph_->run(seed_, deferred);
+  }
+
+ private:
+  std::unique_ptr<Backward> graph_;
+  Values seed_;
+};
+
+Traced traced_scalar(std::string_view name, std::function<at::Tensor(const Values&)> function) {
+  const auto forward = [name, function = std::move(function)](Values& values) {
+    const at::Tensor scalar = function(values);
+    if (!scalar.defined()) throw RunError("gave an undefined tensor");
+    if (scalar.numel() != 1) {
+      throw RunError(
+          fmt::format("gave a tensor of shape {}; reduce it to one number", scalar.sizes().vec()));
+    }
+    values = {};
+    values.set(name, scalar.reshape({}));
+  };
+  return {.title = fmt::format("Model::{}", name), .forward = forward};
+}
+
+class LossLayer final : public LayerInstance {
+ public:
+  explicit LossLayer(const Model& model) : loss_(traced_scalar(names::loss, model.loss)) {
+    if (model.correct) correct_ = traced_scalar(names::correct, model.correct);
+  }
+
+  ForwardResult forward(const Values& inputs, const Context& context) const override {
+    ForwardResult result;
+    result.outputs.set(names::scored, inputs.at(names::scored));
+    result.outputs.set(names::loss, at::scalar_tensor(0, at::kDouble));
+    result.outputs.set(names::correct, at::scalar_tensor(0, at::kLong));
+    const auto scored = inputs.at(names::scored).item<double>();
+    if (scored == 0) return result;  // a mean over nothing is NaN
+
+    const SeededDraws draws(draws_key(loss_, inputs, context));
+    ForwardResult traced = loss_.run(inputs, context.mode);
+    const at::Tensor& mean = traced.outputs.at(users(names::loss));
+    result.outputs.set(names::loss, mean.to(at::kDouble).mul(scored));
+    if (traced.backward) {
+      const double share = scored * inputs.at(names::loss_scale).item<double>();
+      result.backward =
+          std::make_unique<LossBackward>(std::move(traced.backward), at::full_like(mean, share));
+    }
+    if (correct_ && context.mode == Mode::Evaluate) {
+      result.outputs.set(names::correct,
+                         correct_->run(inputs, context.mode).outputs.at(users(names::correct)));
+    }
+    return result;
+  }
+
+ private:
+  Traced loss_;
+  std::optional<Traced> correct_;
+};
+
+}  // namespace
+
+Traced traced_layer(const Layer& layer, const MadeLayer& made) {
+  Traced traced{.title = fmt::format("layer \"{}\"", layer.name()), .forward = made.forward()};
+  for (const ModuleTensor& held : made.tensors()) traced.state.push_back(held.tensor);
+  return traced;
+}
+
+std::unique_ptr<LayerInstance> make_input_layer() { return std::make_unique<InputLayer>(); }
+
+std::unique_ptr<LayerInstance> make_module_layer(const Layer& layer, uint64_t seed,
+                                                 std::optional<Names> overwritten,
+                                                 const ModelSpec& spec, int index,
+                                                 const std::vector<BucketView>& buckets) {
+  return std::make_unique<ModuleLayer>(layer, seed, std::move(overwritten), spec, index, buckets);
+}
+
+std::unique_ptr<LayerInstance> make_loss_layer(const Model& model) {
+  return std::make_unique<LossLayer>(model);
+}
+
+}  // namespace actorpp::modules

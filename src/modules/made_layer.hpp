@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "actorpp/model.hpp"
+
+namespace actorpp::modules {
+
+/// A module's own handle on a parameter or buffer.
+struct ModuleTensor {
+  std::vector<std::string> names;  // "LAYER.NAME"; several if it is registered more than once
+  at::Tensor tensor;
+  bool buffer = false;
+};
+
+/// One instance of a user's layer, and all that we need of torch::nn.
+class MadeLayer {
+ public:
+  /// The same name and seed give the same weights. Throws InputError.
+  MadeLayer(const Layer& layer, uint64_t seed);
+
+  const Layer::Forward& forward() const { return instance_.forward; }
+  /// Those that have elements.
+  const std::vector<ModuleTensor>& tensors() const { return tensors_; }
+  /// Training leaves each submodule in the mode that it was made in.
+  void set_training(bool training);
+
+ private:
+  Layer::Instance instance_;
+  std::vector<ModuleTensor> tensors_;
+  std::vector<std::pair<torch::nn::Module*, bool>> modes_;
+  bool training_ = true;
+};
+
+}  // namespace actorpp::modules

@@ -1,0 +1,17 @@
+runtime_sources += files(
+  'bind_data.cpp',
+  'bind_model.cpp',
+  'buffers.cpp',
+  'initial_weights.cpp',
+  'inventory.cpp',
+  'layers.cpp',
+  'probe.cpp',
+  'seeded_draws.cpp',
+  'trace.cpp',
+)
+
+# torch::nn's headers have a folder of their own, and only this file needs them.
+torch_nn_dep = declare_dependency(compile_args: ['-idirafter',
+  dependency('libtorch').get_variable('root') / 'include/torch/csrc/api/include'])
+runtime_libraries += static_library('actorpp-nn', 'made_layer.cpp',
+  dependencies: [runtime_deps, torch_nn_dep])
