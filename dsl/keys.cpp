@@ -27,16 +27,16 @@ struct Table {
   template <class T>
   void add(const std::string& name, T Part::* field, const Form<T>& form) const {
     add(
-        name, form.expected,
+        name, form.expected, form.shape,
         [field, form](const Given& given, Part& into) { into.*field = form.read(given); },
         [field, form](const Part& from) { return form.write(from.*field); });
   }
 
-  void add(const std::string& name, const std::string& expected,
+  void add(const std::string& name, const std::string& expected, const std::string& shape,
            const std::function<void(const Given&, Part&)>& read,
            const std::function<Text(const Part&)>& write) const {
     keys.push_back(
-        {table, name, expected,
+        {table, name, expected, shape,
          [read, part = part](const Given& given, Topology& into) { read(given, into.*part); },
          [write, part = part](const Topology& from) { return write(from.*part); }});
   }
@@ -61,7 +61,7 @@ void add_model_keys(std::vector<Key>& keys) {
   using Model = Topology::Model;
   const Table<Model> model{keys, "model", &Topology::model};
   model.add(
-      "source", "a Hugging Face folder or hub name",
+      "source", "a Hugging Face folder or hub name", shape::text(),
       [](const Given& given, Model& into) { into.source = given.folder_or_hub_name(); },
       [](const Model& from) { return text_if(!from.source.empty(), toml_text(from.source)); });
   model.add("init", &Model::random_init, choice<bool>({"pretrained", "random"}));
@@ -70,7 +70,7 @@ void add_model_keys(std::vector<Key>& keys) {
   const Table<Model> lora{keys, "model.lora", &Topology::model};
   const auto add = [&]<class T>(const std::string& name, T Lora::* field, const Form<T>& form) {
     lora.add(
-        name, form.expected,
+        name, form.expected, form.shape,
         [=](const Given& given, Model& into) { into.lora.value().*field = form.read(given); },
         [=](const Model& from) {
           return from.lora ? Text(form.write(*from.lora.*field)) : Text();
@@ -88,6 +88,7 @@ void add_data_keys(std::vector<Key>& keys) {
   const auto files = list_of("a file or a list of files", &Given::path);
   data.add(
       "train", R"(a file, a list of files, or "random")",
+      shape::either({shape::text(), shape::list(shape::text(), 1)}),
       [=](const Given& given, Data& into) {
         into.random = given.is_word("random");
         if (!into.random) into.train = files.read(given);
@@ -100,7 +101,7 @@ void add_data_keys(std::vector<Key>& keys) {
   data.add("seq_len", &Data::seq_len, whole<int64_t>(1, max_size));
   data.add("shuffle", &Data::shuffle, flag());
   data.add("tokenizer", &Data::tokenizer,
-           {R"("auto", "bytes", a folder or a hub name)", [](const Given& given) {
+           {R"("auto", "bytes", a folder or a hub name)", shape::text(), [](const Given& given) {
               const bool word = given.is_word("auto") || given.is_word("bytes");
               return word ? lower_case(given.text()) : given.folder_or_hub_name();
             }});
@@ -108,7 +109,7 @@ void add_data_keys(std::vector<Key>& keys) {
   const Table<Data> fields{keys, "data.fields", &Topology::data};
   for (const char* name : {"text", "prompt", "completion", "messages", "input_ids", "labels"}) {
     fields.add(
-        name, "the name of a field in the data",
+        name, "the name of a field in the data", shape::text(),
         [=](const Given& given, Data& into) { into.fields[name] = given.text(); },
         [=](const Data& from) {
           return from.fields.contains(name) ? Text(toml_text(from.fields.at(name))) : Text();
@@ -122,14 +123,17 @@ void add_layout_keys(std::vector<Key>& keys) {
   pipeline.add("stages", &Pipeline::stages, whole<int>(1, max_stages));
   pipeline.add("chunks", &Pipeline::chunks, or_auto(whole<int>(1, max_chunks)));
   pipeline.add("schedule", &Pipeline::schedule,
-               {R"(a schedule's name, such as "1f1b", or a .csv file)", [](const Given& given) {
+               {R"(a schedule's name, such as "1f1b", or a .csv file)", shape::text(),
+                [](const Given& given) {
                   const std::string name = lower_case(given.text());
                   return name.ends_with(".csv") ? given.path().string() : name;
                 }});
   pipeline.add("virtual_stages", &Pipeline::virtual_stages, or_auto(whole<int>(1, max_stages)));
+  const std::string per_piece = shape::list(shape::whole(0, max_blocks), 1);
   const auto split = choice<Topology::Split>({"auto", "even"});
   pipeline.add(
       "layers", R"("auto", "even", or a list of the blocks in each piece, such as [3, 3, 2])",
+      shape::either({split.shape, per_piece}),
       [=](const Given& given, Pipeline& into) {
         if (given.is_list()) into.layers = block_counts(given);
         if (!given.is_list()) into.layers = split.read(given);
@@ -140,6 +144,7 @@ void add_layout_keys(std::vector<Key>& keys) {
       });
   pipeline.add(
       "recompute", "true, false, or a list of the recomputed blocks in each piece",
+      shape::either({shape::flag(), per_piece}),
       [](const Given& given, Pipeline& into) {
         if (given.is_list()) into.recompute = block_counts(given);
         if (!given.is_list()) into.recompute = given.flag();
@@ -148,15 +153,18 @@ void add_layout_keys(std::vector<Key>& keys) {
         const auto* counts = std::get_if<std::vector<int>>(&from.recompute);
         return counts ? toml_list(*counts) : toml_text(std::get<bool>(from.recompute));
       });
-  pipeline.add("device", &Pipeline::device, {R"("auto", "cpu" or "cuda")", [](const Given& given) {
-                                               given.choice({"auto", "cpu", "cuda"});
-                                               return lower_case(given.text());
-                                             }});
+  pipeline.add(
+      "device", &Pipeline::device,
+      {R"("auto", "cpu" or "cuda")", shape::words({"auto", "cpu", "cuda"}), [](const Given& given) {
+         given.choice({"auto", "cpu", "cuda"});
+         return lower_case(given.text());
+       }});
   // It comes last, to be checked against the keys above.
   keys.push_back({"pipeline", "device_map",
                   R"("auto", a device for each worker as in ["cuda:0", "cuda:1"], or devices )"
                   R"(with their blocks as in "0:0-3,1:3-12")",
-                  read_device_map, device_map_text});
+                  shape::either({shape::text(), shape::list(shape::text(), 1)}), read_device_map,
+                  device_map_text});
 }
 
 Topology::Offload read_offload(const Given& given) {
@@ -196,9 +204,12 @@ void add_parallel_keys(std::vector<Key>& keys) {
       "sequence_mode", &Parallel::sequence_mode,
       choice<Topology::SequenceMode>({"none", "split_gather", "ring", "all_to_all", "ring_attn"}));
   parallel.add("zero", &Parallel::zero, whole<int>(0, 3));
+  const std::string share = shape::number({.high = 1});
   parallel.add("offload", &Parallel::offload,
                {R"("none", "optimizer", "all", or fractions from 0 to 1 as in )"
                 "{ optimizer = 0.5, parameters = 0.0 }",
+                shape::either({shape::words({"none", "optimizer", "all"}),
+                               shape::table({{"optimizer", share}, {"parameters", share}})}),
                 read_offload, offload_text});
 }
 
@@ -207,14 +218,14 @@ void add_train_keys(std::vector<Key>& keys) {
   const Table<Train> train{keys, "train", &Topology::train};
   const auto steps = whole<int64_t>(1, max_steps);
   train.add(
-      "steps", steps.expected,
+      "steps", steps.expected, steps.shape,
       [=](const Given& given, Train& into) { into.steps = steps.read(given); },
       [](const Train& from) { return text_if(!from.epochs, toml_text(from.steps)); });
+  const auto epochs =
+      number("a number above 0, at most 1000000", {.high = 1e6, .without_low = true});
   train.add(
-      "epochs", "a number above 0, at most 1000000",
-      [](const Given& given, Train& into) {
-        into.epochs = given.number({.high = 1e6, .without_low = true});
-      },
+      "epochs", epochs.expected, epochs.shape,
+      [=](const Given& given, Train& into) { into.epochs = epochs.read(given); },
       [](const Train& from) { return from.epochs ? Text(toml_text(*from.epochs)) : Text(); });
   train.add("batch_size", &Train::batch_size, whole<int64_t>(1, max_size));
   train.add("seed", &Train::seed, whole<uint64_t>(0, endless));
@@ -237,13 +248,14 @@ void add_optimizer_keys(std::vector<Key>& keys) {
   const Table<Optimizer> optimizer{keys, "optimizer", &Topology::optimizer};
   optimizer.add("name", &Optimizer::algorithm, choice<Topology::Algorithm>({"adamw", "sgd"}));
   optimizer.add("lr", &Optimizer::lr, not_negative());
-  optimizer.add("betas", &Optimizer::betas,
-                {"two numbers from 0 to below 1, such as [0.9, 0.999]",
-                 [](const Given& given) {
-                   const std::vector<Given> betas = pair_of(given);
-                   return std::array{fraction().read(betas[0]), fraction().read(betas[1])};
-                 },
-                 toml_list<std::array<double, 2>>});
+  optimizer.add(
+      "betas", &Optimizer::betas,
+      {"two numbers from 0 to below 1, such as [0.9, 0.999]", shape::list(fraction().shape, 2, 2),
+       [](const Given& given) {
+         const std::vector<Given> betas = pair_of(given);
+         return std::array{fraction().read(betas[0]), fraction().read(betas[1])};
+       },
+       toml_list<std::array<double, 2>>});
   optimizer.add("eps", &Optimizer::eps, positive());
   optimizer.add("momentum", &Optimizer::momentum, fraction());
   optimizer.add("weight_decay", &Optimizer::weight_decay, not_negative());
@@ -272,12 +284,14 @@ void add_operation_keys(std::vector<Key>& keys) {
   using Output = Topology::Output;
   const Table<Output> output{keys, "output", &Topology::output};
   output.add(
-      "dir", "a folder", [](const Given& given, Output& into) { into.dir = given.path(); },
+      "dir", "a folder", shape::text(),
+      [](const Given& given, Output& into) { into.dir = given.path(); },
       [](const Output& from) { return text_if(!from.dir.empty(), toml_text(from.dir)); });
   output.add("export", &Output::export_model, flag());
   static constexpr std::array<int64_t, 2> every_step = {1, endless};
   output.add(
       "trace", "true, false, or [first_step, last_step] with 1 <= first_step <= last_step",
+      shape::either({shape::flag(), shape::list(shape::whole(1, endless), 2, 2)}),
       [](const Given& given, Output& into) {
         if (given.is_list()) {
           const std::vector<Given> steps = pair_of(given);
@@ -292,6 +306,7 @@ void add_operation_keys(std::vector<Key>& keys) {
         return some ? toml_list(*from.trace) : toml_text(from.trace.has_value());
       });
   output.add("ignore_steps", &Output::ignore_steps, whole<int64_t>(0, max_steps));
+  output.add("tensorboard", &Output::tensorboard, flag());
 }
 
 }  // namespace

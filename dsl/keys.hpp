@@ -16,6 +16,7 @@ struct Key {
   std::string table;     // "model.lora"
   std::string name;      // "rank"
   std::string expected;  // completes "must be ..."
+  std::string shape;     // the same, as a JSON Schema
   std::function<void(const Given&, Topology&)> read;
   std::function<std::optional<std::string>(const Topology&)> write;  // TOML; empty if unset
 

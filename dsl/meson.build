@@ -1,12 +1,16 @@
 sim_sources += files(
   'device_map.cpp',
   'document.cpp',
+  'flat_file.cpp',
   'given.cpp',
   'keys.cpp',
+  'meanings.cpp',
   'model_config.cpp',
   'nearest.cpp',
   'parallel.cpp',
+  'schema.cpp',
   'settings.cpp',
+  'shapes.cpp',
   'topology.cpp',
   'unknown_key.cpp',
 )

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <sched.h>
-#include <toml++/toml.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,6 +14,8 @@
 #include <map>
 
 #include "actorpp/error.hpp"
+#include "dsl/flat_file.hpp"
+#include "plan/cgroup.hpp"
 
 namespace actorpp {
 namespace {
@@ -65,25 +66,25 @@ constexpr std::array<NumberKey, 7> number_keys = {{
     {"layer_overhead_us", &Hardware::layer_overhead_seconds, 1e-6},
 }};
 
-void read_key(std::string_view key, const toml::node& value, Hardware& hardware) {
+void read_key(const dsl::FlatKey& given, Hardware& hardware) {
+  const std::string_view key = given.name;
   const auto refuse = [&](const std::string& problem) {
-    throw InputError(
-        fmt::format("{}:{}: {}: {}", hardware.name, value.source().begin.line, key, problem));
+    throw InputError(fmt::format("{}: {}: {}", given.origin, key, problem));
   };
   if (const auto* known = std::ranges::find(number_keys, key, &NumberKey::name);
       known != number_keys.end()) {
     const bool is_delay = key.ends_with("_us");
-    const double number = value.value_or(-1.0);
+    const double number = given.number.value_or(-1);
     if (!std::isfinite(number) || number < (is_delay ? 0 : 1e-9) || number > 1e12) {
       refuse(is_delay ? "expected a number, 0 or more" : "expected a number above 0");
     }
     hardware.*known->field = number * known->unit;
   } else if (key == "memory") {
-    hardware.memory_bytes = parse_bytes(value.value_or(std::string()));
+    hardware.memory_bytes = parse_bytes(given.text.value_or(""));
     if (!hardware.memory_bytes) refuse("expected a size with its unit, such as \"40GB\"");
   } else if (key == "accelerator") {
-    if (!value.is_boolean()) refuse("expected true or false");
-    hardware.accelerator = value.value_or(true);
+    if (!given.flag) refuse("expected true or false");
+    hardware.accelerator = *given.flag;
   } else {
     std::string names;
     for (const NumberKey& number : number_keys) names += fmt::format("{}, ", number.name);
@@ -100,22 +101,19 @@ Hardware load_hardware(const std::string& name) {
   if (std::error_code ignored; !std::filesystem::is_regular_file(name, ignored)) {
     throw InputError(fmt::format("--hardware: \"{}\" is not h100, a100 or a file", name));
   }
-  toml::table table;
-  try {
-    table = toml::parse_file(name);
-  } catch (const toml::parse_error& error) {
-    throw InputError(
-        fmt::format("{}:{}: {}", name, error.source().begin.line, error.description()));
-  }
+  const std::vector<dsl::FlatKey> keys = dsl::read_flat_file(name);
+  const auto given = [&](const char* key) {
+    return std::ranges::find(keys, key, &dsl::FlatKey::name) != keys.end();
+  };
   Hardware hardware = std::move(a100);
   hardware.name = name;
   hardware.memory_bytes.reset();
-  for (const auto& [key, value] : table) read_key(key.str(), value, hardware);
-  if (!table.contains("tflops")) {
+  for (const dsl::FlatKey& key : keys) read_key(key, hardware);
+  if (!given("tflops")) {
     throw InputError(name + ": tflops is missing; give the fp32 rate that one device sustains");
   }
-  if (!table.contains("bf16_tflops")) hardware.bf16_flops_per_second = hardware.flops_per_second;
-  if (!table.contains("fp8_tflops")) hardware.fp8_flops_per_second = hardware.bf16_flops_per_second;
+  if (!given("bf16_tflops")) hardware.bf16_flops_per_second = hardware.flops_per_second;
+  if (!given("fp8_tflops")) hardware.fp8_flops_per_second = hardware.bf16_flops_per_second;
   return hardware;
 }
 
@@ -134,11 +132,15 @@ std::optional<int64_t> parse_bytes(std::string_view text) {
   return std::llround(bytes);
 }
 
-int64_t host_memory_bytes() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+int64_t host_memory_bytes() {
+  const auto physical = static_cast<double>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  return static_cast<int64_t>(std::min(physical, cgroup_limits().memory_bytes));
+}
 
 int host_cores() {
   cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+  const int allowed = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
+  return static_cast<int>(std::clamp<double>(cgroup_limits().cores, 1, allowed));
 }
 
 }  // namespace actorpp

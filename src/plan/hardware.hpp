@@ -27,9 +27,9 @@ Hardware load_hardware(const std::string& name);
 /// "80GB", "1.5 GiB", "512mb"; empty if `text` is no size.
 std::optional<int64_t> parse_bytes(std::string_view text);
 
-/// This machine's physical memory.
+/// This machine's physical memory, or the cgroup's limit if that is less.
 int64_t host_memory_bytes();
-/// The cores that this process may use.
+/// The cores that this process may use, by its affinity and its cgroup's quota.
 int host_cores();
 
 }  // namespace actorpp

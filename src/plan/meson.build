@@ -2,6 +2,7 @@ sim_sources += files('simulate.cpp', 'timeline.cpp', 'virtual_cluster.cpp')
 sim_sources += files(
   'advice.cpp',
   'axes.cpp',
+  'cgroup.cpp',
   'costs.cpp',
   'describe.cpp',
   'devices.cpp',

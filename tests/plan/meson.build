@@ -1,6 +1,7 @@
 sim_tests += files(
   'advice_test.cpp',
   'axes_test.cpp',
+  'cgroup_test.cpp',
   'memory_test.cpp',
   'partition_test.cpp',
   'planner_test.cpp',
