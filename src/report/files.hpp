@@ -16,6 +16,7 @@ inline constexpr const char* metrics_file = "metrics.jsonl";
 inline constexpr const char* profile_file = "profile.json";
 inline constexpr const char* page_file = "report.html";
 inline constexpr const char* trace_file = "trace.json";
+inline constexpr const char* tensorboard_folder = "tensorboard";
 
 /// Flushes, and throws RunError if that or anything before it failed.
 inline void flush_or_throw(std::ostream& stream, const std::filesystem::path& file) {

@@ -6,5 +6,6 @@ runtime_sources += files(
   'page.cpp',
   'profile.cpp',
   'run_report.cpp',
+  'tensorboard.cpp',
   'trace.cpp',
 )

@@ -7,6 +7,7 @@
 #include "report/meter.hpp"
 #include "report/metrics.hpp"
 #include "report/page.hpp"
+#include "report/tensorboard.hpp"
 #include "report/trace.hpp"
 #include "store/files.hpp"
 #include "store/run_folder.hpp"
@@ -29,6 +30,7 @@ struct RunReport::State {
   report::Console console;
   report::Meter meter;
   std::optional<TraceWriter> trace;
+  std::optional<report::TensorBoardLog> tensorboard;
   double next_profile_seconds = first_profile_seconds;
 
   State(const Topology& topology, const ModelSpec& model, const Layout& layout,
@@ -37,7 +39,9 @@ struct RunReport::State {
         layout(layout),
         metrics(output.dir / report::metrics_file),
         console(stream, terminal, topology.train.steps),
-        meter(topology, model, layout, concurrent_workers) {}
+        meter(topology, model, layout, concurrent_workers) {
+    if (output.tensorboard) tensorboard.emplace(output.dir / report::tensorboard_folder);
+  }
 
   void add_step(const StepEvent& step) {
     meter.add(step);
@@ -95,6 +99,7 @@ void RunReport::record(const Event& event) {
   const bool ends = std::holds_alternative<EndEvent>(event);
   const auto profile = ends ? state_->meter.profile() : std::nullopt;
   state_->metrics.append(event, profile);
+  if (state_->tensorboard) state_->tensorboard->append(event);
   state_->console.show(event);
   if (const auto* step = std::get_if<StepEvent>(&event)) state_->add_step(*step);
   if (const auto* move = std::get_if<RebalanceEvent>(&event)) state_->meter.add(*move);

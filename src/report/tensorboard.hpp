@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <initializer_list>
+#include <string>
+#include <utility>
+
+#include "actorpp/events.hpp"
+
+namespace actorpp::report {
+
+/// Writes scalars to a new TensorBoard event file in `folder`. Throws RunError if it cannot.
+class TensorBoardLog {
+ public:
+  explicit TensorBoardLog(const std::filesystem::path& folder);
+
+  void append(const Event& event);
+
+ private:
+  void add_scalars(int64_t step, std::initializer_list<std::pair<const char*, double>> scalars);
+  void add_record(int64_t step, const std::string& content);
+
+  std::filesystem::path file_;
+  std::ofstream stream_;
+  bool stepped_ = false;
+};
+
+}  // namespace actorpp::report
