@@ -17,7 +17,6 @@ if not get_option('sim_only')
   foreach room : ['comm', 'ops', 'store', 'data', 'models', 'engine', 'report', 'actors']
     subdir(room)
   endforeach
-  configure_file(input: data_script, output: '@PLAINNAME@', copy: true)
   test('runtime', executable('runtime-tests', runtime_tests,
     dependencies: [actorpp_dep, doctest_dep], link_whole: doctest_main,
     cpp_pch: '../src/pch/runtime.hpp', override_options: ['optimization=0'], build_by_default: false),
@@ -29,7 +28,8 @@ if not get_option('sim_only')
     'support/caf_ordering.cpp', 'support/ranks.cpp', 'support/strict_gpu.cpp',
     dependencies: [actorpp_dep, doctest_dep],
     cpp_pch: '../src/pch/runtime.hpp', override_options: ['optimization=0'], build_by_default: false)
-  mpirun = find_program(meson.project_source_root() / '.venv/bin/mpirun', 'mpirun')
+  mpirun = find_program(get_option('mpi') != '' ? get_option('mpi') / 'bin/mpirun' :
+    [venv / 'bin/mpirun', 'mpirun.mpich', 'mpirun'])
   test('one process', on_ranks, timeout: 300)
   test('one host', mpirun, args: ['-n', '4', on_ranks], timeout: 300)
   foreach transport : ['strict-nccl', 'strict-staged']
@@ -37,4 +37,12 @@ if not get_option('sim_only')
   endforeach
   test('two hosts', mpirun, args: ['-n', '2', on_ranks], timeout: 300,
     env: {'MPIR_CVAR_NOLOCAL': '1', 'UCX_TLS': 'tcp,self', 'UCX_NET_DEVICES': 'lo'})
+endif
+
+# install/ is a project of its own. These targets give clang-tidy its files' flags.
+executable('consumer-simulator', 'install/simulator.cpp', dependencies: public_sim_dep,
+  build_by_default: false)
+if not get_option('sim_only')
+  executable('consumer-trainer', 'install/trainer.cpp', dependencies: public_dep,
+    build_by_default: false)
 endif

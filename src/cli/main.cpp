@@ -8,10 +8,14 @@
 
 #include "actorpp/error.hpp"
 #include "cli/commands.hpp"
+#include "cli/completion.hpp"
 #include "cli/console.hpp"
+#include "cli/init.hpp"
 #include "cli/session.hpp"
+#include "cli/version.hpp"
 #include "device/failure.hpp"
 #include "dsl/nearest.hpp"
+#include "dsl/schema.hpp"
 #include "ops/buffer_pool.hpp"
 
 namespace actorpp::cli {
@@ -23,11 +27,13 @@ constexpr int max_ranks = 1 << 20;
 class CommandLine {
  public:
   CommandLine() {
-    app_.set_version_flag("--version", "actorpp " ACTORPP_VERSION);
+    app_.set_version_flag("--version", version_text);
     app_.require_subcommand(0, 1);
     add_training_commands();
     add_planning_commands();
     add_model_commands();
+    add_editing_commands();
+    read_whole_numbers_as_decimal();
   }
 
   int run(int count, char** arguments) {
@@ -189,6 +195,64 @@ class CommandLine {
     command->add_flag("--merge-lora", merge_lora_, "Fold the adapters into the weights");
   }
 
+  void add_editing_commands() {
+    CLI::App* init = add("init", "Write a commented topology for a model and a number of ranks",
+                         [this] { return init_command(init_); });
+    init->add_option("model,--model", init_.model, "A Hugging Face folder or hub name")->required();
+    add_ranks(init, init_.topology);
+    init->add_option("--data", init_.data, "A file to train on; else random tokens");
+    init->add_option("-o,--output", init_.topology.file, "The file to write")
+        ->capture_default_str();
+    init->add_flag("--force", init_.force, "Replace that file if it exists");
+
+    add("schema", "Print the topology's JSON schema, for editors", [] {
+      std::cout << dsl::json_schema();
+      return 0;
+    });
+    add("completion", "Print the script that completes these commands in a shell",
+        [this] {
+          std::cout << completion_script(shell_, offered_commands());
+          return 0;
+        })
+        ->add_option("shell", shell_, "The shell")
+        ->check(CLI::IsMember({"bash", "zsh", "fish"}))
+        ->required();
+  }
+
+  std::vector<OfferedCommand> offered_commands() const {
+    std::vector<const CLI::App*> commands = app_.get_subcommands({});
+    commands.insert(commands.begin(), &app_);
+    std::vector<OfferedCommand> offered;
+    for (const CLI::App* each : commands) {
+      offered.push_back({each == &app_ ? "" : each->get_name(), each->get_description()});
+      for (const CLI::Option* option : each->get_options()) {
+        if (!option->nonpositional()) continue;
+        offered.back().options.push_back({option->get_snames(), option->get_lnames(),
+                                          option->get_description(),
+                                          option->get_items_expected_min() > 0});
+      }
+    }
+    return offered;
+  }
+
+  /// CLI11 would take 010 for octal, and refuse 08.
+  void read_whole_numbers_as_decimal() {
+    const auto without_leading_zeros = [](std::string word) {
+      while (word.size() > 1 && word[0] == '0' && word[1] >= '0' && word[1] <= '9') {
+        word.erase(0, 1);
+      }
+      return word;
+    };
+    for (CLI::App* each : app_.get_subcommands({})) {
+      for (CLI::Option* option : each->get_options()) {
+        const std::string type = option->get_type_name();
+        if (type.starts_with("INT") || type.starts_with("UINT")) {
+          option->transform(without_leading_zeros);
+        }
+      }
+    }
+  }
+
   /// Takes `-- ARGUMENTS` off the end of a launch, and returns how many words are left.
   int split_mpirun_arguments(int count, char** arguments) {
     if (count < 2 || std::string_view(arguments[1]) != "launch") return count;
@@ -204,6 +268,8 @@ class CommandLine {
   SimulateOptions simulate_;
   PlanOptions plan_;
   GenerateOptions generate_;
+  InitOptions init_;
+  std::string shell_;
   std::filesystem::path from_;
   std::filesystem::path to_;
   bool merge_lora_ = false;

@@ -10,7 +10,6 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
-#include <cstdlib>
 #include <filesystem>
 #include <string_view>
 #include <system_error>
@@ -18,25 +17,20 @@
 #include <vector>
 
 #include "actorpp/error.hpp"
-#include "data/build_python.hpp"
+#include "site/site.hpp"
 
 namespace actorpp::data {
 namespace {
 
 namespace fs = std::filesystem;
 
-std::string variable_or(const char* name, const std::string& fallback) {
-  const char* value = std::getenv(name);
-  return value != nullptr && *value != '\0' ? value : fallback;
-}
-
 std::string find_script() {
-  const fs::path beside = fs::read_symlink("/proc/self/exe").parent_path() / "actorpp_data.py";
-  std::string script = variable_or("ACTORPP_DATA_SCRIPT", beside);
+  std::string script = site::data_script();
   if (!fs::exists(script)) {
-    throw InputError(fmt::format(
-        "{} is missing; put actorpp_data.py beside the program, or name it in ACTORPP_DATA_SCRIPT",
-        script));
+    throw InputError(
+        fmt::format("{} is missing; install actorpp, put actorpp_data.py beside the program, or "
+                    "name it in ACTORPP_DATA_SCRIPT",
+                    script));
   }
   return script;
 }
@@ -56,7 +50,7 @@ std::vector<char*> environment_without_launcher() {
 
 Python::Python(Notify notify)
     : notify_(std::move(notify)),
-      interpreter_(variable_or("ACTORPP_PYTHON", ACTORPP_BUILD_PYTHON)),
+      interpreter_(site::python()),
       socket_(nullptr, std::fclose),
       errors_(std::tmpfile(), std::fclose) {
   std::string script = find_script();
@@ -80,8 +74,8 @@ Python::Python(Notify notify)
   close(ends[1]);
   if (error != 0) {
     throw InputError(fmt::format(
-        "cannot start {}: {}; tokenizers and the hub need a Python with transformers, so run "
-        "scripts/setup or name one in ACTORPP_PYTHON",
+        "cannot start {}: {}; tokenizers and the hub need a Python with transformers and "
+        "jinja2, so name one in ACTORPP_PYTHON",
         interpreter_, std::generic_category().message(error)));
   }
 }
@@ -144,8 +138,8 @@ void Python::ended_early() {
   }
   if (cause.ends_with('\n')) cause.pop_back();
   throw InputError(
-      fmt::format("{} ended early ({}); tokenizers and the hub need a Python with transformers, so "
-                  "run scripts/setup or name one in ACTORPP_PYTHON",
+      fmt::format("{0} ended early ({1}); for tokenizers and the hub, run `{0} -m pip install "
+                  "transformers jinja2`, or name a Python that has them in ACTORPP_PYTHON",
                   interpreter_, cause));
 }
 

@@ -3,10 +3,10 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 
-#include <cstdlib>
 #include <filesystem>
 
 #include "actorpp/error.hpp"
+#include "site/site.hpp"
 
 namespace actorpp {
 namespace {
@@ -18,13 +18,8 @@ Function* function_in(void* library, const char* name) {
   return reinterpret_cast<Function*>(address);
 }
 
-std::filesystem::path module_file() {
-  if (const char* named = std::getenv("ACTORPP_CUDA_MODULE")) return named;
-  return std::filesystem::read_symlink("/proc/self/exe").parent_path() / "libactorpp-cuda.so";
-}
-
 CudaModule& load_module() {
-  void* const library = dlopen(module_file().c_str(), RTLD_NOW);
+  void* const library = dlopen(site::cuda_module().c_str(), RTLD_NOW);
   if (library == nullptr) throw InputError(fmt::format("CUDA cannot be loaded: {}", dlerror()));
   return *function_in<decltype(actorpp_cuda_module)>(library, "actorpp_cuda_module")();
 }
@@ -42,10 +37,10 @@ GpuCount count_gpus() {
                            "CUDA_VISIBLE_DEVICES)",
                            status)};
   }
-  if (!std::filesystem::exists(module_file())) {
+  if (!std::filesystem::exists(site::cuda_module())) {
     return {0,
             fmt::format("there is no {}, which only a build against a LibTorch with CUDA makes",
-                        module_file().string()),
+                        site::cuda_module().string()),
             true};
   }
   return {count};

@@ -7,16 +7,19 @@ torch = dependency('libtorch').get_variable('root')
 toolkit = get_option('cuda') != '' ? get_option('cuda') : fs.parent(torch) / 'nvidia/cu13'
 
 cuda = dependency('', required: false)
+library_folders = []
 if not fs.exists(torch / 'lib/libtorch_cuda.so')
   message('LibTorch has no CUDA, so this build runs only on the CPU')
 elif not fs.exists(toolkit / 'include/crt/host_defines.h')
-  warning(toolkit, 'has no CUDA headers, so this build runs only on the CPU; set -Dcuda=FOLDER')
+  warning(toolkit, 'has no CUDA headers, so this build runs only on the CPU. For a CUDA 13 wheel,',
+    'pip install "nvidia-cuda-crt==13.0.*" "nvidia-cuda-cccl==13.0.*"; or set -Dcuda=FOLDER')
 else
   # A wheel has only the versioned name.
   runtime = []
   foreach file : ['lib64/libcudart.so', 'lib/libcudart.so', 'lib/libcudart.so.13']
     if runtime.length() == 0 and fs.exists(toolkit / file)
-      runtime = [toolkit / file, '-Wl,-rpath,' + fs.parent(toolkit / file)]
+      runtime = [toolkit / file]
+      library_folders += fs.parent(toolkit / file)
     endif
   endforeach
   cuda = declare_dependency(

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "cli/commands.hpp"
+
+namespace actorpp::cli {
+
+struct InitOptions {
+  TopologyOptions topology{.file = "train.toml"};  // the file is the one to write
+  std::string model;
+  std::optional<std::string> data;
+  bool force = false;
+};
+
+int init_command(const InitOptions& options);
+
+}  // namespace actorpp::cli

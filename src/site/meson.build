@@ -1,0 +1,30 @@
+program_folder = get_option('prefix') / get_option('bindir')
+module_folder = get_option('prefix') / get_option('libdir') / 'actorpp'
+data_folder = get_option('prefix') / get_option('datadir') / 'actorpp'
+
+# A LibTorch in the checkout's .venv would vanish with the checkout, so installing takes that along.
+venv = meson.project_source_root() / '.venv'
+carries_venv = libtorch.get_variable('root').startswith(venv + '/')
+carried_name = 'torch-venv'
+
+python = venv / 'bin/python'
+if not fs.exists(python)
+  # A wheel lies in ENVIRONMENT/lib/pythonX.Y/site-packages/.
+  python = libtorch.get_variable('root').split('/lib/python')[0] / 'bin/python'
+endif
+
+folders = configuration_data()
+foreach name, path : {
+  'PROGRAM_FOLDER': program_folder,
+  'MODULE_FOLDER': module_folder,
+  'DATA_FOLDER': data_folder,
+  'BUILD_FOLDER': meson.project_build_root(),
+  'TOP_BUILD_FOLDER': meson.global_build_root(),
+  'BUILD_PYTHON': fs.exists(python) ? python : '',
+} + (carries_venv ? {'CARRIED_PYTHON': carried_name / 'bin/python'} : {})
+  folders.set_quoted('ACTORPP_' + name, path)
+endforeach
+configure_file(output: 'folders.hpp', configuration: folders)
+
+site_sources = files('site.cpp')
+runtime_sources += site_sources

@@ -1,0 +1,59 @@
+#include "site/site.hpp"
+
+#include <cstdlib>
+#include <optional>
+
+#include "site/folders.hpp"
+
+namespace actorpp::site {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::optional<std::string> variable(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+bool is_there(const fs::path& path) {
+  std::error_code unreadable;
+  return fs::exists(path, unreadable);
+}
+
+fs::path find(const fs::path& installed_folder, const fs::path& name) {
+  const fs::path here = fs::read_symlink("/proc/self/exe").parent_path();
+  const fs::path moved = here / installed_folder.lexically_relative(ACTORPP_PROGRAM_FOLDER);
+  for (const fs::path& folder : {here, moved.lexically_normal()}) {
+    if (is_there(folder / name)) return folder / name;
+  }
+  std::error_code gone;
+  const fs::path within = here.lexically_relative(fs::canonical(ACTORPP_TOP_BUILD_FOLDER, gone));
+  const bool built_here = !within.empty() && *within.begin() != "..";
+  return (built_here ? ACTORPP_BUILD_FOLDER : installed_folder) / name;
+}
+
+}  // namespace
+
+fs::path data_script() {
+  if (const auto named = variable("ACTORPP_DATA_SCRIPT")) return *named;
+  return find(ACTORPP_DATA_FOLDER, "actorpp_data.py");
+}
+
+fs::path cuda_module() {
+  if (const auto named = variable("ACTORPP_CUDA_MODULE")) return *named;
+  return find(ACTORPP_MODULE_FOLDER, "libactorpp-cuda.so");
+}
+
+fs::path topology_schema() { return find(ACTORPP_DATA_FOLDER, "topology.schema.json"); }
+
+std::string python() {
+  if (const auto named = variable("ACTORPP_PYTHON")) return *named;
+#ifdef ACTORPP_CARRIED_PYTHON
+  const fs::path carried = find(ACTORPP_MODULE_FOLDER, ACTORPP_CARRIED_PYTHON);
+  if (is_there(carried)) return carried;
+#endif
+  return is_there(ACTORPP_BUILD_PYTHON) ? ACTORPP_BUILD_PYTHON : "python3";
+}
+
+}  // namespace actorpp::site
