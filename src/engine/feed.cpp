@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "data/value_names.hpp"
+#include "models/sequence_shares.hpp"
 #include "ops/ops.hpp"
 #include "spec/share.hpp"
 
@@ -32,13 +33,24 @@ Values decode_inputs(const ModelSpec& model, const protocol::Decode& decode) {
   return values;
 }
 
+at::Tensor own_tokens(const Values& microbatch, const Layout& layout, int member) {
+  const at::Tensor given = microbatch.at(names::lengths).contiguous();
+  const std::span<const int64_t> lengths(given.const_data_ptr<int64_t>(), given.numel());
+  const std::vector<int64_t> starts = models::starts_of(lengths);
+  std::vector<models::Segment> rows =
+      models::sequence_rows(lengths, layout.sequence_mode, member, layout.sequence);
+  for (models::Segment& segment : rows) segment.first += starts[segment.sample];
+  return microbatch.at(names::tokens).index_select(0, integers(models::positions_of(rows)));
+}
+
 }  // namespace
 
 Feed::Feed(const Assignment& assignment, const Placement& placement, int worker,
            const protocol::Order& order)
-    : first_part_(int64_t{placement.layout().replica_of(worker)} *
-                  placement.layout().schedule.chunks),
-      parts_(int64_t{placement.layout().replicas} * placement.layout().schedule.chunks) {
+    : layout_(&placement.layout()),
+      seat_(layout_->seat_of(worker)),
+      first_part_(int64_t{seat_.replica} * layout_->schedule.chunks),
+      parts_(int64_t{layout_->replicas} * layout_->schedule.chunks) {
   if (const auto* train = std::get_if<protocol::Train>(&order)) {
     data_ = assignment.train_data.get();
     samples_ = {train->first_sample, assignment.topology.train.batch_size};
@@ -49,7 +61,7 @@ Feed::Feed(const Assignment& assignment, const Placement& placement, int worker,
     data_ = assignment.eval_data.get();
     samples_ = {evaluate->first_sample, evaluate->samples};
     loss_scale_ = at::scalar_tensor(1.0, at::kDouble);
-  } else if (placement.layout().replica_of(worker) == 0) {
+  } else if (layout_->copy_of(worker) == 0) {
     prompt_ = decode_inputs(placement.model(), std::get<protocol::Decode>(order));
   }
 }
@@ -58,7 +70,10 @@ Values Feed::microbatch(int index) const {
   if (data_ == nullptr) return prompt_;
   const Share share = share_of(samples_.count, first_part_ + index, parts_);
   Values values = data_->microbatch({samples_.first + share.first, share.count});
-  if (!values.empty()) values.set(names::loss_scale, loss_scale_);
+  if (values.empty()) return values;
+  values.set(names::loss_scale, loss_scale_);
+  if (layout_->sequence > 1)
+    values.set(names::tokens, own_tokens(values, *layout_, seat_.sequence));
   return values;
 }
 

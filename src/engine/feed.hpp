@@ -6,7 +6,8 @@
 
 namespace actorpp {
 
-/// Deals an order's samples to a worker that holds the first piece.
+/// Deals an order's samples to a worker that holds the first piece. A sequence worker gets only its
+/// own tokens. Lengths and targets stay whole, and tell each layer which rows those are.
 class Feed {
  public:
   /// `order` is a Train, an Evaluate or a Decode.
@@ -18,6 +19,8 @@ class Feed {
  private:
   const Samples* data_ = nullptr;
   SampleRange samples_;
+  const Layout* layout_;
+  Seat seat_;
   int64_t first_part_;
   int64_t parts_;
   at::Tensor loss_scale_;

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "data/value_names.hpp"
+#include "models/team_attention.hpp"
+
 namespace actorpp::models {
 namespace {
 
@@ -61,17 +64,14 @@ void Attention::rotate(const at::Tensor& projected, Rows rows, bool inverse) con
 }
 
 ops::AttentionShape Attention::shape_of(Pass& pass, Rows queries, Rows keys, bool causal) const {
-  ops::AttentionShape shape{lengths_of(queries), lengths_of(keys), causal, scale_,
-                            pass.dropout(dropout_, queries)};
-  for (size_t sample = 0; sample < shape.dropout.keys.size(); ++sample) {
-    uint64_t& key = shape.dropout.keys[sample];
-    key = ops::key_from(key, first_head_ * shape.query_lengths[sample], 0);
-  }
-  return shape;
+  return from_head(
+      {lengths_of(queries), lengths_of(keys), causal, scale_, pass.dropout(dropout_, queries)},
+      first_head_);
 }
 
 Variable Attention::to_itself(Pass& pass, const Variable& projected, const Variable& bias) const {
   rotate(projected.value, projected.rows, /*inverse=*/false);
+  if (pass.sequence_team() != nullptr) return attend_in_team(pass, projected);
   if (pass.cache() == nullptr || !causal_) return attend(pass, projected, projected, bias, causal_);
 
   const at::Tensor keys_values = append(
@@ -88,6 +88,27 @@ Variable Attention::to_memory(Pass& pass, const Variable& queries, const Linear&
   if (!keys_values.defined()) keys_values = project(pass, memory).value;
   const Segment held{.count = keys_values.size(0)};
   return attend(pass, queries, {keys_values, {&held, 1}}, {}, false);
+}
+
+Variable Attention::attend_in_team(Pass& pass, const Variable& projected) const {
+  const std::vector<Segment> samples = whole_samples(pass.integers(value_names::lengths));
+  const bool in_ring = pass.context().sequence_mode == Topology::SequenceMode::RingAttention;
+  TeamAttended attended = (in_ring ? attend_in_ring : attend_all_to_all)(
+      *pass.sequence_team(), operands(projected.value, projected.value, {}),
+      shape_of(pass, samples, samples, causal_));
+  Variable result{attended.output, projected.rows, no_slot, first_head_ * head_width_};
+  if (!projected.flows()) return result;
+
+  pass.tape().record(result, [this, backward = std::move(attended.backward),
+                              rows = std::vector(projected.rows.begin(), projected.rows.end()),
+                              width = projected.value.size(1),
+                              slot = projected.slot](Tape& tape, const at::Tensor& gradient) {
+    const at::Tensor of_projected = gradient.new_empty({gradient.size(0), width});
+    backward(gradient, operands(of_projected, of_projected, {}));
+    rotate(of_projected, rows, /*inverse=*/true);
+    tape.accumulate(slot, of_projected);
+  });
+  return result;
 }
 
 Variable Attention::attend(Pass& pass, const Variable& queries, const Variable& keys_values,

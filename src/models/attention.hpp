@@ -30,6 +30,7 @@ class Attention {
                                   const at::Tensor& bias) const;
   void rotate(const at::Tensor& projected, Rows rows, bool inverse) const;
   ops::AttentionShape shape_of(Pass& pass, Rows queries, Rows keys, bool causal) const;
+  Variable attend_in_team(Pass& pass, const Variable& projected) const;
   Variable attend(Pass& pass, const Variable& queries, const Variable& keys_values,
                   const Variable& bias, bool causal) const;
 

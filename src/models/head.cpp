@@ -77,7 +77,7 @@ class Head final : public ModelLayer {
       pass.put(value_names::loss, {at::scalar_tensor(0, at::kDouble)});
       if (evaluating) pass.put(value_names::correct, {count});
       // The team's other rows may be scored, and their backward needs this worker's keys.
-      if (x.flows() && pass.context().sequence_team != nullptr) {
+      if (x.flows() && pass.sequence_team() != nullptr) {
         pass.tape().seed(x.slot, x.value.new_zeros(x.value.sizes()));
       }
       return;

@@ -1,4 +1,5 @@
 runtime_sources += files(
+  'all_to_all.cpp',
   'attention.cpp',
   'block.cpp',
   'collectives.cpp',
@@ -11,7 +12,9 @@ runtime_sources += files(
   'norm.cpp',
   'pass.cpp',
   'positions.cpp',
+  'ring_attention.cpp',
   'segments.cpp',
+  'sequence_shares.cpp',
   'tape.cpp',
   'weights.cpp',
 )

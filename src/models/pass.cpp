@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "data/value_names.hpp"
+#include "models/sequence_shares.hpp"
 
 namespace actorpp::models {
 
@@ -27,7 +28,11 @@ std::span<const int64_t> Pass::integers(std::string_view name) {
 }
 
 Rows Pass::rows(std::string_view lengths_name) {
-  return keep(whole_samples(integers(lengths_name), cache() != nullptr ? cache()->position : 0));
+  const std::span<const int64_t> lengths = integers(lengths_name);
+  if (const Team* team = sequence_team()) {
+    return keep(sequence_rows(lengths, context_.sequence_mode, team->index(), team->size()));
+  }
+  return keep(whole_samples(lengths, cache() != nullptr ? cache()->position : 0));
 }
 
 Variable Pass::get(std::string_view name, Rows rows) const {

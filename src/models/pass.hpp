@@ -24,6 +24,8 @@ class Pass {
 
   const Context& context() const { return context_; }
   Mode mode() const { return context_.mode; }
+  /// Null unless this worker has only some rows. One worker decodes by itself.
+  Team* sequence_team() const { return mode() == Mode::Decode ? nullptr : context_.sequence_team; }
   Tape& tape() { return *tape_; }
   bool learns(const Weight& weight) const {
     return mode() == Mode::Train && weight.gradient.defined();
