@@ -195,6 +195,8 @@ Values Worker::perform(const Finish& /*finish*/, Task& /*task*/) {
   for (const at::Tensor& loss : std::exchange(losses_, {})) done_.tally.loss += loss.item<double>();
   for (const at::Tensor& correct : std::exchange(corrects_, {}))
     done_.tally.correct += correct.item<int64_t>();
+  // A tensor team's members all have the same figures.
+  if (layout().seat_of(index_).tensor > 0) done_.tally = {};
 
   if (std::holds_alternative<Move>(order_)) engine_.settle();
   feed_.reset();

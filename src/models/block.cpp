@@ -6,6 +6,7 @@
 #include "models/functions.hpp"
 #include "models/model_layer.hpp"
 #include "models/norm.hpp"
+#include "models/split_linear.hpp"
 
 namespace actorpp::models {
 namespace {
@@ -17,6 +18,10 @@ ops::Activation activation_of(Nonlinearity nonlinearity) {
                                                 : ops::Activation::GeluErf;
 }
 
+int64_t first_head_of(const Architecture& model) {
+  return model.share ? model.share->heads.runs.front().first : 0;
+}
+
 /// x + output(f(input(norm(x)))), in two halves, with f left to the caller.
 class Sublayer {
  public:
@@ -26,11 +31,15 @@ class Sublayer {
         output_(weights, prefix, shape.output),
         dropout_(weights.model().dropout.residual) {}
 
-  Variable enter(Pass& pass, const Variable& x) const { return input_(pass, norm_(pass, x)); }
+  Variable enter(Pass& pass, const Spread& spread, const Variable& x) const {
+    return split_by_columns(pass, spread, input_, norm_(pass, x));
+  }
 
-  Variable leave(Pass& pass, const Variable& inner, const Variable& x) const {
-    if (dropout_ == 0 || pass.mode() != Mode::Train) return output_(pass, inner, x);
-    return add(pass, x, dropout(pass, output_(pass, inner), dropout_));
+  Variable leave(Pass& pass, const Spread& spread, const Variable& inner, const Variable& x) const {
+    if (dropout_ == 0 || pass.mode() != Mode::Train) {
+      return split_by_rows(pass, spread, output_, inner, x);
+    }
+    return add(pass, x, dropout(pass, split_by_rows(pass, spread, output_, inner), dropout_));
   }
 
  private:
@@ -45,7 +54,7 @@ class Block final : public ModelLayer {
   Block(const LayerWeights& weights, const LayerPlace& place, const StackShape& stack,
         const std::string& prefix)
       : ModelLayer(weights),
-        attention_(weights, /*causal=*/!place.in_encoder),
+        attention_(weights, /*causal=*/!place.in_encoder, first_head_of(weights.model())),
         self_(weights, prefix, stack.attention),
         feed_forward_(weights, prefix, stack.feed_forward),
         activation_(activation_of(weights.model().nonlinearity)),
@@ -67,9 +76,10 @@ class Block final : public ModelLayer {
     if (relative_bias_) {
       pass.put(position_bias, (*relative_bias_)(pass, reach_of(rows)));
     }
-    Variable x = attend_to_itself(pass, pass.get(hidden, rows));
-    if (cross_) x = attend_to_encoder(pass, x);
-    pass.put(hidden, feed_forward(pass, x));
+    const Spread spread(pass, rows);
+    Variable x = attend_to_itself(pass, spread, pass.get(hidden, spread.own_rows(pass)));
+    if (cross_) x = attend_to_encoder(pass, spread, x);
+    pass.put(hidden, feed_forward(pass, spread, x));
 
     if (ends_stack_) pass.drop(position_bias);
     if (ends_stack_ && cross_) {
@@ -78,23 +88,25 @@ class Block final : public ModelLayer {
     }
   }
 
-  Variable attend_to_itself(Pass& pass, const Variable& x) const {
+  Variable attend_to_itself(Pass& pass, const Spread& spread, const Variable& x) const {
     const Variable bias = pass.has(position_bias) ? pass.get(position_bias) : Variable{};
-    return self_.leave(pass, attention_.to_itself(pass, self_.enter(pass, x), bias), x);
+    const Variable projected = self_.enter(pass, spread, x);
+    return self_.leave(pass, spread, attention_.to_itself(pass, projected, bias), x);
   }
 
-  Variable attend_to_encoder(Pass& pass, const Variable& x) const {
+  Variable attend_to_encoder(Pass& pass, const Spread& spread, const Variable& x) const {
     // When decoding, only the first call brings it.
     const Variable memory = pass.has(encoder_output)
                                 ? pass.get(encoder_output, pass.rows(value_names::lengths))
                                 : Variable{};
-    return cross_->leave(pass, attention_.to_memory(pass, cross_->enter(pass, x), *memory_, memory),
-                         x);
+    const Variable queries = cross_->enter(pass, spread, x);
+    return cross_->leave(pass, spread, attention_.to_memory(pass, queries, *memory_, memory), x);
   }
 
-  Variable feed_forward(Pass& pass, const Variable& x) const {
-    const Variable inner = activate(pass, feed_forward_.enter(pass, x), activation_, gated_);
-    return feed_forward_.leave(pass, dropout(pass, inner, activation_dropout_), x);
+  Variable feed_forward(Pass& pass, const Spread& spread, const Variable& x) const {
+    const Variable inner =
+        activate(pass, feed_forward_.enter(pass, spread, x), activation_, gated_);
+    return feed_forward_.leave(pass, spread, dropout(pass, inner, activation_dropout_), x);
   }
 
   Attention attention_;

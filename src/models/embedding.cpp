@@ -7,6 +7,7 @@
 #include "models/functions.hpp"
 #include "models/model_layer.hpp"
 #include "models/norm.hpp"
+#include "models/spread.hpp"
 
 namespace actorpp::models {
 namespace {
@@ -20,7 +21,9 @@ class Embedding final : public ModelLayer {
         padding_row_(weights.model().padding_row),
         dropout_(weights.model().dropout) {
     const Architecture& model = weights.model();
-    if (model.learned_positions) {
+    if (model.share) vocabulary_ = model.share->vocabulary.runs.front();
+    // Where the team's terms are summed, only the first has the positions.
+    if (model.learned_positions && weights.spec().tensor_index == 0) {
       positions_ = weights.at(model.learned_positions->module + ".weight");
     }
     if (weights.place().kind == LayerKind::Bridge) {
@@ -34,17 +37,31 @@ class Embedding final : public ModelLayer {
   void compute(Pass& pass, Rows rows) const override {
     if (encoder_norm_ && pass.has(hidden)) {
       const Variable encoded = pass.get(hidden, pass.rows(value_names::lengths));
-      pass.put(encoder_output, dropout(pass, (*encoder_norm_)(pass, encoded), dropout_.final_norm));
+      const Variable memory = dropout(pass, (*encoder_norm_)(pass, encoded), dropout_.final_norm);
+      // A tensor worker's terms from all decoder blocks add up on their way back, to be summed
+      // once.
+      pass.put(encoder_output, fan_out(pass, memory));
     }
     const std::string_view tokens =
         encoder_norm_ ? value_names::decoder_tokens : value_names::tokens;
-    Variable x = look_up(pass, table_, pass.integers(tokens), padding_row_);
+    Variable x = embed_tokens(pass, pass.integers(tokens));
     x.rows = rows;
     if (positions_.value.defined()) x = add(pass, x, embed_positions(pass, rows));
+    if (vocabulary_) x = sum_terms(pass, Spread(pass, rows), x);
     pass.put(hidden, dropout(pass, x, dropout_.embedding));
 
     pass.drop(tokens);
     if (!needs_samples_) pass.drop(value_names::samples);
+  }
+
+  /// A token of another tensor worker's gives zeros.
+  Variable embed_tokens(Pass& pass, std::span<const int64_t> tokens) const {
+    if (!vocabulary_) return look_up(pass, table_, tokens, padding_row_);
+    const IdsWithin own(tokens, *vocabulary_);
+    const auto padding =
+        padding_row_ ? std::optional(*padding_row_ - vocabulary_->first) : std::nullopt;
+    return place_rows(pass, look_up(pass, table_, own.ids, padding), own.places,
+                      std::ssize(tokens));
   }
 
   Variable embed_positions(Pass& pass, Rows rows) const {
@@ -58,6 +75,7 @@ class Embedding final : public ModelLayer {
   }
 
   Weight table_;
+  std::optional<Share> vocabulary_;  // the table's rows, if tensor workers split it
   std::optional<int64_t> padding_row_;
   DropoutRates dropout_;
   Weight positions_;

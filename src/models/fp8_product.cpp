@@ -1,12 +1,29 @@
 #include "models/fp8_product.hpp"
 
+#include <ATen/ops/constant_pad_nd.h>
+
 #include <stdexcept>
 #include <utility>
+
+#include "spec/precision.hpp"
 
 namespace actorpp::models {
 namespace {
 
 constexpr at::ScalarType forward_type = at::kFloat8_e4m3fn;
+
+// A tensor worker's share of a linear may have sides that the hardware does not take. Zeros fill
+// them up, so that the layout never decides what runs in fp8.
+int64_t lacking(int64_t side) { return (fp8_multiple - side % fp8_multiple) % fp8_multiple; }
+
+at::Tensor padded(const at::Tensor& x, int64_t rows, int64_t columns) {
+  return rows + columns == 0 ? x : at::constant_pad_nd(x, {0, columns, 0, rows});
+}
+
+at::Tensor trimmed(const at::Tensor& x, int64_t rows, int64_t columns) {
+  if (x.size(0) == rows && x.size(1) == columns) return x;
+  return x.narrow(0, 0, rows).narrow(1, 0, columns).contiguous();
+}
 
 ops::Scaled by_own_amax(const at::Tensor& x, at::ScalarType type) {
   return ops::quantize(x, ops::scale_for(ops::amax(x), type), type);
@@ -37,7 +54,9 @@ bool Fp8Product::can_multiply(const Variable& x) const {
 Variable Fp8Product::operator()(Pass& pass, const Variable& x, const Variable& residual) const {
   cast_weight_if_changed();
   const ops::Scaled input = quantize(Input, x.value);
-  Variable result{ops::scaled_product(input, forward_matrix_, x.value.scalar_type(), /*fast=*/true),
+  const at::Tensor product =
+      ops::scaled_product(input, forward_matrix_, x.value.scalar_type(), /*fast=*/true);
+  Variable result{trimmed(product, x.value.size(0), weight_.value.size(transposed_ ? 1 : 0)),
                   x.rows};
   if (bias_.value.defined()) result.value.add_(bias_.value);
   if (residual.value.defined()) result.value.add_(residual.value);
@@ -57,14 +76,18 @@ void Fp8Product::backward(Tape& tape, const at::Tensor& gradient,
   if (slot == no_slot && !weight_.gradient.defined()) return;
   const ops::Scaled of_output = quantize(Gradient, gradient);
   if (slot != no_slot) {
-    tape.accumulate(slot, ops::scaled_product(of_output, backward_matrix_, gradient.scalar_type()));
+    const at::Tensor of_input =
+        ops::scaled_product(of_output, backward_matrix_, gradient.scalar_type());
+    tape.accumulate(slot,
+                    trimmed(of_input, gradient.size(0), weight_.value.size(transposed_ ? 0 : 1)));
   }
   if (weight_.gradient.defined()) {
     tape.defer([this, of_output, input_by_columns] {
       ops::Scaled left = ops::transposed(of_output);
       ops::Scaled right = input_by_columns;
       if (transposed_) std::swap(left, right);
-      weight_.gradient.add_(ops::scaled_product(left, right, at::kFloat));
+      const at::Tensor& sum = weight_.gradient;
+      sum.add_(trimmed(ops::scaled_product(left, right, at::kFloat), sum.size(0), sum.size(1)));
     });
   }
   if (bias_.gradient.defined()) {
@@ -84,7 +107,8 @@ void Fp8Product::note(Operand operand, const at::Tensor& x) const {
   history_.gradient[operand][0].clamp_min_(ops::amax(x));
 }
 
-ops::Scaled Fp8Product::quantize(Operand operand, const at::Tensor& x) const {
+ops::Scaled Fp8Product::quantize(Operand operand, const at::Tensor& given) const {
+  const at::Tensor x = padded(given, 0, lacking(given.size(1)));
   if (!history_.value.defined()) return by_own_amax(x, types_[operand]);
   if (std::exchange(history_revision_, *history_.revision) != *history_.revision) {
     for (const Operand each : {Input, Gradient}) {
@@ -99,7 +123,9 @@ ops::Scaled Fp8Product::quantize(Operand operand, const at::Tensor& x) const {
 // A weight is known before the step begins, so its own amax costs nothing and never saturates.
 void Fp8Product::cast_weight_if_changed() const {
   if (std::exchange(weight_revision_, *weight_.revision) == *weight_.revision) return;
-  forward_matrix_ = by_own_amax(weight_.value, forward_type);
+  const at::Tensor& weight = weight_.value;
+  forward_matrix_ =
+      by_own_amax(padded(weight, lacking(weight.size(0)), lacking(weight.size(1))), forward_type);
   backward_matrix_ = ops::transposed(forward_matrix_);
   if (transposed_) std::swap(forward_matrix_, backward_matrix_);
 }

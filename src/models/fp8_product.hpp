@@ -30,7 +30,7 @@ class Fp8Product {
  private:
   enum Operand : uint8_t { Input, Gradient };  // the history's rows
 
-  ops::Scaled quantize(Operand operand, const at::Tensor& x) const;
+  ops::Scaled quantize(Operand operand, const at::Tensor& given) const;
   void cast_weight_if_changed() const;
   void note(Operand operand, const at::Tensor& x) const;
   void backward(Tape& tape, const at::Tensor& gradient, const ops::Scaled& input_by_columns,

@@ -1,5 +1,6 @@
 #include "models/functions.hpp"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
@@ -77,6 +78,33 @@ Variable select_rows(Pass& pass, const Variable& x, std::span<const int64_t> ind
   return result;
 }
 
+Variable place_rows(Pass& pass, const Variable& x, std::span<const int64_t> indices,
+                    int64_t count) {
+  const at::Tensor index = index_tensor(indices, x.value.device());
+  Variable result{x.value.new_zeros({count, x.value.size(1)}).index_copy_(0, index, x.value)};
+  if (!x.flows()) return result;
+  pass.tape().record(result, [index, slot = x.slot](Tape& tape, const at::Tensor& gradient) {
+    tape.accumulate(slot, gradient.index_select(0, index));
+  });
+  return result;
+}
+
+Variable join(Pass& pass, const std::vector<Variable>& parts, int dimension) {
+  std::vector<at::Tensor> values(parts.size());
+  std::ranges::transform(parts, values.begin(), &Variable::value);
+  Variable result = parts.front().with(at::cat(values, dimension));
+  Share run;
+  for (const Variable& part : parts) {
+    run = {run.first + run.count, part.value.size(dimension)};
+    if (!part.flows()) continue;
+    pass.tape().record(result,
+                       [dimension, run, slot = part.slot](Tape& tape, const at::Tensor& gradient) {
+                         tape.accumulate(slot, gradient.narrow(dimension, run.first, run.count));
+                       });
+  }
+  return result;
+}
+
 Variable look_up(Pass& pass, const Weight& table, std::span<const int64_t> ids,
                  std::optional<int64_t> padding_row) {
   at::Tensor index = index_tensor(ids, table.value.device());
@@ -97,6 +125,15 @@ Variable look_up(Pass& pass, const Weight& table, std::span<const int64_t> ids,
         });
       });
   return result;
+}
+
+IdsWithin::IdsWithin(std::span<const int64_t> all, Share run) {
+  for (int64_t place = 0; place < std::ssize(all); ++place) {
+    const int64_t id = all[place] - run.first;
+    if (id < 0 || id >= run.count) continue;
+    places.push_back(place);
+    ids.push_back(id);
+  }
 }
 
 at::Tensor index_tensor(std::span<const int64_t> indices, at::Device device) {

@@ -4,10 +4,12 @@
 #include <vector>
 
 #include "data/value_names.hpp"
+#include "models/collectives.hpp"
 #include "models/functions.hpp"
-#include "models/linear.hpp"
 #include "models/model_layer.hpp"
 #include "models/norm.hpp"
+#include "models/split_linear.hpp"
+#include "models/split_loss.hpp"
 
 namespace actorpp::models {
 namespace {
@@ -50,27 +52,37 @@ class Head final : public ModelLayer {
         norm_(weights, weights.model().decoder.final_norm),
         linear_(weights, "", weights.model().head_shape()),
         dropout_(weights.model().dropout.final_norm),
-        input_scale_(weights.model().head_input_scale) {}
+        input_scale_(weights.model().head_input_scale) {
+    if (const auto& share = weights.model().share) vocabulary_ = share->vocabulary.runs.front();
+  }
 
  private:
   void compute(Pass& pass, Rows rows) const override {
-    const Variable x = pass.get(hidden, rows);
+    const Spread spread(pass, rows);
+    const Variable x = pass.get(hidden, spread.own_rows(pass));
     pass.drop_all();
-    if (pass.mode() != Mode::Decode) return score(pass, x);
+    if (pass.mode() != Mode::Decode) return score(pass, spread, x);
     const ScoredRows last{.indices = {x.value.size(0) - 1}, .rows = {{.count = 1}}};
-    pass.put(value_names::logits, {logits_of(pass, x, last).value.flatten()});
+    const at::Tensor own = logits_of(pass, spread, x, last).value.flatten();
+    pass.put(value_names::logits,
+             {spread.team != nullptr ? AllGather(*spread.team, own).finish() : own});
   }
 
-  Variable logits_of(Pass& pass, const Variable& x, const ScoredRows& wanted) const {
+  Variable logits_of(Pass& pass, const Spread& spread, const Variable& x,
+                     const ScoredRows& wanted) const {
     const Variable normalized = dropout(pass, norm_(pass, x), dropout_);
-    const Variable rows = select_rows(pass, normalized, wanted.indices, wanted.rows);
-    return linear_(pass, scale(pass, rows, input_scale_));
+    Spread chosen = spread.selection(wanted.indices, wanted.rows);
+    // Joining a ring's results would hold the logits twice, to hide a far smaller transfer.
+    chosen.ring = false;
+    const IdsWithin own(wanted.indices, spread.own_share());
+    const Variable rows = select_rows(pass, normalized, own.ids, chosen.own_rows(pass));
+    return split_by_columns(pass, chosen, linear_, scale(pass, rows, input_scale_));
   }
 
-  void score(Pass& pass, const Variable& x) const {
+  void score(Pass& pass, const Spread& spread, const Variable& x) const {
     const bool evaluating = pass.mode() == Mode::Evaluate;
     const ScoredRows scored =
-        scored_rows(pass.integers(value_names::targets), lengths(pass), x.rows);
+        scored_rows(pass.integers(value_names::targets), lengths(pass), spread.rows);
     const at::Tensor count = at::scalar_tensor(std::ssize(scored.indices), at::kLong);
     pass.put(value_names::scored, {count});
     if (scored.indices.empty()) {
@@ -83,11 +95,18 @@ class Head final : public ModelLayer {
       return;
     }
 
-    const Variable logits = logits_of(pass, x, scored);
+    const Variable logits = logits_of(pass, spread, x, scored);
     const at::Tensor targets = index_tensor(scored.targets, logits.value.device());
-    if (evaluating) pass.put(value_names::correct, {logits.value.argmax(1).eq(targets).sum()});
     const double loss_scale = evaluating ? 1 : pass.input(value_names::loss_scale).item<double>();
-    pass.put(value_names::loss, {ops::cross_entropy(logits.value, targets, loss_scale)});
+    if (spread.team == nullptr) {
+      if (evaluating) pass.put(value_names::correct, {logits.value.argmax(1).eq(targets).sum()});
+      pass.put(value_names::loss, {ops::cross_entropy(logits.value, targets, loss_scale)});
+    } else {
+      const SplitLoss split(*spread.team, logits.value, vocabulary_, scored.targets);
+      if (evaluating) pass.put(value_names::correct, {split.likeliest().eq(targets).sum()});
+      pass.put(value_names::loss, {split.loss()});
+      if (logits.flows()) split.differentiate(loss_scale);
+    }
     if (logits.flows()) pass.tape().seed(logits.slot, logits.value);
   }
 
@@ -95,6 +114,7 @@ class Head final : public ModelLayer {
   Linear linear_;
   double dropout_;
   double input_scale_;
+  Share vocabulary_;  // the logits' columns, if tensor workers split them
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "models/linear.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "models/functions.hpp"
@@ -8,16 +9,8 @@
 namespace actorpp::models {
 namespace {
 
-Weight fused(const LayerWeights& weights, const std::string& prefix, const LinearShape& shape,
-             const char* suffix) {
-  std::vector<std::string> names;
-  names.reserve(shape.parts.size());
-  for (const Projection& part : shape.parts) names.push_back(prefix + part.module + suffix);
-  return weights.joined(names);
-}
-
-Weight bias_of(const LayerWeights& weights, const std::string& prefix, const LinearShape& shape) {
-  return shape.bias ? fused(weights, prefix, shape, ".bias") : Weight{};
+bool held_apart(const Projection& one, const Projection& next) {
+  return one.portion && one.portion->sharing != next.portion->sharing;
 }
 
 }  // namespace
@@ -80,15 +73,15 @@ void Product::backward(Tape& tape, const at::Tensor& gradient, const at::Tensor&
   }
 }
 
-Linear::Linear(const LayerWeights& weights, const std::string& prefix, const LinearShape& shape)
-    : product_(fused(weights, prefix, shape, ".weight"), bias_of(weights, prefix, shape),
-               shape.transposed) {
-  const ModelSpec& spec = weights.spec();
-  if (weights.place().kind == LayerKind::Block && runs_in_fp8(spec, shape)) {
-    fp8_.emplace(fused(weights, prefix, shape, ".weight"), bias_of(weights, prefix, shape),
-                 shape.transposed, weights.find(amax_history_name(spec, prefix, shape)), spec.fp8);
-  }
-  const auto& lora = spec.lora;
+Linear::Linear(const LayerWeights& weights, const std::string& prefix, const LinearShape& shape) {
+  const auto& parts = shape.parts;
+  const auto apart = std::ranges::adjacent_find(parts, held_apart);
+  const auto rest = apart == parts.end() ? apart : apart + 1;
+  add_fused(weights, prefix, shape, {parts.begin(), rest});
+  if (rest != parts.end()) add_fused(weights, prefix, shape, {rest, parts.end()});
+  if (const auto& portion = parts.front().portion) first_column_ = portion->runs.front().first;
+
+  const auto& lora = weights.spec().lora;
   if (!lora) return;
   adapter_scale_ = lora->alpha / lora->rank;
   adapter_dropout_ = lora->dropout;
@@ -102,10 +95,42 @@ Linear::Linear(const LayerWeights& weights, const std::string& prefix, const Lin
   }
 }
 
+void Linear::add_fused(const LayerWeights& weights, const std::string& prefix,
+                       const LinearShape& shape, std::span<const Projection> parts) {
+  const auto joined = [&](const char* suffix) {
+    std::vector<std::string> names;
+    names.reserve(parts.size());
+    for (const Projection& part : parts) names.push_back(prefix + part.module + suffix);
+    return weights.joined(names);
+  };
+  const ModelSpec& spec = weights.spec();
+  // Where the team's results are summed, only the first has the bias.
+  const bool biased = shape.bias && (!shape.portion || spec.tensor_index == 0);
+  const Weight weight = joined(".weight");
+  const Weight bias = biased ? joined(".bias") : Weight{};
+  fused_.push_back({Product(weight, bias, shape.transposed)});
+  if (weights.place().kind == LayerKind::Block && runs_in_fp8(spec, shape)) {
+    fused_.back().fp8.emplace(weight, bias, shape.transposed,
+                              weights.find(amax_history_name(spec, prefix, shape)), spec.fp8);
+  }
+}
+
+Variable Linear::Fused::operator()(Pass& pass, const Variable& x, const Variable& residual) const {
+  const bool in_fp8 = fp8 && fp8->can_multiply(x);
+  Variable result = in_fp8 ? (*fp8)(pass, x, residual) : product(pass, x, residual);
+  if (fp8) fp8->observe(pass, x, result);
+  return result;
+}
+
+Variable Linear::multiply(Pass& pass, const Variable& x, const Variable& residual) const {
+  if (fused_.size() == 1) return fused_.front()(pass, x, residual);
+  const Variable both = join(pass, {fused_[0](pass, x, {}), fused_[1](pass, x, {})}, 1);
+  return residual.value.defined() ? add(pass, both, residual) : both;
+}
+
 Variable Linear::operator()(Pass& pass, const Variable& x, const Variable& residual) const {
-  const bool in_fp8 = fp8_ && fp8_->can_multiply(x);
-  Variable result = in_fp8 ? (*fp8_)(pass, x, residual) : product_(pass, x, residual);
-  if (fp8_) fp8_->observe(pass, x, result);
+  Variable result = multiply(pass, x, residual);
+  result.first_column = first_column_;
   for (const Adapter& adapter : adapters_) {
     const Variable low = adapter.down(pass, dropout(pass, x, adapter_dropout_));
     adapter.up.add_to(pass, scale(pass, low, adapter_scale_), result, adapter.first_column);

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -35,7 +36,8 @@ class Product {
   at::Tensor backward_matrix_;  // [outputs, inputs]
 };
 
-/// Projections of one input as one product, with a LoRA adapter on each that has one.
+/// Projections of one input as one product, with a LoRA adapter on each that has one. Of a
+/// split linear it computes this worker's columns, or its term of the result.
 class Linear {
  public:
   Linear(const LayerWeights& weights, const std::string& prefix, const LinearShape& shape);
@@ -49,8 +51,20 @@ class Linear {
     int64_t first_column = 0;
   };
 
-  Product product_;
-  std::optional<Fp8Product> fp8_;  // in its place, whenever it can
+  /// Projections that are neighbours in one bucket: all, unless tensor workers share a key head.
+  struct Fused {
+    Product product;
+    std::optional<Fp8Product> fp8;  // in its place, whenever it can
+
+    Variable operator()(Pass& pass, const Variable& x, const Variable& residual) const;
+  };
+
+  void add_fused(const LayerWeights& weights, const std::string& prefix, const LinearShape& shape,
+                 std::span<const Projection> parts);
+  Variable multiply(Pass& pass, const Variable& x, const Variable& residual) const;
+
+  std::vector<Fused> fused_;
+  int64_t first_column_ = 0;  // of the first projection, among the unsplit one's
   std::vector<Adapter> adapters_;
   double adapter_scale_ = 1;
   double adapter_dropout_ = 0;

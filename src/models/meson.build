@@ -13,8 +13,12 @@ runtime_sources += files(
   'pass.cpp',
   'positions.cpp',
   'ring_attention.cpp',
+  'ring_linear.cpp',
   'segments.cpp',
   'sequence_shares.cpp',
+  'split_linear.cpp',
+  'split_loss.cpp',
+  'spread.cpp',
   'tape.cpp',
   'weights.cpp',
 )

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "models/spread.hpp"
+
 namespace actorpp::models {
 
 Norm::Norm(const LayerWeights& weights, const std::string& module)
@@ -16,21 +18,25 @@ Variable Norm::operator()(Pass& pass, const Variable& x) const {
   Variable result{std::move(normalized.output), x.rows};
   if (!x.flows() && !pass.learns(weight_)) return result;
 
-  pass.tape().record(
-      result, [this, input = x.value, slot = x.slot, statistics = std::move(normalized.statistics)](
-                  Tape& tape, const at::Tensor& gradient) {
-        at::Tensor unwanted;
-        at::Tensor& total = slot == no_slot ? unwanted : tape.collected(slot);
-        ops::NormGradients terms =
-            ops::norm_backward(kind_, gradient, input, weight_.value, statistics, total);
-        total = std::move(terms.input);
-        if (weight_.gradient.defined()) {
-          tape.defer([sum = weight_.gradient, term = std::move(terms.weight)] { sum.add_(term); });
-        }
-        if (bias_.gradient.defined()) {
-          tape.defer([sum = bias_.gradient, term = std::move(terms.bias)] { sum.add_(term); });
-        }
-      });
+  // The tensor team's gradients get summed, so of equal ones only one may count.
+  const Team* team = pass.context().tensor_team;
+  const bool counts = team == nullptr || team->index() == 0 || deals_rows(pass.context());
+  pass.tape().record(result, [this, counts, input = x.value, slot = x.slot,
+                              statistics = std::move(normalized.statistics)](
+                                 Tape& tape, const at::Tensor& gradient) {
+    at::Tensor unwanted;
+    at::Tensor& total = slot == no_slot ? unwanted : tape.collected(slot);
+    ops::NormGradients terms =
+        ops::norm_backward(kind_, gradient, input, weight_.value, statistics, total);
+    total = std::move(terms.input);
+    if (!counts) return;
+    if (weight_.gradient.defined()) {
+      tape.defer([sum = weight_.gradient, term = std::move(terms.weight)] { sum.add_(term); });
+    }
+    if (bias_.gradient.defined()) {
+      tape.defer([sum = bias_.gradient, term = std::move(terms.bias)] { sum.add_(term); });
+    }
+  });
   return result;
 }
 

@@ -48,6 +48,9 @@ class Pass {
   /// Keys by segment for the next place in this layer that drops out, which every worker of a team
   /// must count alike. Nothing drops outside training.
   ops::Dropout dropout(double probability, Rows rows, int64_t first_column = 0);
+  /// For running the same places again, on other rows.
+  uint64_t dropout_site() const { return dropout_sites_; }
+  void rewind_dropout(uint64_t site) { dropout_sites_ = site; }
 
   /// Null unless decoding.
   DecodeCache* cache() const { return mode() == Mode::Decode ? context_.cache : nullptr; }

@@ -40,6 +40,16 @@ void Tape::accumulate(int slot, const at::Tensor& gradient) {
   total = total.defined() ? total.add(gradient) : gradient;
 }
 
+void Tape::hold_work() {
+  if (deferred_ == nullptr) deferred_ = &held_;
+}
+
+void Tape::release_work() {
+  if (deferred_ != &held_) return;
+  deferred_ = nullptr;
+  for (const auto& work : std::exchange(held_, {})) work();
+}
+
 Values Tape::run(const Values& gradients, WeightWork* deferred) {
   const at::AutoDispatchBelowADInplaceOrView without_autograd;
   deferred_ = deferred;

@@ -61,6 +61,9 @@ class Tape final : public Backward {
     if (deferred_ == nullptr) return work();
     deferred_->emplace_back(std::move(work));
   }
+  /// In a fused backward, such work waits from the one call to the other, to run under a transfer.
+  void hold_work();
+  void release_work();
 
   Values run(const Values& gradients, WeightWork* deferred) override;
 
@@ -82,6 +85,7 @@ class Tape final : public Backward {
   std::vector<NamedSlot> inputs_;
   std::vector<NamedSlot> outputs_;
   WeightWork* deferred_ = nullptr;
+  WeightWork held_;
 };
 
 }  // namespace actorpp::models

@@ -13,6 +13,7 @@ ops_sources = files(
   'reference/layers.cpp',
   'reference/optimizers.cpp',
   'reference/random.cpp',
+  'softmax.cpp',
 )
 runtime_sources += ops_sources
 

@@ -163,6 +163,20 @@ TEST_CASE("tuned cross-entropy matches, on logits too large to exponentiate") {
   });
 }
 
+TEST_CASE("the tuned halves of a softmax match, on logits too large to exponentiate") {
+  on_awkward_sizes([](const Kernels& kernels, int64_t rows, int64_t width) {
+    for (const double offset : {-300, 0, 300}) {
+      const at::Tensor actual = normal({rows, width}, 1, 4).add(offset);
+      const at::Tensor expected = wide(actual);
+      const at::Tensor sums = reference::log_sum_exp(expected);
+      CHECK(error(cpu::log_sum_exp(kernels, actual).sub(offset), sums.sub(offset)) < limit);
+      cpu::exponentiate(kernels, actual, sums, 2);
+      reference::exponentiate(expected, sums, 2);
+      CHECK(error(actual, expected) < limit);
+    }
+  });
+}
+
 TEST_CASE("tuned random numbers are the reference's") {
   on_awkward_sizes([](const Kernels& kernels, int64_t rows, int64_t width) {
     const uint64_t key = 0xfffffffe'fffffff0;  // both counters wrap

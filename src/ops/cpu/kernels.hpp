@@ -120,6 +120,8 @@ struct Kernels {
                             float* of_x, float* of_up, int64_t count);
   /// One row; returns its loss.
   double (*cross_entropy)(float* logits, int64_t count, int64_t target, float scale);
+  double (*log_sum_exp)(const float* logits, int64_t count);
+  void (*exponentiate)(float* logits, int64_t count, double shift, double scale);
 
   /// These three make the start of one row of random_bits.hpp.
   void (*fill_normal)(float* out, int64_t count, uint64_t key, int64_t row, float deviation);

@@ -115,6 +115,25 @@ at::Tensor cross_entropy(const Kernels& kernels, const at::Tensor& logits,
   return double_scalar(std::accumulate(losses.begin(), losses.end(), 0.0));
 }
 
+at::Tensor log_sum_exp(const Kernels& kernels, const at::Tensor& logits) {
+  const int64_t columns = logits.size(1);
+  at::Tensor sums = logits.new_empty({logits.size(0)}, at::kDouble);
+  each_row(logits.size(0), columns,
+           [&, rows = floats(logits), out = sums.data_ptr<double>()](int64_t row) {
+             out[row] = kernels.log_sum_exp(rows + row * columns, columns);
+           });
+  return sums;
+}
+
+void exponentiate(const Kernels& kernels, const at::Tensor& logits, const at::Tensor& shifts,
+                  double scale) {
+  const int64_t columns = logits.size(1);
+  each_row(logits.size(0), columns,
+           [&, rows = floats(logits), by_row = shifts.const_data_ptr<double>()](int64_t row) {
+             kernels.exponentiate(rows + row * columns, columns, by_row[row], scale);
+           });
+}
+
 at::Tensor dropout(const Kernels& kernels, const at::Tensor& x, std::span<const int64_t> lengths,
                    const Dropout& dropout) {
   const int64_t width = x.size(1);

@@ -31,6 +31,9 @@ at::Tensor activate_backward(const Kernels& kernels, Activation function, bool g
                              const at::Tensor& gradient, const at::Tensor& x);
 at::Tensor cross_entropy(const Kernels& kernels, const at::Tensor& logits,
                          const at::Tensor& targets, double scale);
+at::Tensor log_sum_exp(const Kernels& kernels, const at::Tensor& logits);
+void exponentiate(const Kernels& kernels, const at::Tensor& logits, const at::Tensor& shifts,
+                  double scale);
 at::Tensor dropout(const Kernels& kernels, const at::Tensor& x, std::span<const int64_t> lengths,
                    const Dropout& dropout);
 

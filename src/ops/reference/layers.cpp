@@ -110,4 +110,12 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, do
   return scored.neg().sum(at::kDouble);
 }
 
+at::Tensor log_sum_exp(const at::Tensor& logits) {
+  return logits.to(wide_type(logits)).logsumexp(1).to(at::kDouble);
+}
+
+void exponentiate(const at::Tensor& logits, const at::Tensor& shifts, double scale) {
+  logits.copy_(logits.sub(shifts.to(wide_type(logits)).unsqueeze(1)).exp_().mul_(scale));
+}
+
 }  // namespace actorpp::ops::reference

@@ -24,6 +24,8 @@ at::Tensor activate(Activation function, bool gated, const at::Tensor& x);
 at::Tensor activate_backward(Activation function, bool gated, const at::Tensor& gradient,
                              const at::Tensor& x);
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, double scale);
+at::Tensor log_sum_exp(const at::Tensor& logits);
+void exponentiate(const at::Tensor& logits, const at::Tensor& shifts, double scale);
 
 void fill_normal(const at::Tensor& out, uint64_t key, double deviation);
 void fill_uniform(const at::Tensor& out, uint64_t key, double bound);

@@ -19,6 +19,8 @@ constinit const Kernels kernels{
     .activate = activate,
     .activate_backward = activate_backward,
     .cross_entropy = cross_entropy,
+    .log_sum_exp = log_sum_exp,
+    .exponentiate = exponentiate,
     .fill_normal = fill_normal,
     .fill_uniform = fill_uniform,
     .dropout = dropout,

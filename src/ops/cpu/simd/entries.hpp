@@ -23,6 +23,8 @@ Entry<decltype(Kernels::rotate)> rotate;
 Entry<decltype(Kernels::activate)> activate;
 Entry<decltype(Kernels::activate_backward)> activate_backward;
 Entry<decltype(Kernels::cross_entropy)> cross_entropy;
+Entry<decltype(Kernels::log_sum_exp)> log_sum_exp;
+Entry<decltype(Kernels::exponentiate)> exponentiate;
 Entry<decltype(Kernels::fill_normal)> fill_normal;
 Entry<decltype(Kernels::fill_uniform)> fill_uniform;
 Entry<decltype(Kernels::dropout)> dropout;

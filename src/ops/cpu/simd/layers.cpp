@@ -13,6 +13,26 @@ float sum_over(int64_t count, Term term) {
   return sum_of(sum);
 }
 
+/// Short runs in fp32, so that a wide vocabulary's many small terms are not rounded away.
+template <class Term>
+double long_sum_over(int64_t count, Term term) {
+  constexpr int64_t run = 64 * lanes;
+  double total = 0;
+  for (int64_t start = 0; start < count; start += run) {
+    total += sum_over(smaller(run, count - start),
+                      [=](int64_t at, int used) { return term(start + at, used); });
+  }
+  return total;
+}
+
+float largest_in(const float* values, int64_t count) {
+  Floats largest = broadcast(-infinity);
+  each_vector(count, [&](int64_t at, int used) {
+    largest = larger(largest, first_lanes(load(values + at, used), used, -infinity));
+  });
+  return largest_of(largest);
+}
+
 struct Activated {
   Floats value;
   Floats slope;
@@ -168,23 +188,13 @@ void activate_backward(Activation function, const float* gradient, const float* 
 }
 
 double cross_entropy(float* logits, int64_t count, int64_t target, float scale) {
-  Floats largest = broadcast(-infinity);
-  each_vector(count, [&](int64_t at, int used) {
-    largest = larger(largest, first_lanes(load(logits + at, used), used, -infinity));
-  });
-  const float shift = largest_of(largest);
+  const float shift = largest_in(logits, count);
   const double scored = static_cast<double>(logits[target]) - shift;
-
-  // Short runs in fp32, so that a wide vocabulary's many small terms are not rounded away.
-  constexpr int64_t run = 64 * lanes;
-  double total = 0;
-  for (int64_t start = 0; start < count; start += run) {
-    total += sum_over(smaller(run, count - start), [=](int64_t at, int used) {
-      const Floats weight = exponential(load(logits + start + at, used) - shift);
-      store(logits + start + at, weight, used);
-      return weight;
-    });
-  }
+  const double total = long_sum_over(count, [=](int64_t at, int used) {
+    const Floats weight = exponential(load(logits + at, used) - shift);
+    store(logits + at, weight, used);
+    return weight;
+  });
   const double of_target = (logits[target] / total - 1) * scale;
   const auto factor = static_cast<float>(scale / total);
   each_vector(count, [=](int64_t at, int used) {
@@ -192,6 +202,21 @@ double cross_entropy(float* logits, int64_t count, int64_t target, float scale) 
   });
   logits[target] = static_cast<float>(of_target);
   return __builtin_log(total) - scored;
+}
+
+double log_sum_exp(const float* logits, int64_t count) {
+  const float shift = largest_in(logits, count);
+  return shift + __builtin_log(long_sum_over(count, [=](int64_t at, int used) {
+           return exponential(load(logits + at, used) - shift);
+         }));
+}
+
+void exponentiate(float* logits, int64_t count, double shift, double scale) {
+  const auto rounded = static_cast<float>(shift);
+  const auto factor = static_cast<float>(scale * __builtin_exp(rounded - shift));
+  each_vector(count, [=](int64_t at, int used) {
+    store(logits + at, exponential(load(logits + at, used) - rounded) * factor, used);
+  });
 }
 
 }  // namespace actorpp::ops::cpu::ACTORPP_INSTRUCTION_SET
