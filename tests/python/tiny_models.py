@@ -23,6 +23,8 @@ LLAMA = {
     "tie_word_embeddings": False,
 }
 QWEN2 = LLAMA | {"model_type": "qwen2"}
+NINE_HEADS = QWEN2 | {"num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 2}
+LATE_PAD_TOKEN = 200  # not in the first tensor worker's share
 GPT2 = {"model_type": "gpt2", "n_embd": 36, "n_layer": 4, "n_head": 3, "n_positions": 320}
 GPT2 |= {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 GPT2 |= {"bos_token_id": 2, "eos_token_id": 2}
@@ -101,6 +103,12 @@ def with_poisoned_row(folder):
     edit_weights(folder, edit)
 
 
+def with_flat_head(folder):
+    """Every logit is zero, so every token ties."""
+    head = torch.zeros(VOCAB_SIZE, LLAMA["hidden_size"])
+    edit_weights(folder, lambda weights: weights | {"lm_head.weight": head})
+
+
 def with_gentle_attention(folder):
     """T5 leaves the scale of its scores to the queries' weights. Without it, rounding is chaos."""
     edit_weights(
@@ -131,7 +139,9 @@ RECIPES = {
     "llama-fp16": Recipe(LLAMA, torch.float16),
     "llama-wide": Recipe(LLAMA | {"hidden_size": 192, "intermediate_size": 500}),
     "llama-poisoned": Recipe(LLAMA, after_saving=with_poisoned_row),
+    "llama-flat-head": Recipe(LLAMA, after_saving=with_flat_head),
     "qwen2": Recipe(QWEN2),
+    "qwen2-nine-heads": Recipe(NINE_HEADS | {"pad_token_id": LATE_PAD_TOKEN}),
     "qwen2-pad-tied": Recipe(QWEN2 | {"pad_token_id": PAD_TOKEN, "tie_word_embeddings": True}),
     "gpt2": Recipe(GPT2),
     "gpt2-first-release": Recipe(GPT2, after_saving=as_first_gpt2_release),
