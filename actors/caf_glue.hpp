@@ -24,6 +24,9 @@ inline void deliver(const caf::actor& to, protocol::Envelope envelope) {
 
 inline void poke(caf::event_based_actor& self) { self.send(&self, Continue::value); }
 
+/// Only from within one of the actor's handlers.
+inline bool has_mail(caf::event_based_actor& self) { return !self.mailbox().empty(); }
+
 inline void dismiss(const caf::actor& actor) { caf::anon_send_exit(actor, caf::exit_reason::kill); }
 
 /// The default, work stealing, polls when idle and takes a third of a core.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "actors/caf_glue.hpp"
+#include "actors/patience.hpp"
 #include "actors/router.hpp"
 #include "comm/transport.hpp"
 #include "device/failure.hpp"
@@ -24,7 +25,8 @@ class Directory {
     actors_[{address.role, address.index}] = std::move(actor);
   }
   Inbox& inbox(int worker) const { return inboxes_.at(worker); }
-  void add_inbox(int worker) { inboxes_.try_emplace(worker); }
+  void add_inbox(int worker) { inboxes_.try_emplace(worker, patience()); }
+  Patience patience() const { return {*transport_, layout_->workers_per_rank()}; }
   /// Ends every wait within an action.
   void close_inboxes() const {
     for (auto& [worker, inbox] : inboxes_) inbox.close();

@@ -17,13 +17,15 @@ class StageActor final : public caf::event_based_actor {
              int worker)
       : caf::event_based_actor(config),
         directory_(directory),
+        patience_(directory->patience()),
         worker_(std::in_place, setup->assignment, setup->placement, worker,
-                Outlet{[directory](protocol::Envelope sent) { directory->post(std::move(sent)); },
+                Outlet{[this](protocol::Envelope sent) { post(std::move(sent)); },
                        [directory] { return directory->now(); }, &directory->inbox(worker)}) {}
 
   caf::behavior make_behavior() override {
     at::init_num_threads();
     return {[this](protocol::Envelope& envelope) {
+              if (std::holds_alternative<protocol::Order>(envelope.message)) ordered_ = true;
               directory_->guard("a stage", [&] { worker_->receive(std::move(envelope)); });
               if (!working_) work();
             },
@@ -37,12 +39,21 @@ class StageActor final : public caf::event_based_actor {
   void work() {
     working_ = false;
     directory_->guard("a stage", [&] { working_ = worker_->work(); });
-    if (working_) poke(*this);
+    if (working_) return poke(*this);
+    // Between orders the core is better left to the groups and the supervisor.
+    if (ordered_ && !has_mail(*this)) patience_([this] { return has_mail(*this); });
+  }
+
+  void post(protocol::Envelope sent) {
+    if (std::holds_alternative<protocol::Done>(sent.message)) ordered_ = false;
+    directory_->post(std::move(sent));
   }
 
   const Directory* directory_;
+  Patience patience_;
   std::optional<Worker> worker_;
   bool working_ = false;
+  bool ordered_ = false;  // from an order to its Done
 };
 
 }  // namespace actorpp::actors

@@ -58,6 +58,9 @@ class DeviceTransport final : public Transport {
   int rank() const override { return host_->rank(); }
   int ranks() const override { return host_->ranks(); }
   double now() const override { return host_->now(); }
+  // A stage runs ahead of its device, so its waking is seldom what the step waits for.
+  void attend(const std::function<bool()>& /*done*/, double /*seconds*/) override {}
+  double cores() const override { return 0; }
   std::vector<std::string> all_gather(const std::string& text) override {
     return host_->all_gather(text);
   }

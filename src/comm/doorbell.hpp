@@ -22,9 +22,14 @@ class Doorbell {
 
   void ring() {
     rings_.fetch_add(1);
-    if (asleep_.load()) syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+    if (!asleep_.load() || attendants_.load() > 0) return;
+    syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
   uint32_t rings() const { return rings_.load(); }
+
+  /// While a thread attends, it watches `rings`, and the sleeper is left asleep.
+  void attend() { attendants_.fetch_add(1); }
+  void leave() { attendants_.fetch_sub(1); }
 
   /// Returns at once if it has rung since `rings` gave `seen`.
   void wait(uint32_t seen, double seconds) {
@@ -39,6 +44,7 @@ class Doorbell {
  private:
   std::atomic<uint32_t> rings_ = 0;
   std::atomic<uint32_t> announced_ = 0;
+  std::atomic<uint32_t> attendants_ = 0;
   std::atomic<bool> asleep_ = false;
 };
 

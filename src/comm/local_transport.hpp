@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "comm/transport.hpp"
+#include "plan/hardware.hpp"
 
 namespace actorpp {
 
@@ -20,6 +21,10 @@ class LocalTransport final : public Transport {
     const std::scoped_lock lock(mutex_);
     listener_ = std::move(listener);
   }
+  void attend(const std::function<bool()>& done, double seconds) override {
+    for (const double end = now() + seconds; !done() && now() < end;) continue;
+  }
+  double cores() const override { return host_cores(); }
   std::vector<std::string> all_gather(const std::string& text) override { return {text}; }
   double now() const override { return steady_seconds() - origin_; }
 

@@ -1,5 +1,7 @@
 #include "comm/mpi_host.hpp"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <chrono>
 #include <limits>
@@ -36,6 +38,15 @@ void send_time(double time, int to, MPI_Comm communicator) {
   MPI_Request request = MPI_REQUEST_NULL;
   MPI_Isend(&time, 1, MPI_DOUBLE, to, 0, communicator, &request);
   await(request);
+}
+
+int count_cores(MPI_Comm host) {
+  cpu_set_t cores{};
+  sched_getaffinity(0, sizeof cores, &cores);
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Iallreduce(MPI_IN_PLACE, &cores, sizeof cores, MPI_BYTE, MPI_BOR, host, &request);
+  await(request);
+  return CPU_COUNT(&cores);
 }
 
 /// Each host's first rank asks rank 0 the time, and believes the quickest round trip.
@@ -132,6 +143,7 @@ MpiHost::MpiHost(MPI_Comm communicator) : communicator_(communicator) {
   }
   MPI_Ibcast(&clock_origin_, 1, MPI_DOUBLE, 0, host, &request);
   await(request);
+  cores_ = count_cores(host);
   MPI_Comm_free(&host);
 
   // No parcel may be sent while rank 0 still takes any message for a question about the time.

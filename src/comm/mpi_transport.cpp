@@ -105,6 +105,21 @@ class MpiTransport final : public Transport {
     listener_ = std::move(listener);
   }
 
+  void attend(const std::function<bool()>& done, double seconds) override {
+    const double end = steady_seconds() + seconds;
+    bell_.attend();
+    uint32_t rings = bell_.rings();
+    Progress progress = advance();
+    while (!done() && steady_seconds() < end) {
+      if (!must_poll(progress) && bell_.rings() == rings) continue;
+      rings = bell_.rings();
+      progress = advance();
+    }
+    bell_.leave();
+    if (progress.busy || bell_.rings() != rings) bell_.ring();
+  }
+  double cores() const override { return static_cast<double>(host_.cores()) / host_.ranks(); }
+
   std::vector<std::string> all_gather(const std::string& text) override {
     const auto size = static_cast<int>(text.size());
     std::vector<int> sizes(ranks());
@@ -236,36 +251,51 @@ class MpiTransport final : public Transport {
     for (const int other : verdict.beat) start_sending(other, {});
   }
 
-  void run() {
-    double moved_at = steady_seconds();
+  struct Progress {
+    bool moved = false;
+    bool busy = false;
+  };
+
+  Progress advance() {
     try {
-      while (running_) {
-        const uint32_t rings = bell_.rings();
-        std::vector<Parcel> arrived;
-        bool must_poll = host_.ranks() < ranks();
-        {
-          const std::scoped_lock lock(mutex_);
-          for (const int receiver : send_queued()) ring(receiver);
-          if (poll(arrived)) moved_at = steady_seconds();
-          // A probe may only fetch a head, for the next probe to find.
-          if (arrived.empty() && busy() && poll(arrived)) moved_at = steady_seconds();
-          keep_watch();
-          must_poll = must_poll || busy();
-        }
-        deliver(arrived);
-        bell_.wait(rings, must_poll ? poll_pause_seconds(steady_seconds() - moved_at)
-                                    : liveness_.interval_seconds() / 2);
-        if (bell_.rings() != rings) moved_at = steady_seconds();
+      // Held from the poll on, so that two threads cannot deliver out of order.
+      const std::scoped_lock delivering(listener_mutex_);
+      std::vector<Parcel> arrived;
+      Progress progress;
+      {
+        const std::scoped_lock lock(mutex_);
+        for (const int receiver : send_queued()) ring(receiver);
+        progress.moved = poll(arrived);
+        // A probe may only fetch a head, for the next probe to find.
+        if (arrived.empty() && busy() && poll(arrived)) progress.moved = true;
+        keep_watch();
+        progress.busy = busy();
       }
+      for (Parcel& parcel : arrived) {
+        if (listener_) listener_(std::move(parcel));
+      }
+      return progress;
     } catch (const std::exception& error) {
+      running_ = false;
       fatal_(fmt::format("rank {} cannot receive: {}", rank(), error.what()));
+      return {};
     }
   }
 
-  void deliver(std::vector<Parcel>& arrived) {
-    const std::scoped_lock lock(listener_mutex_);
-    for (Parcel& parcel : arrived) {
-      if (listener_) listener_(std::move(parcel));
+  /// Ranks on other hosts cannot ring.
+  bool must_poll(const Progress& progress) const {
+    return progress.busy || host_.ranks() < ranks();
+  }
+
+  void run() {
+    double moved_at = steady_seconds();
+    while (running_) {
+      const uint32_t rings = bell_.rings();
+      const Progress progress = advance();
+      if (progress.moved) moved_at = steady_seconds();
+      bell_.wait(rings, must_poll(progress) ? poll_pause_seconds(steady_seconds() - moved_at)
+                                            : liveness_.interval_seconds() / 2);
+      if (bell_.rings() != rings) moved_at = steady_seconds();
     }
   }
 
@@ -287,7 +317,7 @@ class MpiTransport final : public Transport {
   std::mutex queue_mutex_;
   std::vector<std::pair<int, Packed>> queued_;  // with their ranks, for whoever gets `mutex_` next
 
-  std::mutex listener_mutex_;
+  std::mutex listener_mutex_;  // taken before `mutex_`
   Listener listener_;
 
   std::atomic<bool> running_ = true;

@@ -60,7 +60,7 @@ Packed unpack(std::string_view head) {
     at::Tensor tensor = at::empty(read_bytes<std::vector<int64_t>>(head), type);
     const std::span<char> memory = memory_of(tensor);
     if (memory.size() <= inline_limit_bytes) {
-      std::ranges::copy(protocol::take_bytes(head, memory.size()), memory.begin());
+      protocol::take_bytes(head, memory.size()).copy(memory.data(), memory.size());
     } else {
       add_bodies(packed, memory);
     }

@@ -17,7 +17,7 @@ struct Parcel {
   at::Device destination = at::kCPU;  // the receiver's, for the values that are on a device
 };
 
-/// How the ranks of a job reach each other. Safe to share among threads, and no wait spins.
+/// How the ranks of a job reach each other. Safe to share among threads. Only `attend` spins.
 class Transport {
  public:
   using Listener = std::function<void(Parcel)>;
@@ -32,6 +32,12 @@ class Transport {
   /// Parcels go to `listener`, which must not block, on any thread; with none they are dropped.
   /// When this returns, the listener before it is no longer running.
   virtual void listen(Listener listener) = 0;
+
+  /// For a thread that is about to sleep until a message comes: it runs the listener on what has
+  /// come, and goes on doing so until `done` or for `seconds`. That spares waking two threads.
+  virtual void attend(const std::function<bool()>& done, double seconds) = 0;
+  /// The cores of this host for each of its ranks; 0 where attending gains nothing.
+  virtual double cores() const = 0;
 
   /// Every rank's text, by rank. All ranks call it, outside steps.
   virtual std::vector<std::string> all_gather(const std::string& text) = 0;

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -16,18 +18,32 @@ struct JobEnded : std::exception {};
 /// Safe on any thread.
 class Inbox {
  public:
+  /// Runs before a `take` sleeps, and returns at the latest once `done`.
+  using Attend = std::function<void(const std::function<bool()>& done)>;
+
+  explicit Inbox(Attend attend = {}) : attend_(std::move(attend)) {}
+
   void put(const protocol::Awaited& key, protocol::Payload payload) {
     {
       const std::scoped_lock lock(mutex_);
       arrived_.emplace(key, std::move(payload));
     }
+    ++puts_;
     changed_.notify_one();
   }
 
   /// Sleeps until it has come. Throws JobEnded.
   protocol::Payload take(const protocol::Awaited& key) {
+    const auto settled = [&] { return closed_ || arrived_.contains(key); };
+    int64_t seen = -1;
+    const auto done = [&] {
+      if (const int64_t puts = puts_; std::exchange(seen, puts) == puts) return false;
+      const std::scoped_lock lock(mutex_);
+      return settled();
+    };
+    if (attend_ && !done()) attend_(done);
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return closed_ || arrived_.contains(key); });
+    changed_.wait(lock, settled);
     if (closed_) throw JobEnded();
     return std::move(arrived_.extract(key).mapped());
   }
@@ -39,6 +55,8 @@ class Inbox {
   }
 
  private:
+  Attend attend_;
+  std::atomic<int64_t> puts_ = 0;  // watched in place of the mutex, which senders need
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<protocol::Awaited, protocol::Payload> arrived_;
