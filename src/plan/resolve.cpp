@@ -67,6 +67,25 @@ std::vector<std::vector<int>> usable_placements(const Topology& topology, const 
   return placements;
 }
 
+/// What the busiest stage spends on starting actions and on handling messages. It is the price of
+/// more pieces, which on a small model outweighs their smaller bubble.
+double handling_seconds(const Schedule& schedule) {
+  constexpr double seconds_each = 20e-6;
+  int64_t most = 0;
+  for (int stage = 0; stage < schedule.stages(); ++stage) {
+    int64_t count = 0;
+    for (const Action& action : schedule.actions[stage]) {
+      const auto is_elsewhere = [&](int piece) {
+        return piece >= 0 && schedule.stage_of_piece[piece] != stage ? 1 : 0;
+      };
+      count += 1 + is_elsewhere(input_piece(action, schedule.pieces())) +
+               is_elsewhere(output_piece(action, schedule.pieces()));
+    }
+    most = std::max(most, count);
+  }
+  return seconds_each * static_cast<double>(most);
+}
+
 /// Lays a model out on each placement, from one set of estimated costs.
 class Resolver {
  public:
@@ -99,7 +118,10 @@ class Resolver {
   }
 
   void keep_faster(std::optional<Layout>& best, Layout layout) const {
-    if (!best || seconds(layout) < seconds(*best)) best = std::move(layout);
+    const auto total = [&](const Layout& one) {
+      return seconds(one) + handling_seconds(one.schedule);
+    };
+    if (!best || total(layout) < total(*best)) best = std::move(layout);
   }
 
   Layout scheduled(const std::vector<int>& placement, std::vector<int> blocks) const {

@@ -105,6 +105,15 @@ TEST_CASE("an absurd step is refused with the limit") {
       {"pipeline.chunks", "16777216", "at most 32768"});
 }
 
+TEST_CASE("auto takes more pieces only where they repay their actions and messages") {
+  Settings settings = {"pipeline.stages=2", "pipeline.schedule=auto", "pipeline.chunks=16",
+                       "model.config.vocab_size=4096"};
+  CHECK(Case(settings).layout().schedule.pieces() == 4);
+  settings.insert(settings.end(), {"model.config.vocab_size=512", "model.config.hidden_size=64",
+                                   "model.config.intermediate_size=176", "data.seq_len=32"});
+  CHECK(Case(settings).layout().schedule.pieces() == 2);
+}
+
 TEST_CASE("a schedule file gives the chunks and the placement") {
   const testing::Scratch scratch;
   const auto file = scratch.write("mine.csv", "0F0,0F1,0B0,0B1\n1F0,1B0,1F1,1B1\n");
