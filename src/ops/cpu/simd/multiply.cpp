@@ -12,6 +12,9 @@ namespace {
 /// An operand that spans no more than this gains nothing from being packed or fetched ahead.
 constexpr int64_t small_floats = 16 * 1024;
 
+/// This many rows make at most two tiles.
+constexpr int64_t few_rows = 12;
+
 /// The size that cuts `count` into equal parts of at most `limit`, a multiple of `unit`.
 int64_t even_part(int64_t count, int64_t limit, int64_t unit) {
   return count <= limit ? count : round_up(divide_up(count, divide_up(count, limit)), unit);
@@ -46,7 +49,9 @@ void multiply_block(const Product& whole, int64_t row, int64_t rows, int64_t fir
   const Region a_block = region_of(whole.a, row, first, rows, depth);
   // An odd number of cache lines keeps the rows in different cache sets.
   const int64_t a_stride = (divide_up(depth, cache_line_floats) | 1) * cache_line_floats;
-  panel.a = is_small(a_block) || (whole.a.column_stride == 1 && whole.columns <= 2 * panel_columns)
+  // Packing pays only for an operand that is read several times, which an adapter's is not.
+  const int64_t panels_in_place = whole.a.column_stride == 1 ? 2 : 1;
+  panel.a = is_small(a_block) || whole.columns <= panels_in_place * panel_columns
                 ? in_place(whole.a, a_block)
                 : packed(whole.a, a_block, {scratch + packed_b_floats, a_stride});
 
@@ -62,7 +67,8 @@ void multiply_block(const Product& whole, int64_t row, int64_t rows, int64_t fir
     }
 
     const Region b_panel = region_of(whole.b, first, column, depth, panel.columns);
-    panel.b = whole.b.column_stride == 1 && panel.columns % lanes == 0 && is_small(b_panel)
+    panel.b = whole.b.column_stride == 1 && panel.columns % lanes == 0 &&
+                      (is_small(b_panel) || rows <= few_rows)
                   ? in_place(whole.b, b_panel)
                   : packed(whole.b, b_panel, {scratch, panel_columns});
 
