@@ -1,10 +1,13 @@
 #include "cli/init.hpp"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cctype>
 #include <iostream>
 #include <set>
+#include <utility>
 
 #include "actorpp/error.hpp"
 #include "cli/console.hpp"
@@ -39,6 +42,7 @@ Topology given_topology(const InitOptions& options) {
         Topology::parse("", {},
                         {"model.source=" + dsl::toml_text(options.model),
                          "data.train=" + dsl::toml_text(options.data.value_or("random"))});
+    if (!topology.data.random) require_data_files(topology, DataUse::Train);
     topology.origins.clear();
     return topology;
   } catch (const InputError& error) {
@@ -87,7 +91,7 @@ std::string heading(const ModelSpec& model, int ranks) {
   const std::string schema = site::topology_schema();
   const bool named = fs::exists(schema) && dsl::toml_text(schema) == '"' + schema + '"';
   return fmt::format(
-      "{}# A {} of {} parameters in {}, for mpirun -n {}.\n"
+      "{}# For {} with {} parameters in {}, on mpirun -n {}.\n"
       "# `actorpp check` prints what each rank would hold; `actorpp plan` finds a faster layout.\n",
       named ? "#:schema " + schema + "\n" : "", model.family, count_text(model.parameters()),
       counted(model.blocks(), "block"), ranks);
@@ -114,8 +118,8 @@ int init_command(const InitOptions& options) {
         fmt::format("-o: \"{}\" is no file's name; give one such as train.toml", file.string()));
   }
   const fs::path folder = fs::weakly_canonical(fs::absolute(file).parent_path());
-  if (!fs::is_directory(folder)) {
-    throw InputError(fmt::format("-o: there is no folder {}; make it first", folder.string()));
+  if (!fs::is_directory(folder) || access(folder.c_str(), W_OK) != 0) {
+    throw InputError(fmt::format("-o: {} is no folder that you can write to", folder.string()));
   }
   if (!options.force && fs::exists(fs::symlink_status(file))) {
     throw InputError(fmt::format("{} exists; name another file with -o, or replace it with --force",
@@ -123,7 +127,6 @@ int init_command(const InitOptions& options) {
   }
 
   Topology topology = given_topology(options);
-  if (!topology.data.random) require_data_files(topology, DataUse::Train);
   const fs::path model_folder = fetch_model(topology, Fetch::Config, say);
   // The model is described at any length, to learn the longest that it takes.
   const int64_t usual_length = std::exchange(topology.data.seq_len, 1);
