@@ -80,9 +80,11 @@ std::vector<std::filesystem::path> require_data_files(const Topology& topology, 
   for (const auto& file : files) {
     std::error_code error;
     if (exists(file, error) || exists(data::megatron_file(file, ".bin", ".BIN"), error)) continue;
-    topology.refuse(key, fmt::format("{} does not exist or cannot be reached; a relative path "
-                                     "starts at the topology file's folder",
-                                     file.string()));
+    const bool typed = topology.origins.contains(key) && topology.origins.at(key) == "--set";
+    topology.refuse(
+        key,
+        fmt::format("{} does not exist or cannot be reached; a relative path starts at {}",
+                    file.string(), typed ? "the working directory" : "the topology file's folder"));
   }
   return files;
 }

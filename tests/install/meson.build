@@ -1,7 +1,7 @@
 # Another project, which finds actorpp installed or in subprojects/.
 project('consumer', 'cpp', default_options: ['cpp_std=c++20', 'debug=false'])
 
-actorpp = dependency('actorpp', method: 'pkg-config')
+actorpp = dependency('actorpp')
 executable('trainer', 'trainer.cpp', dependencies: actorpp)
 executable('simulator', 'simulator.cpp', dependencies: dependency('actorpp-sim'))
 
