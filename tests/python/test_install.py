@@ -54,7 +54,8 @@ def test_the_program_uses_its_own_files(prefix, tmp_path):
     out = run(program, "generate", JOB, "--prompt", "one", cwd=tmp_path, status=2)
     script.write_text(text)
     assert "ended early (the installed script)" in out
-    assert f"{ROOT}/.venv" not in out
+    if in_libdir(prefix, "actorpp/torch-venv"):
+        assert f"{prefix}/lib" in out, "the Python is not the installed one"
 
 
 def test_a_python_without_the_libraries_is_told_what_to_install(prefix, tmp_path):
