@@ -52,6 +52,7 @@ if not get_option('sim_only')
     subdir('src' / room)
   endforeach
   subdir('actors')
+  subdir('src/runtime')
 
   runtime_library = static_library('actorpp', runtime_sources,
     dependencies: runtime_deps, link_with: runtime_libraries, cpp_pch: 'src/pch/runtime.hpp',

@@ -5,10 +5,12 @@
 #include <utility>
 
 #include "actors/caf_glue.hpp"
+#include "actors/host_mailbox.hpp"
 #include "actors/patience.hpp"
 #include "actors/router.hpp"
 #include "comm/transport.hpp"
 #include "device/failure.hpp"
+#include "device/threads.hpp"
 #include "engine/inbox.hpp"
 #include "engine/payload.hpp"
 #include "protocol/routing.hpp"
@@ -18,8 +20,8 @@ namespace actorpp::actors {
 /// One rank's actors by address. It is filled before the first message, and only read after.
 class Directory {
  public:
-  Directory(const Layout& layout, Transport& transport)
-      : layout_(&layout), transport_(&transport) {}
+  Directory(const Layout& layout, Transport& transport, HostMailbox& host, int threads)
+      : layout_(&layout), transport_(&transport), host_(&host), threads_(threads) {}
 
   void add(protocol::Address address, caf::actor actor) {
     actors_[{address.role, address.index}] = std::move(actor);
@@ -48,6 +50,7 @@ class Directory {
     if (const int rank = rank_of(to); rank != transport_->rank()) {
       return router::send(*transport_, rank, envelope, device_of(to));
     }
+    if (to.role == protocol::Role::Host) return host_->put(std::move(envelope));
     if (to.role == protocol::Role::Inbox) {
       return inbox(to.index).put(std::get<protocol::Awaited>(envelope.message),
                                  std::move(envelope.payload));
@@ -55,16 +58,16 @@ class Directory {
     deliver(actors_.at({to.role, to.index}), std::move(envelope));
   }
 
-  /// Runs `work`. An exception goes to the supervisor with its text, which CAF would drop.
+  /// Runs `work` with a worker's threads. An exception goes to the supervisor with its text, which
+  /// CAF would drop.
   template <class Work>
   void guard(std::string_view actor, const Work& work) const {
-    try {
-      work();
-    } catch (const std::exception& error) {
-      post({{protocol::Role::Supervisor},
-            protocol::Failure{false, "rank " + std::to_string(transport_->rank()) + ", " +
-                                         std::string(actor) + ": " + text_of(error)}});
-    }
+    use_threads_here(threads_);
+    const std::string failure = failure_in(work);
+    if (failure.empty()) return;
+    post({{protocol::Role::Supervisor},
+          protocol::Failure{false, "rank " + std::to_string(transport_->rank()) + ", " +
+                                       std::string(actor) + ": " + failure}});
   }
 
   int rank_of(protocol::Address address) const { return protocol::rank_of(address, *layout_); }
@@ -78,6 +81,8 @@ class Directory {
  private:
   const Layout* layout_;
   Transport* transport_;
+  HostMailbox* host_;
+  int threads_;
   std::map<std::pair<protocol::Role, int>, caf::actor> actors_;
   mutable std::map<int, Inbox> inboxes_;
 };

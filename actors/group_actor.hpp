@@ -1,7 +1,7 @@
 #pragma once
 
 #include "actors/directory.hpp"
-#include "actors/run_job.hpp"
+#include "actors/job_setup.hpp"
 #include "engine/payload.hpp"
 
 namespace actorpp::actors {

@@ -1,1 +1,1 @@
-runtime_sources += files('run_job.cpp')
+runtime_sources += files('job.cpp')

@@ -1,11 +1,9 @@
 #pragma once
 
-#include <ATen/Parallel.h>
-
 #include <optional>
 
 #include "actors/directory.hpp"
-#include "actors/run_job.hpp"
+#include "actors/job_setup.hpp"
 #include "engine/worker.hpp"
 
 namespace actorpp::actors {
@@ -23,7 +21,6 @@ class StageActor final : public caf::event_based_actor {
                        [directory] { return directory->now(); }, &directory->inbox(worker)}) {}
 
   caf::behavior make_behavior() override {
-    at::init_num_threads();
     return {[this](protocol::Envelope& envelope) {
               if (std::holds_alternative<protocol::Order>(envelope.message)) ordered_ = true;
               directory_->guard("a stage", [&] { worker_->receive(std::move(envelope)); });

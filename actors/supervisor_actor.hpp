@@ -2,8 +2,9 @@
 
 #include <thread>
 
+#include "actorpp/error.hpp"
 #include "actors/directory.hpp"
-#include "actors/run_job.hpp"
+#include "actors/job_setup.hpp"
 #include "protocol/overloaded.hpp"
 
 namespace actorpp::actors {
@@ -18,29 +19,37 @@ class SupervisorActor final : public caf::event_based_actor {
         machine_(setup->assignment.topology, setup->placement->layout(), setup->supervision.job) {}
 
   caf::behavior make_behavior() override {
-    return {[this](Continue) { carry_out([&] { return machine_.start(directory_->now()); }); },
-            [this](protocol::Envelope& envelope) {
-              carry_out(
-                  [&] { return machine_.receive(std::move(envelope.message), directory_->now()); });
-            }};
+    return {[this](protocol::Envelope& envelope) { take(envelope); }};
   }
 
   void on_exit() override { publisher_ = {}; }
 
  private:
-  template <class Decide>
-  void carry_out(const Decide& decide) {
-    std::vector<protocol::Command> commands;
+  void take(protocol::Envelope& envelope) {
+    // An excerpt goes to the hosts by way of here, so that it reaches each before the reply.
+    const auto* done = std::get_if<protocol::Done>(&envelope.message);
+    if (done != nullptr && !cargo_of(envelope.payload).values.empty()) {
+      tell_hosts(*done, envelope.payload);
+    }
+    // Files that cannot be read at the run's end are no mistake in its input.
+    bool may_refuse = true;
     try {
-      commands = decide();
-      for (protocol::Command& command : commands) run(command);
+      for (auto& command : machine_.receive(std::move(envelope.message), directory_->now())) {
+        may_refuse = std::holds_alternative<Event>(command);
+        run(command);
+      }
     } catch (const std::exception& error) {
       // The machine may have stopped already, so the failure does not go through it.
-      for (int rank = 0; rank < setup_->placement->layout().ranks; ++rank) {
-        directory_->post({{protocol::Role::Host, rank},
-                          protocol::Stop{protocol::Stop::Reason::Failed, text_of(error)}});
-      }
+      using Reason = protocol::Stop::Reason;
+      const bool refused = may_refuse && dynamic_cast<const InputError*>(&error) != nullptr;
+      tell_hosts(protocol::Stop{refused ? Reason::BadInput : Reason::Failed, text_of(error)});
       quit();
+    }
+  }
+
+  void tell_hosts(const protocol::Message& message, const protocol::Payload& payload = {}) const {
+    for (int rank = 0; rank < setup_->placement->layout().ranks; ++rank) {
+      directory_->post({{protocol::Role::Host, rank}, message, payload});
     }
   }
 
@@ -50,7 +59,6 @@ class SupervisorActor final : public caf::event_based_actor {
     std::visit(
         Overloaded{[&](protocol::Envelope& envelope) { directory_->post(std::move(envelope)); },
                    [&](Event& event) { supervision.on_event(event); },
-                   [&](protocol::Generated& generated) { supervision.on_token(generated.token); },
                    [&](protocol::BeginExport&) { begin_export(model_folder()); },
                    [&](protocol::FinishExport&) {
                      finish_export(model_folder(), setup_->placement->model(),

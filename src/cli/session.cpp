@@ -1,33 +1,22 @@
 #include "cli/session.hpp"
 
+#include <ATen/Parallel.h>
 #include <fmt/format.h>
-#include <mpi.h>
+#include <unistd.h>
 
-#include <condition_variable>
 #include <cstdlib>
-#include <mutex>
-#include <optional>
+#include <exception>
 #include <thread>
+#include <utility>
 
-#include "actorpp/error.hpp"
 #include "cli/console.hpp"
-#include "comm/device_transport.hpp"
-#include "comm/local_transport.hpp"
-#include "comm/mpi_transport.hpp"
 #include "device/failure.hpp"
+#include "runtime/deadline.hpp"
+#include "runtime/resume.hpp"
+#include "runtime/session.hpp"
 
 namespace actorpp::cli {
 namespace {
-
-// Starting thousands of ranks can take longer than a heartbeat may.
-constexpr double least_start_seconds = 120;
-
-/// An error that every rank has heard of.
-class SharedError : public std::runtime_error {
- public:
-  SharedError(int status, const std::string& text) : std::runtime_error(text), status(status) {}
-  int status;
-};
 
 [[noreturn]] void abort_job(const std::string& text) {
   say_error(text);
@@ -37,27 +26,16 @@ class SharedError : public std::runtime_error {
   std::_Exit(exit_failure);
 }
 
-/// Ends the process unless it is destroyed in time. It covers MPI's start and end, where there
-/// are no heartbeats.
-class Deadline {
- public:
-  Deadline(double seconds, const std::string& what)
-      : watcher_([seconds, what](const std::stop_token& stop) {
-          std::mutex mutex;
-          std::unique_lock lock(mutex);
-          std::condition_variable_any().wait_for(lock, stop, std::chrono::duration<double>(seconds),
-                                                 [] { return false; });
-          if (stop.stop_requested()) return;
-          say_error(fmt::format("{} took over {} s, so a rank is lost", what, seconds));
-          std::_Exit(exit_failure);
-        }) {}
-
- private:
-  std::jthread watcher_;
-};
+/// For when MPI cannot abort, as it has not started or is ending.
+[[noreturn]] void exit_now(const std::string& text) {
+  say_error(text);
+  std::_Exit(exit_failure);
+}
 
 /// Another MPI's launcher starts each rank as a job of its own, and they would all train alone.
-void check_launcher(int ranks) {
+void check_launcher() {
+  int ranks = 1;
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
   if (const int started = launched_ranks().value_or(ranks); started != ranks) {
     throw InputError(fmt::format(
         "mpirun started {} ranks, but MPI sees {}: use the mpirun of the MPI that actorpp was "
@@ -66,85 +44,67 @@ void check_launcher(int ranks) {
   }
 }
 
-int with_ranks(double timeout_seconds, const std::function<int(const Session&)>& command) {
+/// If `work` throws on any rank, this throws the same on all.
+void on_every_rank(const std::function<void()>& work) {
+  const std::string outcome = outcome_of([&] {
+    work();
+    return std::string();
+  });
+  int failed = failure_in([&] { answer_in(outcome); }).empty() ? 0 : 1;
+  MPI_Allreduce(MPI_IN_PLACE, &failed, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+  if (failed == 0) return;
+  Session(MPI_COMM_WORLD, least_start_seconds, {.exclusive_mpi = true, .on_lost_rank = abort_job})
+      .together([&] { answer_in(outcome); });
+}
+
+/// The library names its own arguments, where the program has flags.
+std::string with_flags(std::string text) {
+  if (text.starts_with("prompt: ")) return "--" + text;
+  if (text.starts_with("max_new_tokens: ")) return "--max-new-tokens" + text.substr(text.find(':'));
+  if (const size_t place = text.rfind(allow_changes_hint); place != std::string::npos) {
+    text.replace(place, allow_changes_hint.size(), "give --allow-changes, ");
+  }
+  return text;
+}
+
+int with_ranks(double timeout_seconds, const std::function<void()>& prepare,
+               const std::function<int()>& command) {
+  // Without it, a GPU need not start different communicators' kernels in the order of the calls.
+  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*overwrite=*/0);
   std::optional<Deadline> deadline(std::in_place, std::max(timeout_seconds, least_start_seconds),
-                                   "starting MPI");
+                                   "starting MPI", exit_now);
   int provided = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided);
   if (provided < MPI_THREAD_SERIALIZED) abort_job("this MPI lacks MPI_THREAD_SERIALIZED");
-  int ranks = 1;
-  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-  std::unique_ptr<Transport> transport =
-      ranks == 1 ? std::make_unique<LocalTransport>()
-                 : make_mpi_transport(MPI_COMM_WORLD, timeout_seconds, abort_job);
-  deadline.reset();
+  int rank = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
 
-  const Session session(transport);
   int status = exit_failure;
   try {
-    session.together([&] { check_launcher(ranks); });
-    status = command(session);
-  } catch (const SharedError& error) {
-    if (session.first()) say_error(error.what());
-    status = error.status;
+    on_every_rank([&] {
+      check_launcher();
+      prepare();
+    });
+    deadline.reset();
+    status = command();
+  } catch (const InputError& error) {
+    if (rank == 0) say_error(with_flags(error.what()));
+    status = exit_bad_input;
+  } catch (const RunError& error) {
+    if (rank == 0) say_error(error.what());
   } catch (const std::exception& error) {
-    abort_job(fmt::format("rank {}: {}", transport->rank(), text_of(error)));
+    abort_job(fmt::format("rank {}: {}", rank, text_of(error)));
   }
   std::cout.flush();
-  transport->all_gather({});
-  deadline.emplace(timeout_seconds + 4, "ending MPI");
-  transport.reset();
+  deadline.emplace(timeout_seconds + ending_seconds, "ending MPI", exit_now);
   MPI_Finalize();
   return status;
 }
 
-/// Each rank's answer, or the first rank's error that there is.
-std::vector<std::string> gather_answers(Transport& transport,
-                                        const std::function<std::string()>& work) {
-  std::string outcome;  // the exit status in one byte, then the answer or the error
-  try {
-    outcome = '\0' + work();
-  } catch (const InputError& error) {
-    outcome = char{exit_bad_input} + text_of(error);
-  } catch (const std::exception& error) {
-    outcome = char{exit_failure} + text_of(error);
-  }
-  std::vector<std::string> outcomes = transport.all_gather(outcome);
-  for (size_t rank = 0; rank < outcomes.size(); ++rank) {
-    const int status = static_cast<unsigned char>(outcomes[rank].front());
-    outcomes[rank].erase(0, 1);
-    if (status == 0) continue;
-    throw SharedError(status, (rank == 0 ? "" : fmt::format("rank {}: ", rank)) + outcomes[rank]);
-  }
-  return outcomes;
-}
-
 }  // namespace
 
-void Session::together(const std::function<void()>& work) const {
-  gather_answers(transport(), [&] {
-    work();
-    return std::string();
-  });
-}
-
-std::string Session::from_first(const std::function<std::string()>& work) const {
-  return gather_answers(transport(), [&] { return first() ? work() : std::string(); }).front();
-}
-
-void Session::carry_device_tensors(DeviceSetup setup) const {
-  setup.fatal = abort_job;
-  *transport_ = make_device_transport(std::move(*transport_), std::move(setup));
-}
-
-void Session::check(const protocol::Stop& stop) const {
-  using Reason = protocol::Stop::Reason;
-  if (stop.reason == Reason::BadInput) throw SharedError(exit_bad_input, stop.text);
-  if (stop.reason == Reason::Failed) throw SharedError(exit_failure, stop.text);
-}
-
-int in_session(const TopologyOptions& options,
-               const std::function<int(const Session&, Topology)>& command) {
+int in_session(const TopologyOptions& options, const std::function<void(Topology&)>& prepare,
+               const std::function<int(const Topology&)>& command) {
   // The topology states the timeout, but its errors must wait until the ranks can agree on them.
   Topology topology;
   std::exception_ptr error;
@@ -153,12 +113,27 @@ int in_session(const TopologyOptions& options,
   } catch (const std::exception&) {
     error = std::current_exception();
   }
-  return with_ranks(topology.supervisor.timeout_seconds, [&](const Session& session) {
-    session.together([&] {
-      if (error) std::rethrow_exception(error);
-    });
-    return command(session, topology);
-  });
+  // The program, unlike the library, writes to the default folder.
+  topology.origins.try_emplace("output.dir", topology.file.string());
+  return with_ranks(
+      topology.supervisor.timeout_seconds,
+      [&] {
+        if (error) std::rethrow_exception(error);
+        prepare(topology);
+      },
+      [&] { return command(topology); });
+}
+
+Runtime open_runtime(const Topology& topology, RuntimeOptions options) {
+  options.exclusive_mpi = true;
+  options.console = &std::cout;
+  options.console_is_terminal = isatty(STDOUT_FILENO) != 0;
+  options.on_warning = say;
+  options.on_lost_rank = abort_job;
+  Runtime runtime(topology, MPI_COMM_WORLD, std::move(options));
+  // This also keeps MKL from choosing fewer.
+  at::set_num_threads(*runtime.topology().train.threads);
+  return runtime;
 }
 
 std::optional<int> launched_ranks() {
@@ -170,8 +145,7 @@ std::optional<int> launched_ranks() {
 }
 
 int refuse_command_line(const std::string& text) {
-  return with_ranks(least_start_seconds,
-                    [&](const Session&) -> int { throw SharedError(exit_bad_input, text); });
+  return with_ranks(least_start_seconds, [&] { throw InputError(text); }, {});
 }
 
 }  // namespace actorpp::cli

@@ -1,41 +1,22 @@
 #pragma once
 
 #include <functional>
-#include <memory>
+#include <optional>
 #include <string>
 
-#include "actorpp/topology.hpp"
+#include "actorpp/mpi.hpp"
 #include "cli/commands.hpp"
-#include "comm/device_setup.hpp"
-#include "comm/transport.hpp"
-#include "protocol/messages.hpp"
 
+// The program as a host of the library: it starts and ends MPI, prints errors, and aborts.
 namespace actorpp::cli {
 
-/// The ranks of a command, kept in step: an error on any ends all, and is printed once.
-class Session {
- public:
-  explicit Session(std::unique_ptr<Transport>& transport) : transport_(&transport) {}
+/// Starts MPI, loads the topology, runs `command`, and ends MPI. Returns the exit status. An error
+/// is printed once. `prepare` may change or refuse the topology, on any rank.
+int in_session(const TopologyOptions& options, const std::function<void(Topology&)>& prepare,
+               const std::function<int(const Topology&)>& command);
 
-  Transport& transport() const { return **transport_; }
-  bool first() const { return transport().rank() == 0; }
-
-  /// Every rank calls these. Anything that may throw belongs inside one.
-  void together(const std::function<void()>& work) const;
-  /// Only the first rank does the work, and all get its answer.
-  std::string from_first(const std::function<std::string()>& work) const;
-  /// From now on `transport` takes tensors on devices too.
-  void carry_device_tensors(DeviceSetup setup) const;
-  /// Ends the command if the job failed.
-  void check(const protocol::Stop& stop) const;
-
- private:
-  std::unique_ptr<Transport>* transport_;
-};
-
-/// Starts MPI, loads the topology, runs `command`, and ends MPI. Returns the exit status.
-int in_session(const TopologyOptions& options,
-               const std::function<int(const Session&, Topology)>& command);
+/// A runtime on all ranks, which prints as the program does.
+Runtime open_runtime(const Topology& topology, RuntimeOptions options);
 
 /// How many ranks mpirun says that it started; empty without it.
 std::optional<int> launched_ranks();

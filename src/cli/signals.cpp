@@ -54,6 +54,6 @@ void keep_exit_status() {
   std::_Exit(0);
 }
 
-bool stop_signalled() { return signalled; }
+const std::atomic<bool>& stop_signalled() { return signalled; }
 
 }  // namespace actorpp::cli

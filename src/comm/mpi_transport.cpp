@@ -10,6 +10,7 @@
 #include <thread>
 #include <utility>
 
+#include "actorpp/error.hpp"
 #include "comm/mpi_host.hpp"
 #include "comm/packing.hpp"
 #include "protocol/liveness.hpp"
@@ -123,14 +124,14 @@ class MpiTransport final : public Transport {
   std::vector<std::string> all_gather(const std::string& text) override {
     const auto size = static_cast<int>(text.size());
     std::vector<int> sizes(ranks());
-    collective([&](MPI_Request* request) {
+    gather([&](MPI_Request* request) {
       MPI_Iallgather(&size, 1, MPI_INT, sizes.data(), 1, MPI_INT, world_.handle, request);
     });
     std::vector<int> offsets(ranks());
     std::exclusive_scan(sizes.begin(), sizes.end(), offsets.begin(), 0);
     std::string joined(offsets.back() + sizes.back(), '\0');
     if (!joined.empty()) {
-      collective([&](MPI_Request* request) {
+      gather([&](MPI_Request* request) {
         MPI_Iallgatherv(text.data(), size, MPI_CHAR, joined.data(), sizes.data(), offsets.data(),
                         MPI_CHAR, world_.handle, request);
       });
@@ -142,18 +143,24 @@ class MpiTransport final : public Transport {
   }
 
  private:
-  void collective(const std::function<void(MPI_Request*)>& begin) {
+  void gather(const std::function<void(MPI_Request*)>& begin) {
+    if (!collective(begin)) throw RunError(lost_);
+  }
+
+  /// False if a rank is lost, so that it cannot end.
+  bool collective(const std::function<void(MPI_Request*)>& begin) {
     MPI_Request request = MPI_REQUEST_NULL;
     {
       const std::scoped_lock lock(mutex_);
       begin(&request);
     }
+    int done = 0;
     poll_until([&] {
       const std::scoped_lock lock(mutex_);
-      int done = 0;
       MPI_Test(&request, &done, MPI_STATUS_IGNORE);
-      return done != 0;
+      return done != 0 || !lost_.empty();
     });
+    return done != 0;
   }
 
   void ring(int rank) {
@@ -241,11 +248,12 @@ class MpiTransport final : public Transport {
 
   void keep_watch() {
     const protocol::Liveness::Verdict verdict = liveness_.tick(steady_seconds());
-    if (verdict.lost) {
-      fatal_(
-          fmt::format("rank {} is lost: rank {} has had no heartbeat from it for {} s "
-                      "(supervisor.timeout)",
-                      *verdict.lost, rank(), timeout_seconds_));
+    if (verdict.lost && lost_.empty()) {
+      lost_ = fmt::format(
+          "rank {} is lost: rank {} has had no heartbeat from it for {} s "
+          "(supervisor.timeout)",
+          *verdict.lost, rank(), timeout_seconds_);
+      fatal_(lost_);
     }
     if (!beating_) return;
     for (const int other : verdict.beat) start_sending(other, {});
@@ -308,6 +316,7 @@ class MpiTransport final : public Transport {
   std::mutex mutex_;  // around every MPI call, and the members up to the next gap
   protocol::Liveness liveness_;
   bool beating_ = true;
+  std::string lost_;  // set once, when a rank is
   std::list<Transfer> outgoing_;
   std::map<int, std::list<Transfer>> incoming_;  // by source, in order
   std::vector<int64_t> sent_;                    // by destination

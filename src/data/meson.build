@@ -7,6 +7,7 @@ runtime_sources += files(
   'hub.cpp',
   'json_records.cpp',
   'megatron_format.cpp',
+  'microbatch.cpp',
   'order.cpp',
   'prepare.cpp',
   'python.cpp',

@@ -14,12 +14,6 @@
 
 namespace actorpp {
 
-struct Sampling {
-  double temperature = 0;  // 0 is greedy
-  double top_p = 1;
-  uint64_t seed = 0;
-};
-
 /// What the workers of a rank share, and only read.
 struct Assignment {
   Topology topology;
@@ -30,7 +24,6 @@ struct Assignment {
 
   std::shared_ptr<const Samples> train_data;  // only on ranks that hold the first piece
   std::shared_ptr<const Samples> eval_data;
-  Sampling sampling;
   std::optional<Optimizer> optimizer;  // in place of the topology's
 
   std::function<decltype(make_layer)> layer_factory = make_layer;

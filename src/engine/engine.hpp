@@ -37,6 +37,11 @@ class Engine {
   Values backward(const Action& action, Values gradients, const LayerDone& done);
   void backward_weight(const Action& action, const LayerDone& done);
 
+  /// The next Decode starts a new text.
+  void forget_decoding() {
+    for (auto& [layer, resident] : layers_) resident.cache = {};
+  }
+
   /// Since the last call. Settle the timesheet first.
   std::vector<LayerSeconds> take_layer_seconds();
 

@@ -53,7 +53,7 @@ Feed::Feed(const Assignment& assignment, const Placement& placement, int worker,
       parts_(int64_t{layout_->replicas} * layout_->schedule.chunks) {
   if (const auto* train = std::get_if<protocol::Train>(&order)) {
     data_ = assignment.train_data.get();
-    samples_ = {train->first_sample, assignment.topology.train.batch_size};
+    samples_ = {train->first_sample, train->samples};
     // The mean is over the whole step, so gradients need no scaling after the loss.
     const int64_t scored = std::max<int64_t>(1, data_->scored_tokens(samples_));
     loss_scale_ = at::scalar_tensor(1.0 / static_cast<double>(scored), at::kDouble);

@@ -1,6 +1,7 @@
 runtime_sources += files(
   'bucket_state.cpp',
   'engine.cpp',
+  'excerpt.cpp',
   'feed.cpp',
   'fp8_carry.cpp',
   'layer_timing.cpp',

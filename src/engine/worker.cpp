@@ -7,6 +7,7 @@
 #include "actorpp/error.hpp"
 #include "data/value_names.hpp"
 #include "device/failure.hpp"
+#include "engine/excerpt.hpp"
 #include "engine/fp8_carry.hpp"
 #include "engine/message_team.hpp"
 #include "engine/payload.hpp"
@@ -91,7 +92,11 @@ Values Worker::perform(const Order& order, Task& /*task*/) {
                           begin_passes(Mode::Train, train.step);
                         },
                         [&](const Evaluate&) { begin_passes(Mode::Evaluate, 0); },
-                        [&](const Decode&) { begin_passes(Mode::Decode, 0); },
+                        [&](const Decode& decode) {
+                          if (decode.generated == 0) engine_.forget_decoding();
+                          begin_passes(Mode::Decode, 0);
+                        },
+                        [](const Read&) {},  // its Done carries the answer
                         [&](const Update& update) {
                           const Device::Range range = device_->name_range("update");
                           const Timesheet::Stamp begin = timesheet_.stamp();
@@ -170,8 +175,7 @@ Values Worker::forward(const Action& action, Values inputs) {
   if (action.piece + 1 < layout().schedule.pieces() || outputs.empty()) return outputs;
 
   if (const auto* decode = std::get_if<Decode>(&order_)) {
-    tally.next_token =
-        choose_token(outputs.at(names::logits), assignment_->sampling, decode->generated);
+    tally.next_token = choose_token(outputs.at(names::logits), decode->sampling, decode->generated);
     return {};
   }
   losses_.push_back(download(outputs.at(names::loss)));
@@ -206,7 +210,8 @@ Values Worker::perform(const Finish& /*finish*/, Task& /*task*/) {
   } else {
     done_.profile.peak_memory_bytes = device_->peak_memory_bytes();
   }
-  outlet_.post({{Role::Supervisor}, std::move(done_)});
+  const auto* read = std::get_if<Read>(&order_);
+  outlet_.post({{Role::Supervisor}, std::move(done_), read ? excerpt(engine_, *read) : Payload()});
   return {};
 }
 

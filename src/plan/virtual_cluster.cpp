@@ -13,7 +13,8 @@ using protocol::Role;
 
 VirtualCluster::VirtualCluster(const Topology& topology,
                                const std::shared_ptr<const Placement>& placement, protocol::Job job,
-                               VirtualWork& work, Disturbance disturbance)
+                               VirtualWork& work, Disturbance disturbance,
+                               const protocol::Request& request)
     : placement_(placement),
       work_(work),
       disturbance_(disturbance),
@@ -23,7 +24,11 @@ VirtualCluster::VirtualCluster(const Topology& topology,
   for (int worker = 0; worker < placement->layout().workers(); ++worker) {
     workers_.push_back({{worker, placement}, {worker, placement, work}});
   }
-  at(0, [this] { obey(supervisor_.start(now_)); });
+  at(0, [this, request] {
+    for (int rank = 0; rank < placement_->layout().ranks; ++rank) {
+      obey(supervisor_.receive(protocol::Call{rank, request}, now_));
+    }
+  });
 }
 
 bool VirtualCluster::advance() {

@@ -42,11 +42,13 @@ struct Disturbance {
   bool blocking_sends = false;   // a sender waits until the receiver's rank has the message
 };
 
-/// Drives a job's state machines on a virtual clock, as the actors do on a real one.
+/// Drives a job's state machines on a virtual clock, as the actors do on a real one. Every
+/// host makes the one request.
 class VirtualCluster {
  public:
   VirtualCluster(const Topology& topology, const std::shared_ptr<const Placement>& placement,
-                 protocol::Job job, VirtualWork& work, Disturbance disturbance = {});
+                 protocol::Job job, VirtualWork& work, Disturbance disturbance = {},
+                 const protocol::Request& request = {});
   VirtualCluster(const VirtualCluster&) = delete;
   VirtualCluster& operator=(const VirtualCluster&) = delete;
 

@@ -3,14 +3,17 @@
 #include <compare>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
 #include "actorpp/events.hpp"
+#include "actorpp/sampling.hpp"
 
 // Everything that actors say to each other. The protocol needs no order of delivery: the supervisor
-// gives one order at a time, and a message that overtakes its order waits for it.
+// gives one order at a time, and a message that overtakes its order waits for it. Only between
+// a host and the supervisor must messages keep their order.
 namespace actorpp::protocol {
 
 /// Tensors in a real run, anything in a simulation.
@@ -30,6 +33,7 @@ struct Train {
   int64_t step = 0;
   int64_t first_sample = 0;
   bool with_spans = false;
+  int64_t samples = 0;
 };
 struct Update {
   int64_t update = 0;  // counts from 1
@@ -44,6 +48,7 @@ struct Evaluate {
 struct Decode {
   std::vector<int64_t> tokens;  // the prompt, and after that the token last chosen
   int64_t generated = 0;
+  Sampling sampling;
 };
 struct Save {
   int64_t step = 0;
@@ -53,7 +58,12 @@ struct Move {
   std::vector<int> recompute;
 };
 struct Export {};
-using Order = std::variant<Prepare, Train, Update, Evaluate, Decode, Save, Move, Export>;
+/// The Done comes with a payload: the worker's slices of one parameter, each named by its offset.
+struct Read {
+  std::string name;
+  bool gradient = false;
+};
+using Order = std::variant<Prepare, Train, Update, Evaluate, Decode, Save, Move, Export, Read>;
 
 // From stage to stage, with a payload.
 
@@ -172,22 +182,75 @@ struct Saved {
   std::string receipt;
 };
 struct Published {};
-struct Interrupt {};
 struct Failure {
   bool bad_input = false;
   std::string text;
 };
 
-/// From the supervisor to every host: the job is over.
+// From a host, the program that has the Runtime on one rank, to the supervisor.
+
+/// Carried out once every host has asked for the same.
+struct Request {
+  enum class Kind : uint8_t {
+    Train,  // the steps that are left, and then as Finish
+    Step,   // Backward and Update
+    Backward,
+    Update,
+    Evaluate,
+    Generate,
+    Share,  // only the first rank's note
+    Parameter,
+    Gradient,
+    Save,
+    Finish,  // the export, the last checkpoint and the last evaluation
+  };
+  Kind kind = Kind::Train;
+  std::optional<int64_t> handed;  // the samples of a batch that stands in for the data
+  std::optional<double> lr;       // in place of the schedule's
+  std::string name;
+  std::vector<int64_t> prompt;
+  Sampling sampling;
+
+  bool operator==(const Request&) const = default;
+};
+struct Call {
+  int rank = 0;
+  Request request;
+  bool listens = false;  // it wants News, and answers each with Heard
+  std::string note;
+};
+struct Heard {};
+/// Ends a Train after the step that is under way.
+struct Interrupt {
+  int rank = 0;
+};
+/// The host will call no more, which ends the job.
+struct Leave {
+  std::string text;  // for the hosts that do
+};
+
+// From the supervisor to hosts.
+
+struct News {
+  Event event;
+};
+struct Reply {
+  int64_t step = 0;  // steps taken
+  Event result;
+  std::vector<int64_t> tokens;
+  std::string note;  // the first rank's
+};
+/// The job is over.
 struct Stop {
-  enum class Reason : uint8_t { Finished, Interrupted, BadInput, Failed };
-  Reason reason = Reason::Finished;
+  enum class Reason : uint8_t { Left, BadInput, Failed, Lost };
+  Reason reason = Reason::Left;
   std::string text;
 };
 
-using Message = std::variant<Order, Carry, Handover, Awaited, GradientReady, Contribution, Reduced,
-                             Term, TermSum, TermShard, ShardAdded, Offer, Fetch, Done, GroupDone,
-                             Saved, Published, Interrupt, Failure, Stop>;
+using Message =
+    std::variant<Order, Carry, Handover, Awaited, GradientReady, Contribution, Reduced, Term,
+                 TermSum, TermShard, ShardAdded, Offer, Fetch, Done, GroupDone, Saved, Published,
+                 Failure, Call, Heard, Interrupt, Leave, News, Reply, Stop>;
 
 struct Envelope {
   Address to;

@@ -46,13 +46,9 @@ SupervisorMachine::SupervisorMachine(Topology topology, Layout layout, Job job)
       layout_(std::move(layout)),
       job_(std::move(job)),
       progress_(job_.start),
-      answers_(layout_.workers()),
-      saved_step_(job_.start.step) {}
-
-std::vector<Command> SupervisorMachine::start(double now) {
-  now_ = now;
-  give(Prepare{});
-  return std::exchange(commands_, {});
+      callers_(layout_.ranks),
+      answers_(layout_.workers()) {
+  if (progress_.step > 0) saved_step_ = progress_.step;
 }
 
 std::vector<Command> SupervisorMachine::receive(Message message, double now) {
@@ -74,12 +70,22 @@ std::vector<Command> SupervisorMachine::receive(Message message, double now) {
                    publish_if_whole();
                  },
                  [&](Published&) {
-                   commands_.emplace_back(Event(CheckpointEvent{
-                       checkpoint_.value().publish.progress.step, *checkpoint_->stall_seconds}));
+                   announce(CheckpointEvent{checkpoint_.value().publish.progress.step,
+                                            *checkpoint_->stall_seconds});
                    checkpoint_.reset();
                    advance();
                  },
-                 [&](Interrupt&) { signalled_ = true; },
+                 [&](Call& call) { take(std::move(call)); },
+                 [&](Heard&) {
+                   callers_.heard();
+                   advance();
+                 },
+                 // One that crossed its reply is not meant for the next request.
+                 [&](Interrupt& interrupt) { signalled_ |= callers_.has_called(interrupt.rank); },
+                 [&](Leave& leave) {
+                   farewell_ = farewell_.value_or(leave.text);
+                   advance();
+                 },
                  [&](Failure& failure) {
                    stop(failure.bad_input ? Stop::Reason::BadInput : Stop::Reason::Failed,
                         failure.text);
@@ -115,81 +121,49 @@ void SupervisorMachine::answered() {
   advance();
 }
 
-void SupervisorMachine::advance() {
-  if (order_ || stopped_) return;
-  if (agenda_.empty() && !closing_) {
-    if (progress_.step < topology_.train.steps && !signalled_) {
-      const int64_t step = progress_.step + 1;
-      agenda_.emplace_back(Train{step, progress_.cursor, wants_spans(step)});
-    } else {
-      plan_closing();
-    }
-  }
-  // One checkpoint at a time bounds the memory that a slow disk can take.
-  if (checkpoint_ && (agenda_.empty() || std::holds_alternative<Save>(agenda_.front()))) return;
-  if (!agenda_.empty()) {
-    give(std::move(agenda_.front()));
-    agenda_.pop_front();
-    return;
-  }
-  EndEvent end{progress_.step, interrupted(), std::vector<int64_t>(layout_.ranks)};
-  for (const Done& answer : answers_) {
-    int64_t& peak = end.peak_memory_bytes[layout_.rank_of(answer.worker)];
-    peak = std::max(peak, answer.profile.peak_memory_bytes);
-    end.held.push_back(answer.profile.held);
-  }
-  commands_.emplace_back(Event(std::move(end)));
-  stop(job_.kind == Job::Kind::Train && interrupted() ? Stop::Reason::Interrupted
-                                                      : Stop::Reason::Finished);
-}
-
-// The export comes first, so that a checkpoint of the last step proves that it was made.
-void SupervisorMachine::plan_closing() {
-  closing_ = true;
-  const bool checkpoints = topology_.checkpoint.every > 0;
-  if (topology_.output.export_model && (!interrupted() || !checkpoints)) {
-    agenda_.emplace_back(Export{});
-  }
-  if (checkpoints && saved_step_ != progress_.step) agenda_.emplace_back(Save{progress_.step});
-  if (job_.eval_samples > 0 && !interrupted()) agenda_.emplace_back(evaluation_from(0));
-}
-
-void SupervisorMachine::conclude(const Prepare& /*prepare*/) {
-  last_step_ended_at_ = now_;
-  closing_ = job_.kind != Job::Kind::Train;
-  if (job_.kind == Job::Kind::Evaluate) agenda_.emplace_back(evaluation_from(0));
-  if (job_.kind == Job::Kind::Generate && job_.max_new_tokens > 0) {
-    agenda_.emplace_back(Decode{job_.prompt});
-  }
-}
+void SupervisorMachine::conclude(const Prepare& /*prepare*/) { last_step_ended_at_ = now_; }
 
 void SupervisorMachine::conclude(const Train& train) {
   const Tally tally = total();
   const double norm = norm_of(std::exchange(squares_, {}));
-  const double limit = topology_.optimizer.clip_norm;
   step_ = {.step = train.step,
            .loss = per_token(tally.loss, tally.scored),
            .grad_norm = norm,
-           .lr = learning_rate(topology_.optimizer, train.step, topology_.train.steps),
+           .lr = request_->lr.value_or(
+               learning_rate(topology_.optimizer, train.step, topology_.train.steps)),
            .tokens = tally.scored,
            .input_tokens = tally.input_tokens,
            .skipped = tally.scored == 0 || !std::isfinite(norm)};
   for (Done& answer : answers_) step_.workers.push_back(std::move(answer.profile));
   if (tally.scored > 0) non_finite_steps_ = step_.skipped ? non_finite_steps_ + 1 : 0;
+  samples_taken_ = request_->handed ? 0 : train.samples;
+  if (request_->kind == Request::Kind::Backward) {
+    reply_.result = step_;
+  } else {
+    plan_update();
+  }
+}
+
+void SupervisorMachine::plan_update() {
+  step_.lr =
+      request_->lr.value_or(learning_rate(topology_.optimizer, step_.step, topology_.train.steps));
+  const double limit = topology_.optimizer.clip_norm;
   // The 1e-6 is clip_grad_norm_'s.
-  const double scale = limit > 0 ? std::min(1.0, limit / (norm + 1e-6)) : 1.0;
+  const double scale = limit > 0 ? std::min(1.0, limit / (step_.grad_norm + 1e-6)) : 1.0;
   agenda_.emplace_front(Update{progress_.updates + 1, step_.lr, scale, step_.skipped});
 }
 
 void SupervisorMachine::conclude(const Update& update) {
   progress_ = {step_.step, progress_.updates + (update.skip ? 0 : 1),
-               progress_.cursor + topology_.train.batch_size};
+               progress_.cursor + samples_taken_};
   step_.seconds = now_ - std::exchange(last_step_ended_at_, now_);
   for (const Done& answer : answers_) {
     step_.workers[answer.worker].update_seconds = answer.profile.update_seconds;
     step_.workers[answer.worker].peak_memory_bytes = answer.profile.peak_memory_bytes;
   }
-  commands_.emplace_back(Event(step_));
+  announce(step_);
+  const bool whole_run = request_->kind == Request::Kind::Train;
+  if (!whole_run) reply_.result = step_;
 
   if (non_finite_steps_ >= max_non_finite_steps) {
     stop(Stop::Reason::Failed,
@@ -198,8 +172,8 @@ void SupervisorMachine::conclude(const Update& update) {
                      progress_.step - non_finite_steps_ + 1, progress_.step));
     return;
   }
-  const int64_t steps_left = topology_.train.steps - progress_.step;
-  if (steps_left == 0 || signalled_) return;
+  const int64_t steps_left = std::max<int64_t>(0, topology_.train.steps - progress_.step);
+  if (whole_run && (steps_left == 0 || signalled_)) return;
   if (due(progress_.step, topology_.checkpoint.every) && non_finite_steps_ == 0) {
     agenda_.emplace_back(Save{progress_.step});
   }
@@ -214,24 +188,26 @@ void SupervisorMachine::conclude(const Update& update) {
 
 void SupervisorMachine::conclude(const Evaluate& evaluate) {
   add(evaluated_, total());
-  if (const int64_t next = evaluate.first_sample + evaluate.samples; next < job_.eval_samples) {
+  if (const int64_t next = evaluate.first_sample + evaluate.samples; next < samples_to_evaluate()) {
     // After a signal the checkpoint is urgent, and the rest of an evaluation is not.
     if (closing_ || !signalled_) agenda_.emplace_front(evaluation_from(next));
     return;
   }
   const Tally tally = std::exchange(evaluated_, {});
   const double loss = per_token(tally.loss, tally.scored);
-  commands_.emplace_back(
-      Event(EvalEvent{progress_.step, loss, std::exp(loss),
-                      per_token(static_cast<double>(tally.correct), tally.scored), tally.scored}));
+  const EvalEvent result{progress_.step, loss, std::exp(loss),
+                         per_token(static_cast<double>(tally.correct), tally.scored), tally.scored};
+  announce(result);
+  if (request_->kind == Request::Kind::Evaluate) reply_.result = result;
+  if (!evaluates_handed()) evaluated_step_ = progress_.step;
 }
 
 void SupervisorMachine::conclude(const Decode& decode) {
   const int64_t token = total().next_token;
-  commands_.emplace_back(Generated{token});
+  reply_.tokens.push_back(token);
   const bool ends = std::ranges::find(job_.stop_tokens, token) != job_.stop_tokens.end();
-  if (!ends && decode.generated + 1 < job_.max_new_tokens) {
-    agenda_.emplace_back(Decode{{token}, decode.generated + 1});
+  if (!ends && decode.generated + 1 < decode.sampling.max_new_tokens) {
+    agenda_.emplace_back(Decode{{token}, decode.generated + 1, decode.sampling});
   }
 }
 
@@ -241,8 +217,7 @@ void SupervisorMachine::conclude(const Save& /*save*/) {
 }
 
 void SupervisorMachine::conclude(const Move& move) {
-  commands_.emplace_back(
-      Event(RebalanceEvent{progress_.step, layout_.blocks, move.blocks, now_ - order_given_at_}));
+  announce(RebalanceEvent{progress_.step, layout_.blocks, move.blocks, now_ - order_given_at_});
   layout_.blocks = move.blocks;
   layout_.recompute = move.recompute;
 }
@@ -257,6 +232,11 @@ void SupervisorMachine::publish_if_whole() {
   }
 }
 
+void SupervisorMachine::announce(const Event& event) {
+  commands_.emplace_back(event);
+  for (Envelope& envelope : callers_.tell(event)) commands_.emplace_back(std::move(envelope));
+}
+
 void SupervisorMachine::stop(Stop::Reason reason, const std::string& text) {
   stopped_ = true;
   for (int rank = 0; rank < layout_.ranks; ++rank) {
@@ -268,16 +248,6 @@ Tally SupervisorMachine::total() const {
   Tally sum;
   for (const Done& answer : answers_) add(sum, answer.tally);
   return sum;
-}
-
-Evaluate SupervisorMachine::evaluation_from(int64_t sample) const {
-  return {sample, std::min(topology_.train.batch_size, job_.eval_samples - sample)};
-}
-
-bool SupervisorMachine::wants_spans(int64_t step) const {
-  const auto& trace = topology_.output.trace;
-  return (trace && step >= (*trace)[0] && step <= (*trace)[1]) || step == topology_.train.steps ||
-         step == job_.start.step + topology_.output.ignore_steps + 1;
 }
 
 }  // namespace actorpp::protocol

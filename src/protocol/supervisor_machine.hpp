@@ -10,6 +10,7 @@
 
 #include "actorpp/events.hpp"
 #include "actorpp/topology.hpp"
+#include "protocol/callers.hpp"
 #include "protocol/layout.hpp"
 #include "protocol/messages.hpp"
 
@@ -33,16 +34,13 @@ struct Progress {
   int64_t cursor = 0;   // samples taken
 };
 
+/// What the supervisor knows before the first request.
 struct Job {
-  enum class Kind { Train, Evaluate, Generate };
-  Kind kind = Kind::Train;
   Progress start;
   int64_t eval_samples = 0;
-  RebalancePolicy rebalance;  // may be empty
-
-  std::vector<int64_t> prompt;
-  std::vector<int64_t> stop_tokens;
-  int64_t max_new_tokens = 0;
+  RebalancePolicy rebalance;          // may be empty
+  std::vector<int64_t> stop_tokens;   // each ends a generation
+  std::optional<StartEvent> opening;  // announced before the first request that is part of the run
 };
 
 // What the supervisor's shell does, besides sending envelopes and passing on events.
@@ -55,19 +53,15 @@ struct Publish {
 };
 struct BeginExport {};
 struct FinishExport {};
-struct Generated {
-  int64_t token = 0;
-};
-using Command = std::variant<Envelope, Event, Publish, BeginExport, FinishExport, Generated>;
+using Command = std::variant<Envelope, Event, Publish, BeginExport, FinishExport>;
 
-/// Runs a job as a sequence of orders, each of which every worker answers before the next is
-/// given. Carry out the commands in the order in which they come.
+/// Serves the hosts' requests, each as a sequence of orders, and every worker answers one order
+/// before the next is given. Carry out the commands in the order in which they come.
 class SupervisorMachine {
  public:
   /// `topology.train.steps` is resolved.
   SupervisorMachine(Topology topology, Layout layout, Job job);
 
-  std::vector<Command> start(double now);
   std::vector<Command> receive(Message message, double now);
 
  private:
@@ -77,12 +71,24 @@ class SupervisorMachine {
     std::optional<double> stall_seconds;  // known once every stage has its copy
   };
 
+  void take(Call call);
+  void plan_request();
+  void plan_closing();
+  void advance();
+  void reply_when_settled();
+  Train next_step() const;
+  Evaluate evaluation_from(int64_t sample) const;
+  int64_t samples_to_evaluate() const;
+  bool evaluates_handed() const;
+  bool wants_spans(int64_t step) const;
+  EndEvent end_event() const;
+
   void give(Order order);
   void answered();
-  void advance();
-  void plan_closing();
+  void plan_update();
   void publish_if_whole();
-  void stop(Stop::Reason reason, const std::string& text = {});
+  void announce(const Event& event);
+  void stop(Stop::Reason reason, const std::string& text);
 
   void conclude(const Prepare&);
   void conclude(const Train& train);
@@ -92,16 +98,20 @@ class SupervisorMachine {
   void conclude(const Save&);
   void conclude(const Move& move);
   void conclude(const Export&);
+  void conclude(const Read&) {}
 
   Tally total() const;
-  Evaluate evaluation_from(int64_t sample) const;
-  bool wants_spans(int64_t step) const;
   bool interrupted() const { return signalled_ && progress_.step < topology_.train.steps; }
 
   Topology topology_;
   Layout layout_;
   Job job_;
   Progress progress_;
+
+  Callers callers_;
+  std::optional<Request> request_;  // the one that is being served
+  Reply reply_;
+  std::optional<std::string> farewell_;  // of the first host that left
 
   std::deque<Order> agenda_;
   std::optional<Order> order_;  // the one that is being carried out
@@ -111,10 +121,13 @@ class SupervisorMachine {
   std::vector<Command> commands_;
 
   StepEvent step_;
+  int64_t samples_taken_ = 0;  // from the data, by this step
   Tally evaluated_;
+  std::optional<int64_t> evaluated_step_;
   std::optional<PendingCheckpoint> checkpoint_;
-  int64_t saved_step_;
+  std::optional<int64_t> saved_step_;
   int non_finite_steps_ = 0;
+  bool prepared_ = false;
   bool signalled_ = false;
   bool closing_ = false;
   bool stopped_ = false;

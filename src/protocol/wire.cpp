@@ -11,12 +11,28 @@ static auto fields(WorkerProfile& profile) {
   auto& [compute, transfer, update, memory, held, layers, spans] = profile;
   return std::tie(compute, transfer, update, memory, held, layers, spans);
 }
+static auto fields(StartEvent& start) {
+  auto& [ranks, pids, stages, replicas, layers, tensor, sequence] = start;
+  return std::tie(ranks, pids, stages, replicas, layers, tensor, sequence);
+}
+static auto fields(StepEvent& event) {
+  auto& [step, loss, norm, lr, tokens, input_tokens, seconds, skipped, workers] = event;
+  return std::tie(step, loss, norm, lr, tokens, input_tokens, seconds, skipped, workers);
+}
+static auto fields(RebalanceEvent& move) {
+  auto& [step, from, to, seconds] = move;
+  return std::tie(step, from, to, seconds);
+}
+static auto fields(EndEvent& end) {
+  auto& [step, interrupted, memory, held] = end;
+  return std::tie(step, interrupted, memory, held);
+}
 
 namespace protocol {
 
 static auto fields(Decode& decode) {
-  auto& [tokens, generated] = decode;
-  return std::tie(tokens, generated);
+  auto& [tokens, generated, sampling] = decode;
+  return std::tie(tokens, generated, sampling);
 }
 static auto fields(Move& move) {
   auto& [blocks, recompute] = move;
@@ -37,6 +53,30 @@ static auto fields(Saved& saved) {
 static auto fields(Failure& failure) {
   auto& [bad_input, text] = failure;
   return std::tie(bad_input, text);
+}
+static auto fields(Request& request) {
+  auto& [kind, handed, lr, name, prompt, sampling] = request;
+  return std::tie(kind, handed, lr, name, prompt, sampling);
+}
+static auto fields(Call& call) {
+  auto& [rank, request, listens, note] = call;
+  return std::tie(rank, request, listens, note);
+}
+static auto fields(Leave& leave) {
+  auto& [text] = leave;
+  return std::tie(text);
+}
+static auto fields(News& news) {
+  auto& [event] = news;
+  return std::tie(event);
+}
+static auto fields(Reply& reply) {
+  auto& [step, result, tokens, note] = reply;
+  return std::tie(step, result, tokens, note);
+}
+static auto fields(Read& read) {
+  auto& [name, gradient] = read;
+  return std::tie(name, gradient);
 }
 static auto fields(Stop& stop) {
   auto& [reason, text] = stop;

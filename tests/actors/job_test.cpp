@@ -4,15 +4,15 @@
 #include <atomic>
 #include <mutex>
 
-#include "actors/run_job.hpp"
+#include "actors/job.hpp"
 #include "comm/local_transport.hpp"
 #include "data/batches.hpp"
+#include "device/failure.hpp"
 #include "plan/resolve.hpp"
 #include "tests/support/ranks.hpp"
 #include "tests/support/tensor_test.hpp"
 
 using namespace actorpp;
-using Reason = protocol::Stop::Reason;
 
 namespace {
 
@@ -58,6 +58,14 @@ class CountedBackward final : public Backward {
   std::shared_ptr<int> token_;
 };
 
+/// Trains to the end, or until `stop`. Returns the text of its failure, if it has one.
+std::string run_job(const JobSetup& setup, Transport& transport,
+                    const std::atomic<bool>& stop = false) {
+  HostMailbox mailbox;
+  Job job(setup, transport, mailbox);
+  return failure_in([&] { job.call({}, {.stop = &stop}); });
+}
+
 struct TinyJob {
   explicit TinyJob(const std::vector<std::string>& overrides = {})
       : topology(Topology::parse(tiny_topology, "tiny.toml", overrides)),
@@ -77,7 +85,7 @@ struct TinyJob {
                               : std::move(made);
     };
   }
-  protocol::Stop run() const { return run_job(setup, *transport); }
+  std::string run() const { return run_job(setup, *transport); }
 
   std::unique_ptr<Transport> transport = testing::connect_ranks();
   Topology topology;
@@ -93,13 +101,12 @@ TEST_CASE("an exception in a layer ends the job on every rank, and says where") 
   job.watch(4, [&](const Values&, const Context&, ForwardResult&) {
     if (++forwards == 7) at::ones({2}).add(at::ones({3}));
   });
-  const protocol::Stop stop = job.run();
-  CHECK(stop.reason == Reason::Failed);
-  CAPTURE(stop.text);
-  CHECK(stop.text.starts_with(fmt::format(
+  const std::string failure = job.run();
+  CAPTURE(failure);
+  CHECK(failure.starts_with(fmt::format(
       "rank {}, stage 3, replica 0, step 2, microbatch 2, in the forward: The size of tensor",
       job.transport->ranks() - 1)));
-  CHECK(stop.text.find('\n') == std::string::npos);
+  CHECK(failure.find('\n') == std::string::npos);
 }
 
 TEST_CASE("out of memory names the stage and what to change") {
@@ -107,10 +114,9 @@ TEST_CASE("out of memory names the stage and what to change") {
   job.watch(3, [](const Values&, const Context&, ForwardResult&) {
     TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory.");
   });
-  const protocol::Stop stop = job.run();
-  CHECK(stop.reason == Reason::Failed);
+  const std::string failure = job.run();
   for (const char* part : {"stage 1", "CUDA out of memory.", "pipeline.recompute"}) {
-    CHECK(stop.text.find(part) != std::string::npos);
+    CHECK(failure.find(part) != std::string::npos);
   }
 }
 
@@ -126,14 +132,14 @@ TEST_CASE("the transport changes no bit of a training") {
     layout.blocks = {2, 1, 1, 0};
     return step.step == 2 ? std::optional(layout) : std::nullopt;
   };
-  CHECK(job.run().reason == Reason::Finished);
+  CHECK(job.run().empty());
   if (job.transport->rank() != 0) return;
 
   const std::vector<double> on_ranks = std::exchange(figures, {});
   job.setup.placement =
       std::make_shared<Placement>(job.model, resolve_layout(job.topology, job.model, 1));
   LocalTransport alone;
-  CHECK(run_job(job.setup, alone).reason == Reason::Finished);
+  CHECK(run_job(job.setup, alone).empty());
   CHECK(figures.size() == 8);
   CHECK((figures == on_ranks));
 }
@@ -141,15 +147,19 @@ TEST_CASE("the transport changes no bit of a training") {
 TEST_CASE("an exception in an event's callback ends the job on every rank") {
   TinyJob job;
   job.setup.supervision.on_event = [](const Event&) { throw std::runtime_error("disk is full"); };
-  const protocol::Stop stop = job.run();
-  CHECK(stop.reason == Reason::Failed);
-  CHECK(stop.text == "disk is full");
+  const std::string failure = job.run();
+  CHECK(failure == "disk is full");
 }
 
 TEST_CASE("a stop that the last rank asks for interrupts them all") {
   TinyJob job({"train.steps=1000000"});
-  job.setup.stop_requested = [&] { return job.transport->rank() + 1 == job.transport->ranks(); };
-  CHECK(job.run().reason == Reason::Interrupted);
+  bool interrupted = false;
+  job.setup.supervision.on_event = [&](const Event& event) {
+    if (const auto* end = std::get_if<EndEvent>(&event)) interrupted = end->interrupted;
+  };
+  const Transport& ranks = *job.transport;
+  CHECK(run_job(job.setup, *job.transport, ranks.rank() + 1 == ranks.ranks()).empty());
+  CHECK(interrupted == (ranks.rank() == 0));
 }
 
 TEST_CASE("the copies of a tied weight stay bit-identical") {
@@ -166,7 +176,7 @@ TEST_CASE("the copies of a tied weight stay bit-identical") {
     }
     return make_layer(spec, layer, buckets);
   };
-  CHECK(job.run().reason == Reason::Finished);
+  CHECK(job.run().empty());
   CHECK(std::ssize(copies) == 4 / job.transport->ranks());
   for (const at::Tensor& copy : copies) {
     CHECK_FALSE(copy.equal(initial));
@@ -187,7 +197,7 @@ TEST_CASE("live activations do not grow with the chunks") {
         result.backward = std::make_unique<CountedBackward>(std::move(result.backward), token);
         if (token.use_count() - 1 > peak) peak = token.use_count() - 1;
       });
-      CHECK(job.run().reason == Reason::Finished);
+      CHECK(job.run().empty());
       if (job.transport->rank() == 0) CHECK(peak == (schedule == "gpipe" ? chunks : 2));
     }
   }

@@ -7,8 +7,6 @@
 namespace actorpp::testing {
 namespace {
 
-using protocol::Stop;
-
 /// ACTORPP_SEED=N runs the one seed that a failure printed.
 template <class Check>
 void for_each_seed(int seeds, const Check& check) {
@@ -52,8 +50,8 @@ TEST_CASE("random topologies train the unsplit model over delayed, reordered and
     job.run();
 
     const int64_t steps = setup.topology.train.steps;
-    REQUIRE(job.stops.size() == setup.layout.ranks);
-    CHECK(job.stops.front().reason == Stop::Reason::Finished);
+    REQUIRE(job.replies.size() == setup.layout.ranks);
+    CHECK(job.replies.front().step == steps);
     CHECK(events_of<StepEvent>(job.events).size() == steps);
     CHECK(events_of<RebalanceEvent>(job.events).size() == (setup.random_moves ? steps - 1 : 0));
     CHECK(events_of<EvalEvent>(job.events).empty() == (setup.job.eval_samples == 0));
@@ -97,8 +95,7 @@ TEST_CASE("a signal at any moment stops the job at a whole step, with its checkp
 
     const int64_t step = events_of<EndEvent>(job.events).at(0).step;
     const bool finished = step == setup.topology.train.steps;
-    CHECK(job.stops.at(0).reason ==
-          (finished ? Stop::Reason::Finished : Stop::Reason::Interrupted));
+    CHECK(std::get<EndEvent>(job.replies.at(0).result).interrupted != finished);
     CHECK(events_of<StepEvent>(job.events).size() == step);
     if (step > 0) CHECK(disk.checkpoints.at(step).weights == unsplit.weights[step]);
   });
@@ -114,11 +111,13 @@ TEST_CASE("generation on any layout gives the unsplit model's tokens") {
       const Numbers output = run_unsplit(model, unsplit.weights[0], samples_from(tokens.back(), 1));
       tokens.push_back(static_cast<int64_t>(toy_loss(output)));
     }
-    setup.job = {.kind = protocol::Job::Kind::Generate, .prompt = {7}, .max_new_tokens = 3};
+    setup.request = {.kind = protocol::Request::Kind::Generate,
+                     .prompt = {7},
+                     .sampling = {.max_new_tokens = 3}};
     ToyDisk disk;
     ToyJob job(model, unsplit, setup, disk);
     job.run();
-    CHECK(job.generated == std::vector(tokens.begin() + 1, tokens.end()));
+    CHECK(job.replies.at(0).tokens == std::vector(tokens.begin() + 1, tokens.end()));
   });
 }
 

@@ -25,11 +25,10 @@ struct ScriptedRun {
     topology.checkpoint.every = 1;
     SupervisorMachine supervisor(
         topology, {.ranks = 2, .schedule = make_schedule("1f1b", {.stages = 2})}, {});
-    std::deque<Message> inbox;
-    for (auto commands = supervisor.start(0);; inbox.pop_front()) {
-      for (const Command& command : commands) answer(command, script, inbox);
-      if (inbox.empty()) break;
-      commands = supervisor.receive(inbox.front(), 0);
+    for (std::deque<Message> inbox = {Call{0}, Call{1}}; !inbox.empty(); inbox.pop_front()) {
+      for (const Command& command : supervisor.receive(inbox.front(), 0)) {
+        answer(command, script, inbox);
+      }
     }
   }
 
@@ -40,7 +39,8 @@ struct ScriptedRun {
     }
     const auto* envelope = std::get_if<Envelope>(&command);
     if (envelope == nullptr) return;
-    if (envelope->to.role == Role::Host) return stops.push_back(std::get<Stop>(envelope->message));
+    if (const auto* stop = std::get_if<Stop>(&envelope->message)) stops.push_back(*stop);
+    if (envelope->to.role == Role::Host) return;
 
     const int worker = envelope->to.index;
     const auto& order = std::get<Order>(envelope->message);

@@ -29,7 +29,7 @@ ToyJob::ToyJob(const ModelSpec& model, const ToyHistory& unsplit, ToySetup setup
       disk_(disk),
       dice_(setup_.disturbance.seed),
       cluster_(setup_.topology, std::make_shared<Placement>(model, setup_.layout), resumed_job(),
-               *this, setup_.disturbance) {
+               *this, setup_.disturbance, setup_.request) {
   disk.parts.clear();
   const ToyWeights& weights =
       disk.checkpoints.empty() ? unsplit.weights[0] : disk.checkpoints.rbegin()->second.weights;
@@ -145,12 +145,11 @@ void ToyJob::publish(const Publish& publish) {
 void ToyJob::carry_out(VirtualCluster& /*cluster*/, const Command& command) {
   if (dead({Role::Supervisor})) return;
   std::visit(
-      Overloaded{[&](const Envelope& sent) { stops.push_back(std::get<Stop>(sent.message)); },
+      Overloaded{[&](const Envelope& sent) { replies.push_back(std::get<Reply>(sent.message)); },
                  [&](const Event& event) { check(events.emplace_back(event)); },
                  [&](const Publish& ordered) { publish(ordered); },
                  [&](const BeginExport&) { exporting_.clear(); },
-                 [&](const FinishExport&) { disk_.exported = exporting_; },
-                 [&](const Generated& chosen) { generated.push_back(chosen.token); }},
+                 [&](const FinishExport&) { disk_.exported = exporting_; }},
       command);
 }
 

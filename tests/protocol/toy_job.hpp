@@ -27,6 +27,7 @@ struct ToySetup {
   protocol::Job job;  // its start comes from the disk
   Disturbance disturbance;
   bool random_moves = false;
+  protocol::Request request;
 };
 
 /// The toy model's job under the real state machines. It resumes from `disk`, and throws as soon as
@@ -41,9 +42,8 @@ class ToyJob final : private VirtualWork {
   /// The rank sends, hears and writes no more. The others go on.
   void kill(int rank) { dead_rank_ = rank; }
 
-  std::vector<protocol::Stop> stops;  // as they reach the ranks
+  std::vector<protocol::Reply> replies;  // as they reach the ranks
   std::vector<Event> events;
-  std::vector<int64_t> generated;
   std::map<std::pair<int64_t, int>, uint64_t> sum_orders;  // by update and bucket
 
  private:

@@ -28,6 +28,10 @@ TEST_CASE("messages cross between ranks whole") {
   CHECK(sent(Saved{1, std::string("a\0b", 3)}).receipt == std::string("a\0b", 3));
   CHECK(sent(Failure{true, "why"}).text == "why");
   CHECK(sent(Stop{Stop::Reason::BadInput, "why"}).reason == Stop::Reason::BadInput);
+  const Request request{.handed = 3, .lr = 0.5, .name = "head.weight", .prompt = {1, 2}};
+  CHECK(sent(Call{2, request}).request == request);
+  CHECK(std::get<EndEvent>(sent(Reply{.result = EndEvent{1, true, {7}}}).result)
+            .peak_memory_bytes.at(0) == 7);
 
   const Span span{{ActionKind::BackwardWeight, 2, 3}, 4, 5};
   const Done done = sent(Done{1, {.scored = 9}, {.layers = {{6, 0.5}}, .spans = {span}}});

@@ -4,7 +4,7 @@
 
 #include "comm/transport.hpp"
 
-namespace actorpp::cli {
+namespace actorpp {
 
 /// A rank's fair part of its host.
 struct HostShare {
@@ -15,4 +15,4 @@ struct HostShare {
 /// All ranks call it. Cores are divided among the ranks that may run on them.
 HostShare share_host(Transport& transport);
 
-}  // namespace actorpp::cli
+}  // namespace actorpp

@@ -3,17 +3,17 @@
 #include <cstdint>
 #include <vector>
 
-#include "cli/session.hpp"
 #include "plan/gpu_places.hpp"
+#include "runtime/session.hpp"
 
 // Finding the job's GPUs and joining them. All ranks call each of these.
-namespace actorpp::cli {
+namespace actorpp {
 
 /// Resolves `device = "auto"`, and refuses what the machines cannot give. Empty on the CPU.
 std::vector<GpuSeat> find_gpus(const Session& session, Topology& topology);
 
 /// Sets up this rank's GPUs, and makes the session's transport carry their tensors. Returns this
 /// rank's share of their memory, in bytes.
-int64_t open_gpus(const Session& session, const Topology& topology, const Placement& placement);
+int64_t open_gpus(Session& session, const Topology& topology, const Placement& placement);
 
-}  // namespace actorpp::cli
+}  // namespace actorpp

@@ -7,7 +7,7 @@
 #include "actorpp/events.hpp"
 #include "actorpp/topology.hpp"
 
-namespace actorpp::cli {
+namespace actorpp {
 
 /// What a run's folder says of its latest start, apart from checkpoints. The folder may be absent.
 struct RecordedRun {
@@ -30,4 +30,4 @@ std::filesystem::path moved_with_run(const std::filesystem::path& input, const T
 /// Gives `stored` the inputs of `now` that are its own, moved or copied with the run's folder.
 void follow_move(Topology& stored, const Topology& now);
 
-}  // namespace actorpp::cli
+}  // namespace actorpp

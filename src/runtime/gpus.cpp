@@ -1,4 +1,4 @@
-#include "cli/gpus.hpp"
+#include "runtime/gpus.hpp"
 
 #include <fmt/format.h>
 #include <unistd.h>
@@ -9,13 +9,12 @@
 #include <set>
 #include <tuple>
 
-#include "cli/console.hpp"
 #include "device/cuda_module.hpp"
 #include "device/failure.hpp"
 #include "plan/devices.hpp"
 #include "protocol/bytes.hpp"
 
-namespace actorpp::cli {
+namespace actorpp {
 namespace {
 
 using protocol::read_bytes;
@@ -59,6 +58,13 @@ std::vector<WorkerGpu> gather_gpus(const Session& session, const Topology& topol
     for (int worker = 0; worker < layout.workers(); ++worker) {
       if (layout.rank_of(worker) != session.transport().rank()) continue;
       const Device& gpu = open_gpu(topology, layout.devices[worker]);
+      if (topology.train.precision == Topology::Precision::Fp8 && !gpu.has_fp8()) {
+        topology.refuse(
+            "train.precision",
+            fmt::format(
+                "\"fp8\" needs compute capability 8.9 or more, which {} lacks; use \"bf16\"",
+                layout.devices[worker]));
+      }
       write_bytes(mine, WorkerGpu{gpu.identity(), nccl_host != nullptr ? nccl_host : "",
                                   gpu.memory_bytes()});
     }
@@ -70,7 +76,7 @@ std::vector<WorkerGpu> gather_gpus(const Session& session, const Topology& topol
   return gpus;
 }
 
-void connect(const Session& session, const Topology& topology, const Placement& placement,
+void connect(Session& session, const Topology& topology, const Placement& placement,
              const std::vector<WorkerGpu>& gpus) {
   const Layout& layout = placement.layout();
   const auto endpoint = [&](int worker) {
@@ -90,12 +96,15 @@ void connect(const Session& session, const Topology& topology, const Placement& 
       setup.links.push_back(link);
     }
   }
-  if (session.first()) {
-    say(fmt::format("links between ranks: {} over NCCL, {} through host memory", setup.links.size(),
-                    seen.size() - setup.links.size()));
-  }
-  // Without it, a GPU need not start different communicators' kernels in the order of the calls.
-  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*overwrite=*/0);
+  session.together([&] {
+    // Without it, a GPU need not start different communicators' kernels in the order of the calls.
+    if (setup.links.empty() || std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT") != nullptr) return;
+    topology.refuse(
+        "parallel.transport",
+        "NCCL needs NCCL_LAUNCH_ORDER_IMPLICIT=1 in the environment; set it, or use \"mpi\"");
+  });
+  session.notify()(fmt::format("links between ranks: {} over NCCL, {} through host memory",
+                               setup.links.size(), seen.size() - setup.links.size()));
   session.carry_device_tensors(std::move(setup));
 }
 
@@ -126,14 +135,14 @@ std::vector<GpuSeat> find_gpus(const Session& session, Topology& topology) {
     }
   });
   if (without > 0) {
-    if (found.unusable && session.first()) say("using the CPU, as " + found.why_none);
+    if (found.unusable) session.notify()("using the CPU, as " + found.why_none);
     return {};
   }
   if (open) pipeline.device = "cuda";
   return seats;
 }
 
-int64_t open_gpus(const Session& session, const Topology& topology, const Placement& placement) {
+int64_t open_gpus(Session& session, const Topology& topology, const Placement& placement) {
   const Layout& layout = placement.layout();
   const std::vector<WorkerGpu> gpus = gather_gpus(session, topology, layout);
   if (layout.ranks > 1) connect(session, topology, placement, gpus);
@@ -147,4 +156,4 @@ int64_t open_gpus(const Session& session, const Topology& topology, const Placem
   return bytes;
 }
 
-}  // namespace actorpp::cli
+}  // namespace actorpp

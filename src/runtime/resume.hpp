@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "actorpp/topology.hpp"
 #include "protocol/supervisor_machine.hpp"
@@ -10,7 +11,9 @@
 #include "store/checkpoint.hpp"
 
 // What running again in a used folder may do. All throw InputError, and change nothing on disk.
-namespace actorpp::cli {
+namespace actorpp {
+
+inline constexpr std::string_view allow_changes_hint = "set RuntimeOptions::allow_changes, ";
 
 void require_same_model(const Topology& topology, const ModelSpec& model,
                         const CheckpointState& stored, const std::filesystem::path& where);
@@ -31,4 +34,4 @@ std::optional<int64_t> finished_step(const Topology& topology, int64_t checkpoin
 /// start from its first step, because the folder holds no result.
 bool finished_without_checkpoint(const Topology& topology, bool allow_changes);
 
-}  // namespace actorpp::cli
+}  // namespace actorpp

@@ -1,4 +1,4 @@
-#include "cli/host_share.hpp"
+#include "runtime/host_share.hpp"
 
 #include <sched.h>
 #include <unistd.h>
@@ -8,7 +8,7 @@
 #include "plan/hardware.hpp"
 #include "protocol/bytes.hpp"
 
-namespace actorpp::cli {
+namespace actorpp {
 
 HostShare share_host(Transport& transport) {
   struct Seat {
@@ -34,4 +34,4 @@ HostShare share_host(Transport& transport) {
           host_memory_bytes() / on_host};
 }
 
-}  // namespace actorpp::cli
+}  // namespace actorpp

@@ -1,11 +1,11 @@
-#include "cli/recorded_run.hpp"
+#include "runtime/recorded_run.hpp"
 
 #include <algorithm>
 
 #include "report/files.hpp"
 #include "report/metrics.hpp"
 
-namespace actorpp::cli {
+namespace actorpp {
 
 namespace fs = std::filesystem;
 
@@ -41,4 +41,4 @@ void follow_move(Topology& stored, const Topology& now) {
   }
 }
 
-}  // namespace actorpp::cli
+}  // namespace actorpp

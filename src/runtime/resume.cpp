@@ -1,4 +1,4 @@
-#include "cli/resume.hpp"
+#include "runtime/resume.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -7,10 +7,10 @@
 #include <nlohmann/json.hpp>
 
 #include "actorpp/error.hpp"
-#include "cli/recorded_run.hpp"
 #include "dsl/settings.hpp"
+#include "runtime/recorded_run.hpp"
 
-namespace actorpp::cli {
+namespace actorpp {
 namespace {
 
 namespace fs = std::filesystem;
@@ -55,8 +55,6 @@ void refuse_changes(const Topology& topology, Topology stored, bool same_samples
                                    value_text(stored, key), others, allow));
 }
 
-constexpr std::string_view allow_hint = "give --allow-changes, ";
-
 }  // namespace
 
 void require_same_model_keys(const Topology& topology, const Topology& stored,
@@ -85,12 +83,12 @@ protocol::Progress resume_point(const Topology& topology, const std::string& dat
   const Topology before = Topology::parse(stored.topology_toml, topology.output.dir);
   const bool same_samples = data_fingerprint == stored.data_fingerprint;
   if (!allow_changes) {
-    refuse_changes(topology, before, same_samples, allow_hint);
+    refuse_changes(topology, before, same_samples, allow_changes_hint);
     if (!same_samples) {
       topology.refuse("data.train",
                       fmt::format("has other samples than the run in {} had; restore them, {}or "
                                   "set output.dir to a new folder",
-                                  topology.output.dir.string(), allow_hint));
+                                  topology.output.dir.string(), allow_changes_hint));
     }
   }
   // Another optimizer starts with no state, and its bias correction must know that.
@@ -118,7 +116,8 @@ bool finished_without_checkpoint(const Topology& topology, bool allow_changes) {
   if (run.topology) {
     require_same_model_keys(topology, *run.topology, folder);
     if (has_result || !allow_changes) {
-      refuse_changes(topology, *run.topology, /*same_samples=*/false, has_result ? "" : allow_hint);
+      refuse_changes(topology, *run.topology, /*same_samples=*/false,
+                     has_result ? "" : allow_changes_hint);
     }
     // A run that died before its first checkpoint starts again.
     if (!has_result || (!ended && run.last_step == run.topology->train.steps)) return false;
@@ -130,4 +129,4 @@ bool finished_without_checkpoint(const Topology& topology, bool allow_changes) {
                               folder.string()));
 }
 
-}  // namespace actorpp::cli
+}  // namespace actorpp

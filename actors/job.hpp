@@ -1,0 +1,61 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <future>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "actors/host_mailbox.hpp"
+#include "actors/job_setup.hpp"
+#include "comm/transport.hpp"
+
+namespace actorpp {
+
+namespace actors {
+class Directory;
+}
+
+/// One rank's actors, as its host sees them. They start and end on a thread of their own, so that
+/// ending the job waits for no host, which may be busy elsewhere.
+class Job {
+ public:
+  /// All ranks make one. `ended` runs once the actors are gone, and may destroy the transport.
+  Job(const JobSetup& setup, Transport& transport, HostMailbox& mailbox,
+      std::function<void()> ended = {});
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job();
+
+  /// What a host does while it waits. Each may be empty.
+  struct Meanwhile {
+    std::function<void(const Event&)> on_event;
+    const std::atomic<bool>* stop = nullptr;
+  };
+  struct Answer {
+    protocol::Reply reply;
+    std::vector<std::pair<int, protocol::Payload>> excerpts;  // with their workers
+  };
+  /// Every rank makes the same request. If the job ends instead, it throws InputError or RunError.
+  Answer call(protocol::Request request, const Meanwhile& meanwhile, std::string note = {});
+
+  /// Ends the job on every rank, where calls then throw `text`. Returns the text of a failure that
+  /// no call has thrown, if there was one.
+  std::string leave(const std::string& text);
+
+ private:
+  void run_actors(const JobSetup& setup, Transport& transport, std::promise<void>& listening);
+  void tell(protocol::Message message);
+  [[noreturn]] void throw_stop(const protocol::Stop& stop);
+
+  int rank_;
+  HostMailbox* mailbox_;
+  std::mutex directory_mutex_;
+  const actors::Directory* directory_ = nullptr;  // while the actors run
+  std::thread keeper_;
+};
+
+}  // namespace actorpp

@@ -1,0 +1,68 @@
+#include "data/microbatch.hpp"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "data/value_names.hpp"
+
+namespace actorpp::data {
+namespace {
+
+at::Tensor to_tensor(const std::vector<int64_t>& values) {
+  at::Tensor tensor = at::empty({std::ssize(values)}, at::kLong);
+  std::ranges::copy(values, tensor.mutable_data_ptr<int64_t>());
+  return tensor;
+}
+
+}  // namespace
+
+std::optional<DecoderTokens> decoder_tokens_of(const ModelSpec& model) {
+  if (!model.encoder_decoder) return std::nullopt;
+  return DecoderTokens{model.decoder_start_token, model.decoder_pad_token};
+}
+
+Values pack_samples(SampleRange range, const std::optional<DecoderTokens>& decoder,
+                    const std::function<void(int64_t place, Sample&)>& read) {
+  Values values;
+  if (range.count == 0) return values;
+  std::vector<int64_t> places(range.count);
+  std::iota(places.begin(), places.end(), range.first);
+
+  std::vector<int64_t> tokens;
+  std::vector<int64_t> lengths;
+  std::vector<int64_t> targets;
+  std::vector<int64_t> decoder_tokens;
+  std::vector<int64_t> decoder_lengths;
+  Sample sample;
+  for (const int64_t place : places) {
+    read(place, sample);
+    const std::vector<int32_t>& labels = sample.labels;
+    tokens.insert(tokens.end(), sample.tokens.begin(), sample.tokens.end());
+    lengths.push_back(std::ssize(sample.tokens));
+    if (decoder) {
+      targets.insert(targets.end(), labels.begin(), labels.end());
+      decoder_tokens.push_back(decoder->start);
+      decoder_tokens.insert(decoder_tokens.end(), labels.begin(), labels.end() - 1);
+      decoder_lengths.push_back(std::ssize(labels));
+    } else {
+      targets.insert(targets.end(), labels.begin() + 1, labels.end());
+      targets.push_back(value_names::unscored);
+    }
+  }
+
+  values.set(value_names::tokens, to_tensor(tokens));
+  values.set(value_names::lengths, to_tensor(lengths));
+  if (decoder) {
+    std::ranges::replace(decoder_tokens, value_names::unscored, decoder->pad);
+    values.set(value_names::decoder_tokens, to_tensor(decoder_tokens));
+    values.set(value_names::decoder_lengths, to_tensor(decoder_lengths));
+  }
+  values.set(value_names::targets, to_tensor(targets));
+  values.set(value_names::samples, to_tensor(places));
+  return values;
+}
+
+}  // namespace actorpp::data

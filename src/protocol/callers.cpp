@@ -1,0 +1,63 @@
+#include "protocol/callers.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <utility>
+
+namespace actorpp::protocol {
+
+std::string call_name(Request::Kind kind) {
+  constexpr std::array names = {"train()",    "step()",     "backward()", "update()",
+                                "evaluate()", "generate()", "generate()", "parameter()",
+                                "gradient()", "save()",     "finish()"};
+  return names.at(static_cast<size_t>(kind));
+}
+
+bool Callers::add(Call call) {
+  std::optional<Call>& place = calls_.at(call.rank);
+  place = std::move(call);
+  if (++called_ < std::ssize(calls_)) return false;
+  listeners_.clear();
+  for (const std::optional<Call>& each : calls_) {
+    if (each->listens) listeners_.push_back(each->rank);
+  }
+  return true;
+}
+
+std::optional<std::string> Callers::disagreement() const {
+  const Request& expected = first().request;
+  for (const std::optional<Call>& call : calls_) {
+    const Request& given = call->request;
+    if (given == expected) continue;
+    const char* difference = given.kind != expected.kind       ? ""
+                             : given.lr != expected.lr         ? " with another learning rate"
+                             : given.handed != expected.handed ? " with another batch"
+                                                               : " with other arguments";
+    return fmt::format(
+        "rank 0 called {}, but rank {} called {}{}; every rank must make the same calls",
+        call_name(expected.kind), call->rank, call_name(given.kind), difference);
+  }
+  return std::nullopt;
+}
+
+std::vector<Envelope> Callers::reply(const Reply& reply) {
+  std::vector<Envelope> envelopes;
+  envelopes.reserve(calls_.size());
+  for (int rank = 0; rank < std::ssize(calls_); ++rank) {
+    envelopes.push_back({{Role::Host, rank}, reply});
+    calls_[rank].reset();
+  }
+  called_ = 0;
+  return envelopes;
+}
+
+std::vector<Envelope> Callers::tell(const Event& event) {
+  std::vector<Envelope> envelopes;
+  envelopes.reserve(listeners_.size());
+  for (const int rank : listeners_) envelopes.push_back({{Role::Host, rank}, News{event}});
+  unheard_ += std::ssize(listeners_);
+  return envelopes;
+}
+
+}  // namespace actorpp::protocol

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "protocol/messages.hpp"
+
+namespace actorpp::protocol {
+
+/// "step()", as the public API has it.
+std::string call_name(Request::Kind kind);
+
+/// What the supervisor knows of the hosts: who has called, and who listens to events.
+class Callers {
+ public:
+  explicit Callers(int ranks) : calls_(ranks) {}
+
+  /// Returns whether every rank has called now.
+  bool add(Call call);
+  bool has_called(int rank) const { return calls_.at(rank).has_value(); }
+  /// Once all have called: how their requests differ, if they do.
+  std::optional<std::string> disagreement() const;
+  const Call& first() const { return calls_.front().value(); }
+
+  /// The reply for each host, which may then call again.
+  std::vector<Envelope> reply(const Reply& reply);
+  /// The event for each listener.
+  std::vector<Envelope> tell(const Event& event);
+  void heard() { --unheard_; }
+  bool all_heard() const { return unheard_ == 0; }
+  /// Steps may run one event ahead of the listeners, so that none waits for a round trip.
+  bool far_behind() const { return unheard_ > std::ssize(listeners_); }
+
+ private:
+  std::vector<std::optional<Call>> calls_;  // by rank
+  int called_ = 0;
+  std::vector<int> listeners_;
+  int64_t unheard_ = 0;
+};
+
+}  // namespace actorpp::protocol

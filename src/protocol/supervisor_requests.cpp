@@ -1,0 +1,145 @@
+// The half of the supervisor's machine that turns the hosts' requests into orders, and replies.
+#include <algorithm>
+#include <utility>
+
+#include "protocol/supervisor_machine.hpp"
+
+namespace actorpp::protocol {
+
+using Kind = Request::Kind;
+
+void SupervisorMachine::take(Call call) {
+  if (!callers_.add(std::move(call))) return;
+  if (const auto problem = callers_.disagreement()) return stop(Stop::Reason::BadInput, *problem);
+  request_ = callers_.first().request;
+  reply_ = {.note = callers_.first().note};
+  order_given_at_ = now_;
+  const Kind kind = request_->kind;
+  if (kind == Kind::Share) return advance();
+
+  const bool only_reads = kind == Kind::Generate || kind == Kind::Parameter;
+  if (job_.opening && !only_reads) {
+    announce(*std::exchange(job_.opening, std::nullopt));
+    if (progress_.step > 0) announce(ResumeEvent{progress_.step});
+  }
+  if (!std::exchange(prepared_, true)) agenda_.emplace_back(Prepare{});
+  plan_request();
+  advance();
+}
+
+void SupervisorMachine::plan_request() {
+  switch (request_->kind) {
+    case Kind::Step:
+    case Kind::Backward:
+      agenda_.emplace_back(next_step());
+      break;
+    case Kind::Update:
+      plan_update();
+      break;
+    case Kind::Evaluate:
+      agenda_.emplace_back(evaluation_from(0));
+      break;
+    case Kind::Generate:
+      agenda_.emplace_back(Decode{request_->prompt, 0, request_->sampling});
+      break;
+    case Kind::Parameter:
+    case Kind::Gradient:
+      agenda_.emplace_back(Read{request_->name, request_->kind == Kind::Gradient});
+      break;
+    case Kind::Save:
+      if (saved_step_ != progress_.step) agenda_.emplace_back(Save{progress_.step});
+      break;
+    case Kind::Finish:
+      plan_closing();
+      break;
+    case Kind::Train:  // `advance` plans it step by step
+    case Kind::Share:
+      break;
+  }
+}
+
+// The export comes first, so that a checkpoint of the last step proves that it was made.
+void SupervisorMachine::plan_closing() {
+  closing_ = true;
+  const bool checkpoints = topology_.checkpoint.every > 0;
+  if (topology_.output.export_model && (!interrupted() || !checkpoints)) {
+    agenda_.emplace_back(Export{});
+  }
+  if (checkpoints && progress_.step > 0 && saved_step_ != progress_.step) {
+    agenda_.emplace_back(Save{progress_.step});
+  }
+  if (job_.eval_samples > 0 && !interrupted() && evaluated_step_ != progress_.step) {
+    agenda_.emplace_back(evaluation_from(0));
+  }
+}
+
+void SupervisorMachine::advance() {
+  if (order_ || stopped_) return;
+  if (!request_) {
+    if (farewell_ && !checkpoint_) stop(Stop::Reason::Left, *farewell_);
+    return;
+  }
+  if (request_->kind == Kind::Train && agenda_.empty() && !closing_) {
+    if (callers_.far_behind()) return;
+    if (progress_.step < topology_.train.steps && !signalled_) {
+      agenda_.emplace_back(next_step());
+    } else {
+      plan_closing();
+    }
+  }
+  if (agenda_.empty()) return reply_when_settled();
+  // One checkpoint at a time bounds the memory that a slow disk can take.
+  if (checkpoint_ && std::holds_alternative<Save>(agenda_.front())) return;
+  give(std::move(agenda_.front()));
+  agenda_.pop_front();
+}
+
+void SupervisorMachine::reply_when_settled() {
+  if (checkpoint_ && (closing_ || request_->kind == Kind::Save)) return;
+  if (closing_ && !std::holds_alternative<EndEvent>(reply_.result)) {
+    announce(reply_.result = end_event());
+  }
+  // What a callback throws on one rank must reach this call on all.
+  if (!callers_.all_heard()) return;
+  reply_.step = progress_.step;
+  for (Envelope& envelope : callers_.reply(reply_)) commands_.emplace_back(std::move(envelope));
+  request_.reset();
+  closing_ = signalled_ = false;
+}
+
+Train SupervisorMachine::next_step() const {
+  const int64_t step = progress_.step + 1;
+  const std::optional<int64_t> handed = request_->handed;
+  return {step, handed ? 0 : progress_.cursor, wants_spans(step),
+          handed.value_or(topology_.train.batch_size)};
+}
+
+Evaluate SupervisorMachine::evaluation_from(int64_t sample) const {
+  return {sample, std::min(topology_.train.batch_size, samples_to_evaluate() - sample)};
+}
+
+int64_t SupervisorMachine::samples_to_evaluate() const {
+  return evaluates_handed() ? *request_->handed : job_.eval_samples;
+}
+
+bool SupervisorMachine::evaluates_handed() const {
+  return request_->kind == Kind::Evaluate && request_->handed;
+}
+
+bool SupervisorMachine::wants_spans(int64_t step) const {
+  const auto& trace = topology_.output.trace;
+  return (trace && step >= (*trace)[0] && step <= (*trace)[1]) || step == topology_.train.steps ||
+         step == job_.start.step + topology_.output.ignore_steps + 1;
+}
+
+EndEvent SupervisorMachine::end_event() const {
+  EndEvent end{progress_.step, interrupted(), std::vector<int64_t>(layout_.ranks)};
+  for (const Done& answer : answers_) {
+    int64_t& peak = end.peak_memory_bytes[layout_.rank_of(answer.worker)];
+    peak = std::max(peak, answer.profile.peak_memory_bytes);
+    end.held.push_back(answer.profile.held);
+  }
+  return end;
+}
+
+}  // namespace actorpp::protocol

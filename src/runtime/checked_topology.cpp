@@ -1,0 +1,92 @@
+#include "runtime/checked_topology.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "dsl/settings.hpp"
+
+namespace actorpp {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view written_name = "Topology";
+
+Topology read_back(const Topology& given) {
+  try {
+    Topology topology = Topology::parse(given.to_toml(), written_name);
+    topology.file = given.file;
+    topology.origins = given.origins;
+    return topology;
+  } catch (const InputError& error) {
+    // Its line is in a text that the user has never seen.
+    const std::string text = error.what();
+    if (!text.starts_with(written_name)) throw;
+    throw InputError(std::string(written_name) + text.substr(text.find(": ")));
+  }
+}
+
+bool names_folder(const Topology& given) {
+  if (given.output.dir.empty()) return false;
+  return given.origins.contains("output.dir") ||
+         given.output.dir != Topology::parse("", given.file).output.dir;
+}
+
+void write_nothing(Topology& topology) {
+  const auto require_off = [&](const std::string& key, bool asked) {
+    if (asked) topology.refuse(key, "needs a folder; set output.dir, as a Runtime has no default");
+  };
+  const int64_t every = topology.checkpoint.every;
+  require_off("checkpoint.every", every > 0 && (every != Topology::Checkpoint().every ||
+                                                topology.origins.contains("checkpoint.every")));
+  require_off("output.export",
+              topology.output.export_model && topology.origins.contains("output.export"));
+  require_off("output.trace", topology.output.trace.has_value());
+  require_off("output.tensorboard", topology.output.tensorboard);
+  topology.output.dir.clear();
+  topology.output.export_model = false;
+  topology.checkpoint.every = 0;
+}
+
+/// Hosts may mount files in other places, and have other devices and cores.
+bool may_differ(const std::string& key) {
+  constexpr std::array keys = {"model.source",    "data.train",         "data.eval",
+                               "data.tokenizer",  "output.dir",         "train.threads",
+                               "pipeline.device", "pipeline.device_map"};
+  return std::ranges::count(keys, key) > 0;
+}
+
+void require_same(const Topology& mine, const Topology& firsts) {
+  for (const std::string& key : differing_keys(mine, firsts)) {
+    if (may_differ(key) || (key == "pipeline.schedule" && is_schedule_file(mine.pipeline.schedule)))
+      continue;
+    mine.refuse(key, fmt::format("is {}, but {} on rank 0; give every rank the same topology",
+                                 value_text(mine, key), value_text(firsts, key)));
+  }
+}
+
+}  // namespace
+
+Topology checked_topology(const Session& session, const Topology& given, bool own_model) {
+  Topology topology;
+  session.together([&] {
+    topology = read_back(given);
+    if (own_model && topology.output.export_model && topology.origins.contains("output.export")) {
+      topology.refuse("output.export",
+                      "only a built-in model has a Hugging Face folder; use checkpoints, or "
+                      "Runtime::parameter");
+    }
+    if (own_model) topology.output.export_model = false;
+    if (!names_folder(given)) write_nothing(topology);
+  });
+  const std::string firsts = session.from_first([&] { return topology.to_toml(); });
+  session.together([&] {
+    if (!session.first()) require_same(topology, Topology::parse(firsts, written_name));
+  });
+  return topology;
+}
+
+}  // namespace actorpp

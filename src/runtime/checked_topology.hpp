@@ -1,0 +1,12 @@
+#pragma once
+
+#include "actorpp/topology.hpp"
+#include "runtime/session.hpp"
+
+namespace actorpp {
+
+/// The topology, checked as a file is, with absolute paths. Unless it names `output.dir`, that is
+/// empty, and all that would write there is off. All ranks call it, and must give the same one.
+Topology checked_topology(const Session& session, const Topology& given, bool own_model);
+
+}  // namespace actorpp

@@ -1,0 +1,17 @@
+runtime_sources += files(
+  'checked_topology.cpp',
+  'generation.cpp',
+  'gpus.cpp',
+  'host_share.cpp',
+  'parameters.cpp',
+  'recorded_run.cpp',
+  'recorder.cpp',
+  'resume.cpp',
+  'runtime.cpp',
+  'session.cpp',
+  'startup.cpp',
+  'state.cpp',
+  'token_batch.cpp',
+  'training.cpp',
+  'weights.cpp',
+)

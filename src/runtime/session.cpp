@@ -1,0 +1,172 @@
+#include "runtime/session.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "actorpp/mpi.hpp"
+#include "comm/device_transport.hpp"
+#include "comm/local_transport.hpp"
+#include "comm/mpi_host.hpp"
+#include "comm/mpi_transport.hpp"
+#include "device/failure.hpp"
+#include "runtime/deadline.hpp"
+
+namespace actorpp {
+namespace {
+
+// An outcome's first byte.
+constexpr char answered = 'a';
+constexpr char refused = 'i';
+constexpr char failed = 'f';
+
+MPI_Comm usable_handle(const Communicator& ranks) {
+  const auto* handle = std::any_cast<MPI_Comm>(&ranks.handle());
+  if (handle == nullptr) {
+    throw InputError("this program and actorpp were built with different MPIs; use one for both");
+  }
+  int started = 0;
+  int ended = 0;
+  MPI_Initialized(&started);
+  MPI_Finalized(&ended);
+  if (started == 0 || ended != 0) {
+    throw InputError(
+        "a Runtime takes a communicator only between MPI_Init_thread and MPI_Finalize");
+  }
+  int between_groups = 0;
+  if (*handle != MPI_COMM_NULL) MPI_Comm_test_inter(*handle, &between_groups);
+  if (*handle == MPI_COMM_NULL || between_groups != 0) {
+    throw InputError(
+        "the communicator is MPI_COMM_NULL or an intercommunicator; make a Runtime only on the "
+        "ranks of the group that trains");
+  }
+  return *handle;
+}
+
+void require_thread_level(bool exclusive) {
+  int provided = 0;
+  MPI_Query_thread(&provided);
+  if (provided >= (exclusive ? MPI_THREAD_SERIALIZED : MPI_THREAD_MULTIPLE)) return;
+  throw InputError(
+      "a Runtime calls MPI from threads of its own, so start MPI with MPI_Init_thread and "
+      "MPI_THREAD_MULTIPLE. If nothing else calls MPI while it lives, MPI_THREAD_SERIALIZED and "
+      "RuntimeOptions::exclusive_mpi will do");
+}
+
+void await_all_ranks(MPI_Comm handle) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Ibarrier(handle, &request);
+  poll_until([&] {
+    int done = 0;
+    MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+    return done != 0;
+  });
+}
+
+}  // namespace
+
+/// MPI_Finalize starts by deleting MPI_COMM_SELF's attributes, while MPI still works.
+class Session::FinalizeHook {
+ public:
+  explicit FinalizeHook(std::function<void()> hook) : hook_(std::move(hook)) {
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_delete, &key_, nullptr);
+    MPI_Comm_set_attr(MPI_COMM_SELF, key_, this);
+  }
+  FinalizeHook(const FinalizeHook&) = delete;
+  FinalizeHook& operator=(const FinalizeHook&) = delete;
+  ~FinalizeHook() {
+    if (!std::exchange(hook_, nullptr)) return;
+    MPI_Comm_delete_attr(MPI_COMM_SELF, key_);
+    MPI_Comm_free_keyval(&key_);
+  }
+
+ private:
+  static int on_delete(MPI_Comm /*self*/, int /*key*/, void* value, void* /*state*/) {
+    if (const auto hook = std::exchange(static_cast<FinalizeHook*>(value)->hook_, nullptr)) hook();
+    return MPI_SUCCESS;
+  }
+
+  std::function<void()> hook_;
+  int key_ = MPI_KEYVAL_INVALID;
+};
+
+Session::Session(const Communicator& ranks, double timeout_seconds, const RuntimeOptions& options,
+                 std::function<void()> finalizing)
+    : timeout_seconds_(timeout_seconds),
+      notify_([](const std::string&) {}),
+      mailbox_(std::make_shared<HostMailbox>()),
+      lose_([mailbox = mailbox_, handler = options.on_lost_rank](const std::string& text) {
+        if (handler && !mailbox->lost()) failure_in([&] { handler(text); });
+        mailbox->put({.message = protocol::Stop{protocol::Stop::Reason::Lost, text}});
+      }) {
+  const MPI_Comm handle = ranks.handle().has_value() ? usable_handle(ranks) : MPI_COMM_NULL;
+  if (handle != MPI_COMM_NULL) {
+    MPI_Comm_rank(handle, &rank_);
+    MPI_Comm_size(handle, &ranks_);
+  }
+  if (first() && options.on_warning) notify_ = options.on_warning;
+  if (ranks_ == 1) {
+    transport_ = std::make_unique<LocalTransport>();
+    return;
+  }
+  require_thread_level(options.exclusive_mpi);
+  if (finalizing) hook_ = std::make_unique<FinalizeHook>(std::move(finalizing));
+  await_all_ranks(handle);  // a host may take as long as it likes to get here
+  const Deadline deadline(std::max(timeout_seconds, least_start_seconds), "starting MPI", lose_);
+  transport_ = make_mpi_transport(handle, timeout_seconds, lose_);
+}
+
+Session::~Session() { close(); }
+
+void Session::close() {
+  // Its end is collective, so after a loss it is left for the host's abort.
+  if (mailbox_->lost()) std::ignore = transport_.release();
+  if (!transport_) return;
+  const Deadline deadline(timeout_seconds_ + ending_seconds, "ending MPI", lose_);
+  transport_.reset();
+}
+
+void Session::together(const std::function<void()>& work) const {
+  gather_answers([&] {
+    work();
+    return std::string();
+  });
+}
+
+std::string Session::from_first(const std::function<std::string()>& work) const {
+  return gather_answers([&] { return first() ? work() : std::string(); }).front();
+}
+
+void Session::carry_device_tensors(DeviceSetup setup) {
+  setup.fatal = lose_;
+  transport_ = make_device_transport(std::move(transport_), std::move(setup));
+}
+
+std::vector<std::string> Session::gather_answers(const std::function<std::string()>& work) const {
+  std::vector<std::string> answers = transport_->all_gather(outcome_of(work));
+  for (int rank = 0; rank < ranks_; ++rank) answers[rank] = answer_in(answers[rank], rank);
+  return answers;
+}
+
+std::string outcome_of(const std::function<std::string()>& work) {
+  std::string outcome;
+  const std::string failure = failure_in([&] {
+    try {
+      outcome = answered + work();
+    } catch (const InputError& error) {
+      outcome = refused + text_of(error);
+    }
+  });
+  return failure.empty() ? outcome : failed + failure;
+}
+
+std::string answer_in(const std::string& outcome, int rank) {
+  if (outcome.front() == answered) return outcome.substr(1);
+  const std::string text = (rank == 0 ? "" : fmt::format("rank {}: ", rank)) + outcome.substr(1);
+  if (outcome.front() == refused) throw InputError(text);
+  throw RunError(text);
+}
+
+}  // namespace actorpp

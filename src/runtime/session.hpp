@@ -1,0 +1,63 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "actorpp/runtime.hpp"
+#include "actors/host_mailbox.hpp"
+#include "comm/device_setup.hpp"
+#include "comm/transport.hpp"
+
+namespace actorpp {
+
+/// The ranks of a runtime, kept in step while it starts: an error on any is thrown on all.
+class Session {
+ public:
+  /// All ranks make one. `finalizing` is called if MPI_Finalize comes before this object's end.
+  Session(const Communicator& ranks, double timeout_seconds, const RuntimeOptions& options,
+          std::function<void()> finalizing = {});
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+
+  int rank() const { return rank_; }
+  int ranks() const { return ranks_; }
+  bool first() const { return rank_ == 0; }
+  Transport& transport() const { return *transport_; }
+  HostMailbox& mailbox() const { return *mailbox_; }
+  /// Heard only on the first rank.
+  const Notify& notify() const { return notify_; }
+
+  /// Every rank calls these, before the actors start. Anything that may throw belongs inside one.
+  void together(const std::function<void()>& work) const;
+  /// Only the first rank does the work, and all get its answer.
+  std::string from_first(const std::function<std::string()>& work) const;
+  /// From now on `transport` takes tensors on devices too.
+  void carry_device_tensors(DeviceSetup setup);
+
+  /// Ends the transport. All ranks do, unless one is lost.
+  void close();
+
+ private:
+  class FinalizeHook;
+
+  std::vector<std::string> gather_answers(const std::function<std::string()>& work) const;
+
+  int rank_ = 0;
+  int ranks_ = 1;
+  double timeout_seconds_;
+  Notify notify_;
+  std::shared_ptr<HostMailbox> mailbox_;
+  Notify lose_;
+  std::unique_ptr<FinalizeHook> hook_;
+  std::unique_ptr<Transport> transport_;
+};
+
+/// The answer of `work` or its error, as text that can go to another rank.
+std::string outcome_of(const std::function<std::string()>& work);
+/// Returns that answer, or throws that error as an InputError or a RunError.
+std::string answer_in(const std::string& outcome, int rank = 0);
+
+}  // namespace actorpp

@@ -1,0 +1,201 @@
+#include "runtime/state.hpp"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <exception>
+#include <utility>
+
+#include "data/batches.hpp"
+#include "device/failure.hpp"
+#include "modules/bind.hpp"
+#include "plan/resolve.hpp"
+#include "protocol/callers.hpp"
+#include "runtime/checked_topology.hpp"
+#include "runtime/token_batch.hpp"
+#include "runtime/weights.hpp"
+
+namespace actorpp {
+namespace {
+
+using protocol::call_name;
+
+/// The ranks must be joined before they can agree to refuse a bad timeout.
+double usable_timeout(const Topology& topology) {
+  const double seconds = topology.supervisor.timeout_seconds;
+  return seconds > 0 && seconds <= 1e6 ? seconds : Topology::Supervisor().timeout_seconds;
+}
+
+}  // namespace
+
+Runtime::State::State(const Topology& topology, std::optional<OwnModel> own,
+                      const Communicator& ranks, RuntimeOptions options)
+    : options_(std::move(options)),
+      session_(ranks, usable_timeout(topology), options_, [this] { leave("called MPI_Finalize"); }),
+      exceptions_at_start_(std::uncaught_exceptions()) {
+  const bool training = !options_.inference;
+  Topology checked = checked_topology(session_, topology, own.has_value());
+  session_.together([&] {
+    if (options_.optimizer && !options_.optimizer->update) {
+      throw InputError("RuntimeOptions::optimizer has no update; give it a function");
+    }
+    const std::filesystem::path& folder = checked.output.dir;
+    if (training && session_.first() && !folder.empty()) lock_.emplace(folder);
+  });
+  startup_ = start_up(session_, std::move(checked), std::move(own));
+
+  Assignment& assignment = startup_.setup.assignment;
+  Supervision& supervision = startup_.setup.supervision;
+  assignment.training = training;
+  assignment.optimizer = options_.optimizer;
+  if (training) assignment.train_data = open_data(session_, startup_, DataUse::Train);
+  assignment.eval_data = open_data(session_, startup_, DataUse::Eval);
+  supervision.job.eval_samples = assignment.eval_data ? assignment.eval_data->samples() : 0;
+  supervision.job.stop_tokens = startup_.model->eos_tokens;
+  if (training) {
+    resolve_run(session_, startup_, options_.rebalancer);
+    found_ = find_start(session_, startup_, options_.allow_changes);
+  } else {
+    weights_used_ = use_latest_weights(session_, startup_);
+    startup_.topology() = with_layout(startup_.topology(), startup_.layout());
+  }
+  steps_taken_ = supervision.job.start.step;
+
+  assignment.train_data = train_data_ = std::make_shared<DataOrBatch>(assignment.train_data);
+  assignment.eval_data = eval_data_ = std::make_shared<DataOrBatch>(assignment.eval_data);
+  recorder_.emplace(startup_, options_);
+  supervision.on_event = [this](const Event& event) { recorder_->record(event); };
+  job_.emplace(startup_.setup, session_.transport(), session_.mailbox(), [this] {
+    recorder_.reset();
+    lock_.reset();
+    session_.close();
+  });
+}
+
+Runtime::State::~State() {
+  leave(std::uncaught_exceptions() > exceptions_at_start_ ? "left its Runtime by an exception"
+                                                          : "destroyed its Runtime");
+}
+
+void Runtime::State::leave(const std::string& how) {
+  const std::string failure =
+      job_->leave(fmt::format("rank {} {}, which ends it on every rank", session_.rank(), how));
+  if (!failure.empty()) failure_in([&] { session_.notify()(failure); });
+}
+
+void Runtime::State::admit(Kind kind) const {
+  const std::string name = call_name(kind);
+  refuse_within_callback(name);
+  const bool reads = kind == Kind::Evaluate || kind == Kind::Generate || kind == Kind::Parameter;
+  if (options_.inference && !reads) {
+    throw InputError(name + ": this Runtime does not train, as RuntimeOptions::inference is set");
+  }
+  const bool needs_gradients = kind == Kind::Update || kind == Kind::Gradient;
+  if (needs_gradients && !has_gradients_) {
+    throw InputError(name + ": there are no gradients; call backward() first");
+  }
+  if (has_gradients_ && !needs_gradients && kind != Kind::Parameter) {
+    throw InputError(name + ": a step is half taken; call update() first");
+  }
+  if (!found_.has_weights && kind != Kind::Train) {
+    startup_.topology().refuse(
+        "output.dir", fmt::format("{} holds a finished run but no checkpoint of its last step, "
+                                  "which {} needs; name a new folder",
+                                  startup_.topology().output.dir.string(), name));
+  }
+}
+
+Job::Answer Runtime::State::call(protocol::Request request, const std::atomic<bool>* stop) {
+  const Kind kind = request.kind;
+  admit(kind);
+  if (!weights_used_.empty()) session_.notify()("using " + std::exchange(weights_used_, {}));
+  request.lr = lr_;
+  Job::Answer answer = job_->call(std::move(request), listening(stop));
+  steps_taken_ = answer.reply.step;
+  if (kind == Kind::Backward || kind == Kind::Update) has_gradients_ = kind == Kind::Backward;
+  if (kind == Kind::Backward || kind == Kind::Step) found_.finished.clear();
+  return answer;
+}
+
+Job::Meanwhile Runtime::State::listening(const std::atomic<bool>* stop) {
+  if (callbacks_.empty()) return {.stop = stop};
+  const auto tell_all = [this](const Event& event) {
+    within_callback_ = true;
+    const std::string failure = failure_in([&] {
+      for (const Callback& callback : callbacks_) callback(event);
+    });
+    within_callback_ = false;
+    if (!failure.empty()) throw RunError(failure);
+  };
+  return {tell_all, stop};
+}
+
+Event Runtime::State::call_on(Kind kind, const Batch* batch) {
+  admit(kind);
+  const Topology& topology = startup_.topology();
+  const bool evaluates = kind == Kind::Evaluate;
+  const bool rate_ends = topology.optimizer.schedule == Topology::RateSchedule::Linear ||
+                         topology.optimizer.schedule == Topology::RateSchedule::Cosine;
+  if (!evaluates && rate_ends && !lr_ && steps_taken_ >= topology.train.steps) {
+    topology.refuse("train.steps", fmt::format("optimizer.schedule ended with step {}; raise it, "
+                                               "or call set_learning_rate()",
+                                               topology.train.steps));
+  }
+  std::shared_ptr<const Samples> handed;
+  if (batch == nullptr) {
+    require_data(evaluates ? DataUse::Eval : DataUse::Train);
+  } else {
+    handed = startup_.own ? bind_batch(startup_.own->model, *batch, 0)
+                          : bind_tokens(*startup_.model, topology.data.seq_len, *batch);
+  }
+  DataOrBatch& samples = evaluates ? *eval_data_ : *train_data_;
+  samples.hand_in(handed);
+  Job::Answer answer =
+      call({.kind = kind, .handed = handed ? std::optional(handed->samples()) : std::nullopt});
+  samples.hand_in(nullptr);
+  return std::move(answer.reply.result);
+}
+
+EndEvent Runtime::State::train(const std::atomic<bool>& stop) {
+  admit(Kind::Train);
+  require_data(DataUse::Train);
+  if (found_.finished.empty()) {
+    return std::get<EndEvent>(call({.kind = Kind::Train}, &stop).reply.result);
+  }
+  if (session_.first() && options_.console != nullptr) {
+    *options_.console << found_.finished + "\n" << std::flush;
+  }
+  return {steps_taken_};
+}
+
+std::string Runtime::State::from_first(const std::function<std::string()>& work) {
+  std::string outcome = session_.first() ? outcome_of(work) : "";
+  return answer_in(job_->call({.kind = Kind::Share}, listening(), std::move(outcome)).reply.note);
+}
+
+void Runtime::State::set_learning_rate(std::optional<double> lr) {
+  refuse_within_callback("set_learning_rate()");
+  if (lr && !(*lr >= 0 && std::isfinite(*lr))) {
+    throw InputError(fmt::format("set_learning_rate(): {} is no rate; give 0 or more", *lr));
+  }
+  lr_ = lr;
+}
+
+void Runtime::State::add_callback(Callback callback) {
+  refuse_within_callback("on_event()");
+  if (callback) callbacks_.push_back(std::move(callback));
+}
+
+void Runtime::State::refuse_within_callback(const std::string& name) const {
+  if (!within_callback_) return;
+  throw InputError(name + ": cannot be called from a callback; call it between step()s");
+}
+
+void Runtime::State::require_data(DataUse use) const {
+  if (startup_.has_data(use)) return;
+  if (!startup_.own) require_data_files(startup_.topology(), use);
+  throw InputError(fmt::format("Data::{} is empty; give a DataSource, or hand in a batch",
+                               use == DataUse::Train ? "train" : "eval"));
+}
+
+}  // namespace actorpp

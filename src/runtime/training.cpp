@@ -1,0 +1,149 @@
+#include "runtime/training.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "data/hub.hpp"
+#include "device/failure.hpp"
+#include "plan/given_split.hpp"
+#include "plan/rebalancer.hpp"
+#include "plan/resolve.hpp"
+#include "plan/split.hpp"
+#include "runtime/resume.hpp"
+#include "runtime/weights.hpp"
+
+namespace actorpp {
+namespace {
+
+namespace fs = std::filesystem;
+
+int64_t resolve_steps(const Topology& topology, const Samples* data) {
+  if (!topology.train.epochs) return topology.train.steps;
+  if (topology.data.random) {
+    topology.refuse("train.epochs", "random data has no epochs; give train.steps");
+  }
+  if (data == nullptr) {
+    topology.refuse("train.epochs", "there is no training data to count; give train.steps");
+  }
+  // Without the slack, 1.1 epochs of 100 samples would be a little more than 110.
+  const double steps = *topology.train.epochs * static_cast<double>(data->samples()) /
+                       static_cast<double>(topology.train.batch_size);
+  return static_cast<int64_t>(std::ceil(steps * (1 - 1e-14)));
+}
+
+/// An answer is held to the rules of `pipeline.layers`.
+RebalancePolicy users_policy(Rebalancer rebalancer, Topology topology, const ModelSpec& model) {
+  topology.pipeline.ordinals.clear();
+  return [rebalancer = std::move(rebalancer), topology = std::move(topology), &model](
+             Layout layout, const StepEvent& step, int64_t) mutable -> std::optional<Layout> {
+    std::vector<int> blocks;
+    const std::string failure = failure_in([&] { blocks = rebalancer(layout.blocks, step); });
+    if (!failure.empty()) throw RunError("in the rebalancer: " + failure);
+    if (blocks == layout.blocks) return std::nullopt;
+    topology.pipeline.layers = blocks;
+    const auto objection =
+        std::ranges::any_of(blocks, [](int count) { return count < 0; })
+            ? Objection{.problem = "no piece can have fewer than 0 blocks"}
+            : object_to_pieces(topology, model, layout.schedule.pieces(), layout.schedule.chunks);
+    if (objection) {
+      throw InputError(fmt::format("after step {} the rebalancer answered {}: {}", step.step,
+                                   blocks, objection->problem));
+    }
+    set_blocks(layout, std::move(blocks), topology.pipeline.recompute);
+    return layout;
+  };
+}
+
+StartEvent start_event(const Session& session, const Layout& layout) {
+  StartEvent event{
+      layout.ranks,   {}, layout.stages(), layout.replicas, layout.blocks, layout.tensor,
+      layout.sequence};
+  for (const std::string& pid : session.transport().all_gather(std::to_string(getpid()))) {
+    event.pids.push_back(std::stoll(pid));
+  }
+  return event;
+}
+
+/// On the first rank.
+void brief_supervisor(const Session& session, Startup& startup, const Rebalancer& rebalancer) {
+  Topology& topology = startup.topology();
+  Supervision& supervision = startup.setup.supervision;
+  if (*topology.supervisor.rebalance && rebalancer) {
+    supervision.job.rebalance = users_policy(rebalancer, topology, *startup.model);
+  } else if (*topology.supervisor.rebalance && startup.layout().stages() > 1) {
+    supervision.job.rebalance =
+        measured_rebalancer(topology, *startup.model, startup.share.memory_bytes);
+  }
+  if (!startup.own) {
+    const fs::path tokenizer = fetch_tokenizer(topology, startup.model_folder, session.notify());
+    if (topology.data.tokenizer == "auto" &&
+        (topology.model.source.empty() || !tokenizer.empty())) {
+      topology.data.tokenizer = tokenizer.empty() ? "bytes" : topology.model.source;
+    }
+    supervision.export_sources = {topology.model.source, startup.model_folder, tokenizer};
+  }
+  const auto& data = startup.setup.assignment.train_data;
+  supervision.checkpoint = {.topology_toml = topology.to_toml(),
+                            .config_json = startup.model->config_json,
+                            .data_fingerprint = data ? data->fingerprint() : ""};
+}
+
+}  // namespace
+
+void resolve_run(const Session& session, Startup& startup, const Rebalancer& rebalancer) {
+  Topology& topology = startup.topology();
+  topology.train.steps = std::stoll(session.from_first([&] {
+    return std::to_string(resolve_steps(topology, startup.setup.assignment.train_data.get()));
+  }));
+  topology.train.epochs.reset();
+  std::optional<bool>& rebalance = topology.supervisor.rebalance;
+  if (rebalancer) rebalance = rebalance.value_or(true);
+  // Workers that take turns on cores time each other's work, and no split shortens their step.
+  if (startup.share.cores < startup.layout().workers_per_rank()) {
+    rebalance = rebalance.value_or(false);
+  }
+  session.together([&] {
+    topology = with_layout(topology, startup.layout());
+    if (session.first()) brief_supervisor(session, startup, rebalancer);
+  });
+  startup.setup.supervision.job.opening = start_event(session, startup.layout());
+}
+
+FoundRun find_start(const Session& session, Startup& startup, bool allow_changes) {
+  const Topology& topology = startup.topology();
+  Supervision& supervision = startup.setup.supervision;
+  const fs::path checkpoint = find_checkpoint(session, startup);
+  CheckpointState stored;
+  session.together([&] {
+    if (checkpoint.empty()) return use_source_weights(session, startup);
+    stored = use_checkpoint(startup, checkpoint);
+  });
+  supervision.job.start.step = stored.step;
+
+  const std::string last_step = session.from_first([&]() -> std::string {
+    if (!startup.has_folder()) return "";
+    std::optional<int64_t> step;
+    if (checkpoint.empty()) {
+      if (finished_without_checkpoint(topology, allow_changes)) step = topology.train.steps;
+    } else {
+      supervision.job.start =
+          resume_point(topology, supervision.checkpoint.data_fingerprint, stored, allow_changes);
+      step = finished_step(topology, stored.step);
+    }
+    return step ? std::to_string(*step) : "";
+  });
+  if (last_step.empty()) return {};
+  supervision.job.start.step = std::stoll(last_step);
+  return {fmt::format("The run in {} is finished{}.", topology.output.dir.string(),
+                      checkpoint.empty()
+                          ? ""
+                          : fmt::format(", at step {}; raise train.steps to go on", last_step)),
+          supervision.job.start.step == stored.step};
+}
+
+}  // namespace actorpp
