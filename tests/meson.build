@@ -23,6 +23,7 @@ if not get_option('sim_only')
   env: {'OMP_WAIT_POLICY': 'passive'},  # the test programs run side by side
   timeout: 600)
 
+  rank_tests += files('runtime/host_test.cpp', 'runtime/loop_test.cpp')
   # One suite for every transport. MPICH takes each rank for a host of its own under NOLOCAL.
   on_ranks = executable('rank-tests', rank_tests,
     'support/caf_ordering.cpp', 'support/ranks.cpp', 'support/strict_gpu.cpp',
@@ -37,6 +38,7 @@ if not get_option('sim_only')
   endforeach
   test('two hosts', mpirun, args: ['-n', '2', on_ranks], timeout: 300,
     env: {'MPIR_CVAR_NOLOCAL': '1', 'UCX_TLS': 'tcp,self', 'UCX_NET_DEVICES': 'lo'})
+  subdir('runtime')
 endif
 
 # install/ is a project of its own. These targets give clang-tidy its files' flags.

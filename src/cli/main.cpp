@@ -16,7 +16,6 @@
 #include "device/failure.hpp"
 #include "dsl/nearest.hpp"
 #include "dsl/schema.hpp"
-#include "ops/buffer_pool.hpp"
 
 namespace actorpp::cli {
 namespace {
@@ -281,7 +280,7 @@ class CommandLine {
 int main(int count, char** arguments) {
   using namespace actorpp;
   try {
-    ops::use_pooled_cpu_allocator();
+    use_pooled_allocator();
     const int status = cli::CommandLine().run(count, arguments);
     if (status == 0 && !std::cout.flush()) throw RunError("cannot write to standard output");
     return status;

@@ -74,11 +74,8 @@ std::vector<Link> every_link(int ranks) {
 }  // namespace actorpp::testing
 
 int main(int count, char** arguments) {
-  // The stand-in for NCCL has an MPI transport of its own.
-  const bool two_transports = actorpp::testing::chosen().starts_with("strict");
   int provided = 0;
-  MPI_Init_thread(nullptr, nullptr, two_transports ? MPI_THREAD_MULTIPLE : MPI_THREAD_SERIALIZED,
-                  &provided);
+  MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
   actorpp::testing::device_of_rank(0);  // LibTorch looks for CUDA only once
   const int status = doctest::Context(count, arguments).run();
   MPI_Finalize();

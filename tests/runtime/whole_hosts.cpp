@@ -1,0 +1,52 @@
+// Hosts that each need a process of their own, on two ranks. The first rank prints what it saw.
+#include <chrono>
+#include <csignal>
+#include <iostream>
+#include <string_view>
+#include <thread>
+
+#include "tests/runtime/tiny.hpp"
+
+using namespace actorpp;
+using namespace actorpp::testing;
+
+namespace {
+
+void ask_for_too_few_threads() {
+  std::cout << refusal([] { Runtime(tiny(), MPI_COMM_WORLD); }) << '\n';
+  MPI_Finalize();
+}
+
+void finalize_first() {
+  Runtime runtime(tiny(), MPI_COMM_WORLD);
+  runtime.step();
+  MPI_Finalize();
+  std::cout << thrown<RunError>([&] { runtime.step(); }) << '\n';
+}
+
+void freeze_a_rank() {
+  std::string heard = "nothing";
+  {
+    Runtime runtime(tiny({"supervisor.timeout=2"}), MPI_COMM_WORLD,
+                    {.on_lost_rank = [&](const std::string& text) { heard = text; }});
+    runtime.step();
+    if (runtime.rank() == 1) std::raise(SIGSTOP);
+    if (thrown<RunError>([&] { runtime.step(); }) != heard) heard = "another error";
+  }
+  std::cout << heard << '\n' << std::flush;
+  std::this_thread::sleep_for(std::chrono::milliseconds(200));  // for mpirun to read that
+  MPI_Abort(MPI_COMM_WORLD, 1);
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(bugprone-exception-escape)
+int main(int count, char** arguments) {
+  const std::string_view host = count > 1 ? arguments[1] : "";
+  int provided = 0;
+  MPI_Init_thread(nullptr, nullptr,
+                  host == "serialized" ? MPI_THREAD_SERIALIZED : MPI_THREAD_MULTIPLE, &provided);
+  if (host == "serialized") ask_for_too_few_threads();
+  if (host == "finalizes") finalize_first();
+  if (host == "freezes") freeze_a_rank();
+}
