@@ -9,7 +9,7 @@
 #include "actors/patience.hpp"
 #include "actors/router.hpp"
 #include "comm/transport.hpp"
-#include "device/failure.hpp"
+#include "device/caught.hpp"
 #include "device/threads.hpp"
 #include "engine/inbox.hpp"
 #include "engine/payload.hpp"

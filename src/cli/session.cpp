@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "cli/console.hpp"
-#include "device/failure.hpp"
+#include "device/caught.hpp"
 #include "runtime/deadline.hpp"
 #include "runtime/resume.hpp"
 #include "runtime/session.hpp"

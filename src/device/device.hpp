@@ -59,7 +59,6 @@ class Device {
   /// The same in every process that uses this device.
   virtual std::string identity() const = 0;
   virtual bool has_flash_attention() const = 0;
-  virtual bool has_fp8() const { return true; }
   virtual int64_t memory_bytes() const = 0;
   /// This process's.
   virtual int64_t peak_memory_bytes() const = 0;

@@ -9,6 +9,7 @@
 #include <set>
 #include <tuple>
 
+#include "device/capability.hpp"
 #include "device/cuda_module.hpp"
 #include "device/failure.hpp"
 #include "plan/devices.hpp"
@@ -50,6 +51,17 @@ const Device& open_gpu(const Topology& topology, const std::string& name) {
   }
 }
 
+void check_precision(const Topology& topology, const std::string& name) {
+  constexpr int least_for_fp8 = 89;
+  const at::Device device(name);
+  if (topology.train.precision != Topology::Precision::Fp8 || !device.is_cuda()) return;
+  const int capability = compute_capability(device.index()).value_or(least_for_fp8);
+  if (capability >= least_for_fp8) return;
+  topology.refuse("train.precision",
+                  fmt::format(R"("fp8" needs compute capability 8.9, and {} has {}.{}; use "bf16")",
+                              name, capability / 10, capability % 10));
+}
+
 std::vector<WorkerGpu> gather_gpus(const Session& session, const Topology& topology,
                                    const Layout& layout) {
   std::string mine;
@@ -58,13 +70,7 @@ std::vector<WorkerGpu> gather_gpus(const Session& session, const Topology& topol
     for (int worker = 0; worker < layout.workers(); ++worker) {
       if (layout.rank_of(worker) != session.transport().rank()) continue;
       const Device& gpu = open_gpu(topology, layout.devices[worker]);
-      if (topology.train.precision == Topology::Precision::Fp8 && !gpu.has_fp8()) {
-        topology.refuse(
-            "train.precision",
-            fmt::format(
-                "\"fp8\" needs compute capability 8.9 or more, which {} lacks; use \"bf16\"",
-                layout.devices[worker]));
-      }
+      check_precision(topology, layout.devices[worker]);
       write_bytes(mine, WorkerGpu{gpu.identity(), nccl_host != nullptr ? nccl_host : "",
                                   gpu.memory_bytes()});
     }

@@ -11,7 +11,7 @@
 #include "comm/local_transport.hpp"
 #include "comm/mpi_host.hpp"
 #include "comm/mpi_transport.hpp"
-#include "device/failure.hpp"
+#include "device/caught.hpp"
 #include "runtime/deadline.hpp"
 
 namespace actorpp {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "data/batches.hpp"
-#include "device/failure.hpp"
+#include "device/caught.hpp"
 #include "modules/bind.hpp"
 #include "plan/resolve.hpp"
 #include "protocol/callers.hpp"

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "data/hub.hpp"
-#include "device/failure.hpp"
+#include "device/caught.hpp"
 #include "plan/given_split.hpp"
 #include "plan/rebalancer.hpp"
 #include "plan/resolve.hpp"

@@ -22,6 +22,10 @@ constexpr std::string_view step_prefix = "step-";
 
 fs::path checkpoints_folder(const fs::path& run_dir) { return run_dir / "checkpoints"; }
 
+fs::path step_folder(const fs::path& run_dir, int64_t step) {
+  return checkpoints_folder(run_dir) / fmt::format("{}{}", step_prefix, step);
+}
+
 /// A folder that cannot be listed must not pass for an empty one: the run would start again.
 std::vector<fs::path> entries(const fs::path& run_dir) {
   const fs::path folder = checkpoints_folder(run_dir);
@@ -47,10 +51,6 @@ std::map<int64_t, fs::path, std::greater<>> published(const fs::path& run_dir) {
 }
 
 }  // namespace
-
-fs::path step_folder(const fs::path& run_dir, int64_t step) {
-  return checkpoints_folder(run_dir) / fmt::format("{}{}", step_prefix, step);
-}
 
 std::string write_checkpoint_part(const fs::path& run_dir, int64_t step, int part,
                                   const std::vector<TensorSlice>& slices) {

@@ -23,8 +23,6 @@ struct CheckpointState {
   std::string data_fingerprint;
 };
 
-std::filesystem::path step_folder(const std::filesystem::path& run_dir, int64_t step);
-
 /// Writes one worker's part durably, where no reader looks. Returns a receipt for
 /// `publish_checkpoint`. Throws RunError.
 std::string write_checkpoint_part(const std::filesystem::path& run_dir, int64_t step, int part,

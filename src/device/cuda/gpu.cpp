@@ -105,7 +105,6 @@ class Gpu final : public Device {
     return {properties_.uuid.bytes, sizeof properties_.uuid.bytes};
   }
   bool has_flash_attention() const override { return properties_.major >= 8; }
-  bool has_fp8() const override { return properties_.major * 10 + properties_.minor >= 89; }
   int64_t memory_bytes() const override { return static_cast<int64_t>(properties_.totalGlobalMem); }
   int64_t peak_memory_bytes() const override {
     constexpr auto all_pools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
