@@ -1,4 +1,5 @@
 // What a user's own loop can do.
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 
 #include <atomic>
