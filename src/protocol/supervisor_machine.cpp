@@ -187,13 +187,14 @@ void SupervisorMachine::conclude(const Update& update) {
 }
 
 void SupervisorMachine::conclude(const Evaluate& evaluate) {
+  if (evaluate.first_sample == 0) evaluated_ = {};  // a stop may have cut the last one short
   add(evaluated_, total());
   if (const int64_t next = evaluate.first_sample + evaluate.samples; next < samples_to_evaluate()) {
     // After a signal the checkpoint is urgent, and the rest of an evaluation is not.
     if (closing_ || !signalled_) agenda_.emplace_front(evaluation_from(next));
     return;
   }
-  const Tally tally = std::exchange(evaluated_, {});
+  const Tally tally = evaluated_;
   const double loss = per_token(tally.loss, tally.scored);
   const EvalEvent result{progress_.step, loss, std::exp(loss),
                          per_token(static_cast<double>(tally.correct), tally.scored), tally.scored};
