@@ -5,7 +5,10 @@
 #include <string>
 #include <vector>
 
+#include "spec/parts.hpp"
+#include "tests/models/echo_team.hpp"
 #include "tests/models/whole_model.hpp"
+#include "tests/spec/small_models.hpp"
 #include "tests/support/tensor_test.hpp"
 
 namespace actorpp::testing {
@@ -46,13 +49,14 @@ Values copy_of(const Values& values) {
 }
 
 /// What one layer holds after F and after a split B, once its caller has let go of everything.
-LayerLoad measure(const LayerInstance& layer, const Values& inputs, const Values& outputs) {
+LayerLoad measure(const LayerInstance& layer, const Values& inputs, const Values& outputs,
+                  const Context& context = {}) {
   static CountingAllocator counter;  // a kernel's scratch may outlive the test
   c10::Allocator* const usual = c10::GetCPUAllocator();
   c10::SetCPUAllocator(&counter);
   const int64_t before = counter.live_bytes();
   LayerLoad load;
-  std::unique_ptr<Backward> backward = layer.forward(copy_of(inputs), {}).backward;
+  std::unique_ptr<Backward> backward = layer.forward(copy_of(inputs), context).backward;
   load.saved_bytes = counter.live_bytes() - before;
   WeightWork deferred;
   if (backward) backward->run(copy_of(outputs), &deferred);
@@ -82,6 +86,23 @@ TEST_CASE("a layer's load is what its tape holds") {
       CHECK(std::abs(held.output_bytes - layer.load.output_bytes) < 64);
       values = outputs;
     }
+  }
+}
+
+TEST_CASE("two tensor workers that deal out the rows each save half of a block's activations") {
+  using SequenceMode = Topology::SequenceMode;
+  const auto saved_bytes = [](const ModelSpec& spec, const Context& context) {
+    const WholeModel model(spec);
+    const Values inputs = model.layers[0]->forward(model.microbatch({{0, 16}}), context).outputs;
+    const Values outputs = model.layers[1]->forward(inputs, context).outputs;
+    return measure(*model.layers[1], inputs, outputs, context).saved_bytes;
+  };
+  const ModelSpec whole = describe(small_llama);
+  EchoTeam team;
+  for (const auto mode : {SequenceMode::SplitGather, SequenceMode::Ring}) {
+    CHECK(
+        2 * saved_bytes(tensor_part(whole, 0, 2), {.tensor_team = &team, .sequence_mode = mode}) ==
+        saved_bytes(whole, {}));
   }
 }
 

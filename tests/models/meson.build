@@ -1,2 +1,2 @@
 runtime_tests += files('decode_test.cpp', 'gradient_test.cpp', 'load_test.cpp', 'sequence_test.cpp',
-  'whole_model.cpp')
+  'tensor_test.cpp', 'whole_model.cpp')

@@ -6,6 +6,7 @@
 #include <ATen/ops/tensor.h>
 
 #include <stdexcept>
+#include <utility>
 
 #include "data/value_names.hpp"
 #include "ops/ops.hpp"
@@ -44,7 +45,10 @@ std::vector<std::string> model_variants() {
 }
 
 WholeModel::WholeModel(const std::string& config, at::ScalarType type, int seq_len)
-    : spec(describe(config, seq_len)), backwards(spec.layers.size()), caches(spec.layers.size()) {
+    : WholeModel(describe(config, seq_len), type) {}
+
+WholeModel::WholeModel(ModelSpec described, at::ScalarType type)
+    : spec(std::move(described)), backwards(spec.layers.size()), caches(spec.layers.size()) {
   for (const BucketSpec& bucket : spec.buckets) {
     const at::Tensor drawn = at::empty({bucket.elements}, at::kFloat);
     ops::fill_normal(drawn, buckets.size(), 0.4);

@@ -24,6 +24,7 @@ struct Sample {
 struct WholeModel {
   explicit WholeModel(const std::string& config, at::ScalarType type = at::kFloat,
                       int seq_len = 16);
+  explicit WholeModel(ModelSpec described, at::ScalarType type = at::kFloat);
 
   /// Every fourth row is unscored, unless `score_all`.
   Values microbatch(const std::vector<Sample>& samples, bool score_all = false) const;
