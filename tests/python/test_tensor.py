@@ -18,6 +18,8 @@ from tiny_models import LATE_PAD_TOKEN
 
 MODES = ["none", "split_gather", "ring"]
 EVERY_ADAPTER = {"model.lora.rank": 2, "model.lora.targets": ["all-linear", "lm_head"]}
+# At the default alpha, steps are so long that each multiplies a rounding error many times.
+DROPPING_ADAPTERS = EVERY_ADAPTER | {"model.lora.dropout": 0.5, "model.lora.alpha": 3}
 
 
 def case(model, ranks=None, **keys):
@@ -98,9 +100,7 @@ def test_fewer_rows_than_workers_and_microbatches_with_nothing(oracle, workspace
     ],
     ids=["llama", "gpt2", "t5"],
 )
-@pytest.mark.parametrize(
-    "lora", [{}, EVERY_ADAPTER | {"model.lora.dropout": 0.5}], ids=["all", "lora"]
-)
+@pytest.mark.parametrize("lora", [{}, DROPPING_ADAPTERS], ids=["all", "lora"])
 def test_dropout_masks_are_those_of_one_worker(
     oracle, workspace, model, dropout, size, modes, lora
 ):
