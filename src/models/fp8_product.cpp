@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "models/spread.hpp"
 #include "spec/precision.hpp"
 
 namespace actorpp::models {
@@ -35,11 +36,12 @@ at::ScalarType gradient_type(const Topology::Fp8& fp8) {
   return fp8.format == Topology::Fp8::Format::Hybrid ? at::kFloat8_e5m2 : forward_type;
 }
 
-Fp8Product::Fp8Product(Weight weight, Weight bias, bool transposed, Weight history,
+Fp8Product::Fp8Product(Weight weight, Weight bias, bool transposed, bool by_columns, Weight history,
                        const Topology::Fp8& fp8)
     : weight_(std::move(weight)),
       bias_(std::move(bias)),
       transposed_(transposed),
+      by_columns_(by_columns),
       history_(std::move(history)),
       types_{forward_type, gradient_type(fp8)} {
   if (weight_.revision == nullptr || (history_.value.defined() && history_.revision == nullptr)) {
@@ -62,17 +64,23 @@ Variable Fp8Product::operator()(Pass& pass, const Variable& x, const Variable& r
   if (residual.value.defined()) result.value.add_(residual.value);
   if (!x.flows() && !residual.flows() && !pass.learns(weight_)) return result;
 
-  pass.tape().record(result,
-                     [this, saved = pass.learns(weight_) ? ops::transposed(input) : ops::Scaled{},
-                      slot = x.slot, skip = residual.slot](Tape& tape, const at::Tensor& gradient) {
-                       tape.accumulate(skip, gradient);
-                       backward(tape, gradient, saved, slot);
-                     });
+  pass.tape().record(result, [this, saved = save(pass, x, input), slot = x.slot,
+                              skip = residual.slot](Tape& tape, const at::Tensor& gradient) {
+    tape.accumulate(skip, gradient);
+    backward(tape, gradient, saved, slot);
+  });
   return result;
 }
 
-void Fp8Product::backward(Tape& tape, const at::Tensor& gradient,
-                          const ops::Scaled& input_by_columns, int slot) const {
+Fp8Product::SavedInput Fp8Product::save(const Pass& pass, const Variable& x,
+                                        const ops::Scaled& quantized) const {
+  if (!pass.learns(weight_)) return {};
+  if (by_columns_ && deals_rows(pass.context())) return {.gathered = x.value};
+  return {ops::transposed(quantized)};
+}
+
+void Fp8Product::backward(Tape& tape, const at::Tensor& gradient, const SavedInput& input,
+                          int slot) const {
   if (slot == no_slot && !weight_.gradient.defined()) return;
   const ops::Scaled of_output = quantize(Gradient, gradient);
   if (slot != no_slot) {
@@ -82,9 +90,11 @@ void Fp8Product::backward(Tape& tape, const at::Tensor& gradient,
                     trimmed(of_input, gradient.size(0), weight_.value.size(transposed_ ? 0 : 1)));
   }
   if (weight_.gradient.defined()) {
-    tape.defer([this, of_output, input_by_columns] {
+    tape.defer([this, of_output, input] {
       ops::Scaled left = ops::transposed(of_output);
-      ops::Scaled right = input_by_columns;
+      ops::Scaled right = input.gathered.defined()
+                              ? ops::transposed(quantize(Input, input.gathered))
+                              : input.transposed;
       if (transposed_) std::swap(left, right);
       const at::Tensor& sum = weight_.gradient;
       sum.add_(trimmed(ops::scaled_product(left, right, at::kFloat), sum.size(0), sum.size(1)));

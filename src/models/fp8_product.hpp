@@ -18,8 +18,9 @@ at::ScalarType gradient_type(const Topology::Fp8& fp8);
 /// maximum. So neither the order of microbatches nor recomputing changes a bit.
 class Fp8Product {
  public:
-  /// `history` is undefined with current scaling.
-  Fp8Product(Weight weight, Weight bias, bool transposed, Weight history, const Topology::Fp8& fp8);
+  /// `history` is undefined with current scaling. `by_columns`: tensor workers split the outputs.
+  Fp8Product(Weight weight, Weight bias, bool transposed, bool by_columns, Weight history,
+             const Topology::Fp8& fp8);
 
   /// False for no rows, and until delayed scaling has a history.
   bool can_multiply(const Variable& x) const;
@@ -30,15 +31,22 @@ class Fp8Product {
  private:
   enum Operand : uint8_t { Input, Gradient };  // the history's rows
 
+  /// For the weight's gradient, one of the two.
+  struct SavedInput {
+    ops::Scaled transposed;
+    at::Tensor gathered;  // as it came, so that the team can free it until the backward
+  };
+
+  SavedInput save(const Pass& pass, const Variable& x, const ops::Scaled& quantized) const;
   ops::Scaled quantize(Operand operand, const at::Tensor& given) const;
   void cast_weight_if_changed() const;
   void note(Operand operand, const at::Tensor& x) const;
-  void backward(Tape& tape, const at::Tensor& gradient, const ops::Scaled& input_by_columns,
-                int slot) const;
+  void backward(Tape& tape, const at::Tensor& gradient, const SavedInput& input, int slot) const;
 
   Weight weight_;
   Weight bias_;
   bool transposed_;
+  bool by_columns_;
   Weight history_;
   std::array<at::ScalarType, 2> types_;  // by operand
 

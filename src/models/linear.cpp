@@ -110,7 +110,7 @@ void Linear::add_fused(const LayerWeights& weights, const std::string& prefix,
   const Weight bias = biased ? joined(".bias") : Weight{};
   fused_.push_back({Product(weight, bias, shape.transposed)});
   if (weights.place().kind == LayerKind::Block && runs_in_fp8(spec, shape)) {
-    fused_.back().fp8.emplace(weight, bias, shape.transposed,
+    fused_.back().fp8.emplace(weight, bias, shape.transposed, parts.front().portion.has_value(),
                               weights.find(amax_history_name(spec, prefix, shape)), spec.fp8);
   }
 }
