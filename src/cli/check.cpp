@@ -19,7 +19,7 @@ namespace actorpp::cli {
 namespace {
 
 Json check_json(const Study& study, const Layout& layout, const MemoryModel& memory) {
-  const std::vector<WorkerMemory> stages = memory.stages(layout);
+  const std::vector<WorkerMemory> workers = memory.workers(layout);
   const auto layers = stage_layers(study.model, layout);
   Json object = layout_json(study.topology, layout);
   object["family"] = study.model.family;
@@ -27,15 +27,17 @@ Json check_json(const Study& study, const Layout& layout, const MemoryModel& mem
   object["peak_memory_bytes"] = bytes_json(memory.ranks(layout));
   for (int worker = 0; worker < layout.workers(); ++worker) {
     const int stage = layout.stage_of(worker);
-    object["workers"].push_back({{"rank", layout.rank_of(worker)},
-                                 {"stage", stage},
-                                 {"replica", layout.replica_of(worker)},
-                                 {"sequence", layout.seat_of(worker).sequence},
-                                 {"tensor", layout.seat_of(worker).tensor},
-                                 {"device", layout.devices[worker]},
-                                 {"layers", describe_layers(layout, stage)},
-                                 {"parameters", held_elements(study.model, layers[stage]).weights},
-                                 {"memory_bytes", bytes_json(stages[stage].total())}});
+    object["workers"].push_back(
+        {{"rank", layout.rank_of(worker)},
+         {"stage", stage},
+         {"replica", layout.replica_of(worker)},
+         {"sequence", layout.seat_of(worker).sequence},
+         {"tensor", layout.seat_of(worker).tensor},
+         {"device", layout.devices[worker]},
+         {"layers", describe_layers(layout, stage)},
+         {"parameters", held_elements(memory.parts().of(worker), layers[stage]).weights},
+         {"memory_bytes", bytes_json(workers[worker].total())},
+         {"host_memory_bytes", bytes_json(workers[worker].host)}});
   }
   return object;
 }
@@ -43,16 +45,17 @@ Json check_json(const Study& study, const Layout& layout, const MemoryModel& mem
 std::string breakdown(const std::vector<WorkerMemory>& stages) {
   const auto fullest = std::ranges::max_element(stages, {}, &WorkerMemory::total);
   return fmt::format(
-      "Memory:   stage {} holds most: weights {}, gradients {}, optimizer {}, activations {}{}\n",
+      "Memory:   stage {} holds most: weights {}, gradients {}, optimizer {}, activations {}{}{}\n",
       fullest - stages.begin(), bytes_text(fullest->weights), bytes_text(fullest->gradients),
       bytes_text(fullest->optimizer), bytes_text(fullest->activations),
+      fullest->offloaded > 0 ? ", offloaded " + bytes_text(fullest->offloaded) : "",
       fullest->checkpoint > 0 ? ", checkpoint's copy " + bytes_text(fullest->checkpoint) : "");
 }
 
-std::string device_verdict(const Layout& layout, const std::vector<WorkerMemory>& stages) {
+std::string device_verdict(const Layout& layout, const std::vector<WorkerMemory>& workers) {
   std::map<std::string, double> by_device;
   for (int worker = 0; worker < layout.workers(); ++worker) {
-    by_device[layout.devices[worker]] += stages[layout.stage_of(worker)].total();
+    by_device[layout.devices[worker]] += workers[worker].total();
   }
   const auto& [device, held] =
       *std::ranges::max_element(by_device, {}, [](const auto& entry) { return entry.second; });
@@ -61,6 +64,13 @@ std::string device_verdict(const Layout& layout, const std::vector<WorkerMemory>
                         : bytes <= 80e9 ? "fits an 80 GB device, and does not fit a 40 GB one"
                                         : "does not fit a 40 GB or an 80 GB device";
   return fmt::format("Fit:      {} needs {}, which {}\n", device, bytes_text(bytes), verdict);
+}
+
+std::string offload_line(const Topology& topology, const std::vector<WorkerMemory>& stages) {
+  const double most = std::ranges::max(stages, {}, &WorkerMemory::host).host;
+  if (most == 0 || describe_offload(topology.parallel.offload).empty()) return "";
+  return fmt::format("Host:     a worker keeps up to {} in its host's memory{}\n", bytes_text(most),
+                     topology.checkpoint.every > 0 ? ", with the checkpoint's copy" : "");
 }
 
 std::string host_verdict(const std::vector<double>& ranks) {
@@ -93,7 +103,9 @@ int check_command(const TopologyOptions& options) {
   }
   const std::vector<WorkerMemory> stages = memory.stages(layout);
   std::cout << describe_layout(topology, study.model, layout) << breakdown(stages)
-            << (accelerators ? device_verdict(layout, stages) : host_verdict(memory.ranks(layout)));
+            << offload_line(topology, stages)
+            << (accelerators ? device_verdict(layout, memory.workers(layout))
+                             : host_verdict(memory.ranks(layout)));
   return 0;
 }
 

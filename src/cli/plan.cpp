@@ -10,6 +10,9 @@
 #include "cli/commands.hpp"
 #include "cli/console.hpp"
 #include "cli/study.hpp"
+#include "dsl/parallel.hpp"
+#include "plan/axes.hpp"
+#include "plan/describe.hpp"
 #include "plan/devices.hpp"
 #include "plan/planner.hpp"
 #include "plan/reasons.hpp"
@@ -59,6 +62,7 @@ Json plan_json(const Plan& plan, const std::string& reason) {
                  {"step_seconds", plan.step.seconds()},
                  {"bubble", plan.step.timing.bubble},
                  {"peak_memory_bytes", bytes_json(plan.peak_bytes)},
+                 {"host_memory_bytes", bytes_json(plan.host_bytes)},
                  {"reason", reason}});
   return object;
 }
@@ -72,15 +76,14 @@ Json plan_json(const Plan& plan, const std::string& reason) {
                 {"plans", Json::array()}});
   }
   const std::string cure =
-      smallest ? fmt::format("{} would: {} x {}, with {} on the fullest",
-                             counted(smallest->layout.ranks, "device"),
-                             counted(smallest->layout.stages(), "stage"),
-                             counted(smallest->layout.replicas, "replica"),
-                             bytes_text(smallest->peak_bytes))
-               : fmt::format(
-                     "No number of such devices would: with one block a stage, the fullest still "
-                     "needs {}. Use larger devices, a shorter data.seq_len, or [model.lora]",
-                     bytes_text(least_rank_bytes(study.topology, study.model, cluster.hardware)));
+      smallest
+          ? fmt::format("{} would, with {} on the fullest: {}",
+                        counted(smallest->layout.ranks, "device"), bytes_text(smallest->peak_bytes),
+                        describe_mode(smallest->topology, smallest->layout))
+          : fmt::format(
+                "No number of such devices would: divided along every axis, the fullest still "
+                "needs {}. Use larger devices, a shorter data.seq_len, or [model.lora]",
+                bytes_text(least_rank_bytes(study.topology, study.model, cluster)));
   throw InputError(fmt::format("{}: no layout fits {} of {} in {}. {}",
                                options.topology.file.string(), counted(cluster.ranks, "device"),
                                bytes_text(cluster.rank_bytes),
@@ -104,24 +107,41 @@ void write_topology(Topology topology, int ranks, const fs::path& file) {
   }
 }
 
+std::string sequence_cell(const Layout& layout) {
+  if (layout.sequence_mode == Topology::SequenceMode::None) return "1";
+  const std::string mode(dsl::mode_name(layout.sequence_mode));
+  return layout.sequence == 1 ? mode : fmt::format("{}, {}", layout.sequence, mode);
+}
+
+std::string offload_note(const Plan& plan) {
+  const std::string offload = describe_offload(plan.topology.parallel.offload);
+  if (offload.empty()) return "";
+  return ", " + offload +
+         (plan.host_bytes > 0
+              ? fmt::format(" ({} a rank in host memory)", bytes_text(plan.host_bytes))
+              : "");
+}
+
 void print_plans(const std::vector<Plan>& plans, const std::vector<std::string>& reasons) {
-  std::vector<std::vector<std::string>> rows = {
-      {"", "stages", "replicas", "chunks", "schedule", "step", "bubble", "peak memory"}};
+  std::vector<std::vector<std::string>> rows = {{"", "stages", "replicas", "tensor", "sequence",
+                                                 "zero", "chunks", "schedule", "step", "bubble",
+                                                 "peak memory"}};
   std::string details;
   for (size_t index = 0; index < plans.size(); ++index) {
     const Plan& plan = plans[index];
     const Layout& layout = plan.layout;
-    const int lanes = plan.topology.pipeline.virtual_stages.value();
-    rows.push_back({fmt::to_string(index + 1), fmt::to_string(layout.stages()),
-                    fmt::to_string(layout.replicas), fmt::to_string(layout.schedule.chunks),
-                    layout.schedule.name + (lanes > 1 ? fmt::format(" x{}", lanes) : ""),
-                    seconds_text(plan.step.seconds()),
-                    fmt::format("{:.1f}%", 100 * plan.step.timing.bubble),
-                    bytes_text(plan.peak_bytes)});
+    const int pieces = plan.topology.pipeline.virtual_stages.value();
+    rows.push_back(
+        {fmt::to_string(index + 1), fmt::to_string(layout.stages()),
+         fmt::to_string(layout.replicas), fmt::to_string(layout.tensor), sequence_cell(layout),
+         fmt::to_string(layout.zero), fmt::to_string(layout.schedule.chunks),
+         layout.schedule.name + (pieces > 1 ? fmt::format(" x{}", pieces) : ""),
+         seconds_text(plan.step.seconds()), fmt::format("{:.1f}%", 100 * plan.step.timing.bubble),
+         bytes_text(plan.peak_bytes)});
     const bool recomputes = std::ranges::max(layout.recompute) > 0;
-    details +=
-        fmt::format("{}. {}\n   layers {}{}\n", index + 1, reasons[index], list_text(layout.blocks),
-                    recomputes ? ", recompute " + list_text(layout.recompute) : "");
+    details += fmt::format(
+        "{}. {}\n   layers {}{}{}\n", index + 1, reasons[index], list_text(layout.blocks),
+        recomputes ? ", recompute " + list_text(layout.recompute) : "", offload_note(plan));
   }
   std::cout << table_text(rows) << '\n' << details;
 }

@@ -17,6 +17,8 @@
 #include "plan/resolve.hpp"
 #include "plan/text.hpp"
 #include "plan/timeline.hpp"
+#include "plan/traffic.hpp"
+#include "plan/traffic_report.hpp"
 #include "report/trace.hpp"
 
 namespace actorpp::cli {
@@ -145,11 +147,10 @@ struct Basis {
   bool accelerator = false;
 };
 
-Basis find_costs(const SimulateOptions& options, const Study& study, const Layout& layout) {
+Basis find_costs(const SimulateOptions& options, const Study& study, const WorkerParts& parts,
+                 const Layout& layout) {
   const auto estimated = [&](const Hardware& hardware) {
-    const double samples =
-        microbatch_samples(study.topology, layout.replicas, layout.schedule.chunks);
-    return Basis{estimate_costs(study.topology, study.model, hardware, samples),
+    return Basis{layout_costs(study.topology, parts.busiest(), hardware, extent_of(layout)),
                  "estimated for " + hardware.name, hardware.accelerator};
   };
   if (options.hardware) return estimated(load_hardware(*options.hardware));
@@ -166,9 +167,10 @@ Basis find_costs(const SimulateOptions& options, const Study& study, const Layou
     return estimated({});
   }
   timed->concurrent_workers = concurrent;
-  return {std::move(*timed), fmt::format("timed on this machine, {} with {} each on {}",
-                                         counted(layout.workers(), "worker"),
-                                         counted(threads, "thread"), counted(cores, "core"))};
+  return {with_traffic(std::move(*timed), study.topology, parts.busiest(), {}, extent_of(layout)),
+          fmt::format("timed on this machine, {} with {} each on {}",
+                      counted(layout.workers(), "worker"), counted(threads, "thread"),
+                      counted(cores, "core"))};
 }
 
 /// The flags that stand for keys.
@@ -192,9 +194,11 @@ TopologyOptions with_flags(const SimulateOptions& options) {
 int simulate_topology(const SimulateOptions& options) {
   const Study study(with_flags(options));
   const Layout layout = resolve_layout(study.topology, study.model, options.topology.ranks);
-  const Basis basis = find_costs(options, study, layout);
+  const WorkerParts parts(study.model, study.topology.parallel);
+  const Basis basis = find_costs(options, study, parts, layout);
   const Forecast forecast =
-      forecast_step(study.topology, study.model, layout, basis.costs, basis.accelerator);
+      forecast_step({study.topology, parts, basis.accelerator}, layout, basis.costs);
+  const std::vector<AxisReport> traffic = report_traffic(basis.costs.links, forecast.traffic);
   const Timing& timing = forecast.timing;
   const double tokens =
       static_cast<double>(study.topology.train.batch_size) * study.topology.data.seq_len;
@@ -206,7 +210,13 @@ int simulate_topology(const SimulateOptions& options) {
     object.update({{"step_seconds", forecast.seconds},
                    {"tokens_per_second", tokens / forecast.seconds},
                    {"peak_memory_bytes", bytes_json(forecast.peak_bytes)},
-                   {"costs", basis.source}});
+                   {"costs", basis.source},
+                   {"traffic", Json::object()}});
+    for (const AxisReport& axis : traffic) {
+      object["traffic"][axis.name] = {{"bytes", bytes_json(axis.sent.bytes)},
+                                      {"exposed_seconds", axis.sent.seconds},
+                                      {"link", axis.link}};
+    }
     print_json(object);
     return 0;
   }
@@ -217,6 +227,7 @@ int simulate_topology(const SimulateOptions& options) {
                    basis.source, seconds_text(forecast.seconds), seconds_text(timing.makespan),
                    seconds_text(forecast.seconds - timing.makespan), 100 * timing.bubble,
                    count_text(tokens / forecast.seconds));
+  std::cout << traffic_table(traffic);
   print_ranks(layout.ranks, {"rank", "peak in flight", "peak memory"}, [&](int rank) {
     return std::vector{fmt::to_string(rank), fmt::format("{:.3g}", forecast.peak_in_flight[rank]),
                        bytes_text(forecast.peak_bytes[rank])};

@@ -15,6 +15,8 @@
 #include "data/batches.hpp"
 #include "data/value_names.hpp"
 #include "engine/bucket_state.hpp"
+#include "engine/feed.hpp"
+#include "engine/recorded_teams.hpp"
 #include "ops/ops.hpp"
 #include "plan/measured_costs.hpp"
 #include "plan/memory.hpp"
@@ -25,7 +27,8 @@ namespace {
 constexpr double timing_seconds = 3;
 constexpr double disturbed_factor = 1.25;
 constexpr size_t least_rounds = 3;
-constexpr double most_round_seconds = 10;        // estimated, with one sample
+constexpr double most_round_seconds = 10;  // estimated, with one sample
+constexpr int most_team_threads = 64;
 constexpr double ample_round_seconds = 1;        // larger microbatches are scaled from this size
 constexpr int64_t cache_filling_elements = 4e6;  // with their gradients, more than a cache holds
 
@@ -63,9 +66,9 @@ class Rehearsal {
   }
 
   /// One microbatch and one update. Each twin's cost is the mean of those that ran.
-  Costs round(const Values& microbatch, Costs costs) {
+  Costs round(const Values& microbatch, const Context& context, Costs costs) {
     std::map<int, std::vector<LayerCost>> by_twin;
-    pass(microbatch);
+    pass(microbatch, context);
     for (const Part& part : parts_) by_twin[model_.layers[part.index].twin].push_back(part.cost);
     for (size_t layer = 0; layer < model_.layers.size(); ++layer) {
       const std::vector<LayerCost>& twins = by_twin.at(model_.layers[layer].twin);
@@ -98,10 +101,10 @@ class Rehearsal {
     return lap_start_ - start;
   }
 
-  void pass(Values values) {
+  void pass(Values values, const Context& context) {
     lap();
     for (Part& part : parts_) {
-      ForwardResult result = part.layer->forward(values, {});
+      ForwardResult result = part.layer->forward(values, context);
       part.backward = std::move(result.backward);
       values = std::move(result.outputs);
       part.cost.forward = lap();
@@ -129,12 +132,16 @@ class Rehearsal {
   double lap_start_ = 0;
 };
 
-Values random_microbatch(Topology topology, const ModelSpec& model, int64_t samples) {
+/// Random samples, of which the worker gets its own rows. The layout has one replica and one chunk.
+Values random_microbatch(Topology topology, const Placement& placement, int worker,
+                         int64_t samples) {
   topology.data.random = true;
-  const Batches batches(topology, DataUse::Train, model,
-                        prepare_data(topology, DataUse::Train, model, {}, {}));
-  Values values = batches.microbatch({0, samples});
-  const double scored = std::max<int64_t>(1, batches.scored_tokens({0, samples}));
+  const ModelSpec& model = placement.model();
+  const auto batches = std::make_shared<const Batches>(
+      topology, DataUse::Train, model, prepare_data(topology, DataUse::Train, model, {}, {}));
+  const Assignment assignment{.eval_data = batches};
+  Values values = Feed(assignment, placement, worker, protocol::Evaluate{0, samples}).microbatch(0);
+  const double scored = std::max<int64_t>(1, batches->scored_tokens({0, samples}));
   values.set(value_names::loss_scale, at::scalar_tensor(1 / scored, at::kDouble));
   return values;
 }
@@ -147,37 +154,61 @@ double total_seconds(const Costs& costs, const std::vector<int>& layers) {
 
 }  // namespace
 
-std::optional<Costs> time_layers(const Topology& topology, const ModelSpec& model,
-                                 const Layout& layout, int copies) {
-  const std::vector<int> layers = layers_to_time(model);
+std::optional<Costs> time_layers(Topology topology, const ModelSpec& model, Layout layout,
+                                 int copies) {
+  // Shards and offload add transfers to the same work, and those are estimated.
+  topology.parallel.zero = layout.zero = 0;
+  topology.parallel.offload = {};
+  const MemoryModel memory(topology, model, true);
+  const ModelSpec& part = memory.parts().busiest();
+  const std::vector<int> layers = layers_to_time(part);
   const double sample_seconds =
-      total_seconds(estimate_costs(topology, model, {}, 1), layers) / at::get_num_threads();
+      total_seconds(estimate_costs(topology, part, {}, 1), layers) / at::get_num_threads();
   const double wanted_samples =
       microbatch_samples(topology, layout.replicas, layout.schedule.chunks);
   const double samples = std::ceil(std::min(wanted_samples, ample_round_seconds / sample_seconds));
-  double bytes = MemoryModel(topology, model, true).state(layers, 1).total();
-  for (const int layer : layers) bytes += samples * backward_bytes(model, layer);
-  copies = static_cast<int>(std::min<double>(copies, host_memory_bytes() / 2.0 / bytes));
-  if (copies < 1 || sample_seconds > most_round_seconds) return std::nullopt;
+  double bytes = memory.state(layers, 1).total();
+  for (const int layer : layers) bytes += samples * backward_bytes(part, layer);
+  const double room = host_memory_bytes() / 2.0 / bytes;  // for so many workers
+  const int team = layout.tensor * layout.sequence;
+  if (team > std::min<double>(room, most_team_threads) ||
+      team * sample_seconds > most_round_seconds) {
+    return std::nullopt;
+  }
+  copies = static_cast<int>(std::min<double>(copies, room));
 
   const Assignment assignment{.topology = topology};
-  const Values microbatch = random_microbatch(topology, model, static_cast<int64_t>(samples));
-  const Costs estimate = estimate_costs(topology, model, {}, samples);
-  const bool split_backward = layout.schedule.actions.front().back().kind != ActionKind::Backward;
+  const Costs estimate = estimate_costs(topology, part, {}, samples);
+  const bool split_backward = !fuses_backward(layout.schedule);
+  layout.replicas = layout.schedule.chunks = 1;
+  const Placement placement(model, layout);
+  std::vector<Values> microbatches(team);
+  for (int worker = 0; worker < team; ++worker) {
+    microbatches[worker] = random_microbatch(topology, placement, worker, std::llround(samples));
+  }
+  const int busiest = part.tensor_index;
+  const Values& microbatch = microbatches[busiest];
+  const RecordedTeams recorded(layout, busiest, [&](int worker, const Context& context) {
+    Rehearsal(assignment, placement.part_of(worker), layers, split_backward)
+        .round(microbatches[worker], context, estimate);
+  });
+
   std::latch ready(copies);
   const auto rehearse = [&] {
     at::init_num_threads();
+    RecordedTeams teams = recorded;
     std::optional<Rehearsal> rehearsal;
     {
       // Counted down even after an exception, so that the other copies do not wait for ever.
       const std::shared_ptr<void> arrival(nullptr, [&](void*) { ready.count_down(); });
-      rehearsal.emplace(assignment, model, layers, split_backward).round(microbatch, estimate);
+      rehearsal.emplace(assignment, placement.part_of(busiest), layers, split_backward)
+          .round(microbatch, teams.context(), estimate);
     }
     ready.wait();
     std::vector<Costs> rounds;
     for (const double end = steady_seconds() + timing_seconds;
          rounds.size() < least_rounds || steady_seconds() < end;) {
-      rounds.push_back(rehearsal->round(microbatch, estimate));
+      rounds.push_back(rehearsal->round(microbatch, teams.context(), estimate));
     }
     return rounds;
   };
@@ -191,7 +222,7 @@ std::optional<Costs> time_layers(const Topology& topology, const ModelSpec& mode
   std::ranges::sort(rounds, {}, seconds);
   const double limit = disturbed_factor * seconds(rounds[rounds.size() / 4]);
   std::erase_if(rounds, [&](const Costs& costs) { return seconds(costs) > limit; });
-  return resized(mean_costs(rounds), topology, model, samples, wanted_samples);
+  return resized(mean_costs(rounds), topology, part, samples, wanted_samples);
 }
 
 }  // namespace actorpp

@@ -8,6 +8,7 @@ runtime_sources += files(
   'loading.cpp',
   'message_team.cpp',
   'payload.cpp',
+  'recorded_teams.cpp',
   'update_rule.cpp',
   'worker.cpp',
 )

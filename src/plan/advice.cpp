@@ -14,6 +14,7 @@
 #include "plan/resplit.hpp"
 #include "plan/step_time.hpp"
 #include "plan/text.hpp"
+#include "plan/traffic.hpp"
 #include "schedule/fixed.hpp"
 
 namespace actorpp {
@@ -42,13 +43,15 @@ Costs without_crowding(const ModelSpec& model, const Layout& layout, Costs costs
 /// Tries one change at a time against the measured costs.
 class Adviser {
  public:
-  Adviser(const Topology& topology, const ModelSpec& model, const Layout& layout,
-          const Costs& costs)
+  Adviser(const Topology& topology, const ModelSpec& model, const MemoryModel& memory,
+          const Layout& layout, const Costs& costs)
       : topology_(with_layout(topology, layout)),
         model_(model),
+        memory_(memory),
+        part_(memory.parts().busiest()),
         layout_(layout),
         costs_(costs),
-        step_(predict_step(model, layout, costs)) {}
+        step_(predict_step(part_, layout, costs)) {}
 
   std::vector<std::string> advice() const {
     std::vector<Change> changes = {best_chunks(), no_recompute()};
@@ -77,18 +80,15 @@ class Adviser {
 
   bool crowded() const { return costs_.concurrent_workers < layout_.workers(); }
 
-  double peak_bytes(const Layout& layout) const {
-    return std::ranges::max(
-        MemoryModel(topology_, model_, on_accelerators(layout.devices)).ranks(layout));
-  }
+  double peak_bytes(const Layout& layout) const { return std::ranges::max(memory_.ranks(layout)); }
 
   double samples(const Layout& layout) const {
     return microbatch_samples(topology_, layout.replicas, layout.schedule.chunks);
   }
 
   Change judged(std::string setting, const Layout& layout) const {
-    const Costs costs = resized(costs_, topology_, model_, samples(layout_), samples(layout));
-    return {std::move(setting), 1 - predict_step(model_, layout, costs).seconds() / step_.seconds(),
+    const Costs costs = resized(costs_, topology_, part_, samples(layout_), samples(layout));
+    return {std::move(setting), 1 - predict_step(part_, layout, costs).seconds() / step_.seconds(),
             peak_bytes(layout)};
   }
 
@@ -142,7 +142,7 @@ class Adviser {
       if (!layout) continue;
       std::string setting = fmt::format("schedule = \"{}\"", schedule.name);
       if (recut) {
-        layout = resplit(changed, model_, *layout, costs_);
+        layout = resplit(changed, memory_, *layout, costs_);
         setting += " with layers = " + list_text(layout->blocks);
       }
       keep_better(best, judged(std::move(setting), *layout));
@@ -151,7 +151,7 @@ class Adviser {
   }
 
   Change best_split() const {
-    const Layout layout = resplit(topology_, model_, layout_, costs_);
+    const Layout layout = resplit(topology_, memory_, layout_, costs_);
     return judged("layers = " + list_text(layout.blocks), layout);
   }
 
@@ -188,6 +188,8 @@ class Adviser {
 
   Topology topology_;
   const ModelSpec& model_;
+  const MemoryModel& memory_;
+  const ModelSpec& part_;
   const Layout& layout_;
   const Costs& costs_;
   StepTime step_;
@@ -197,18 +199,19 @@ class Adviser {
 
 StepReview review_step(const Topology& topology, const ModelSpec& model, const Layout& layout,
                        const std::vector<WorkerProfile>& workers, double concurrent_workers) {
-  const double samples = microbatch_samples(topology, layout.replicas, layout.schedule.chunks);
-  Costs costs = measured_costs(
-      model, layout, workers, estimate_costs(topology, model, assumed_hardware(topology), samples));
+  const MemoryModel memory(topology, model, on_accelerators(layout.devices));
+  const ModelSpec& part = memory.parts().busiest();
+  Costs costs =
+      measured_costs(part, layout, workers,
+                     layout_costs(topology, part, assumed_hardware(topology), extent_of(layout)));
   if (concurrent_workers > 0 && concurrent_workers < layout.workers()) {
-    costs = without_crowding(model, layout, std::move(costs), concurrent_workers);
+    costs = without_crowding(part, layout, std::move(costs), concurrent_workers);
   }
-  StepTime step = predict_step(model, layout, costs, KeepSpans::Yes);
+  StepTime step = predict_step(part, layout, costs, KeepSpans::Yes);
   return {.predicted_seconds = step.seconds(),
           .predicted_spans = std::move(step.timing.spans),
-          .predicted_peak_memory_bytes =
-              MemoryModel(topology, model, on_accelerators(layout.devices)).ranks(layout),
-          .advice = Adviser(topology, model, layout, costs).advice()};
+          .predicted_peak_memory_bytes = memory.ranks(layout),
+          .advice = Adviser(topology, model, memory, layout, costs).advice()};
 }
 
 }  // namespace actorpp

@@ -48,6 +48,38 @@ LayerCost estimate_layer(const ModelSpec& model, int index, const Hardware& hard
 
 }  // namespace
 
+LayerCost Costs::paid(int layer, BackwardKind kind, ByAxis<Exchange>* exposed) const {
+  const LayerCost& own = layers[layer];
+  const double again = kind.recomputed ? own.forward : 0;
+  LayerCost cost = own;
+  cost.backward_input += again;
+  if (traffic.empty()) return cost;
+  for (const Axis axis : all_axes) {
+    const auto& [forward, backward] = traffic[layer][axis];
+    // A team's exchanges are steps of the pass. Shards travel beside whatever the worker does.
+    const bool is_team = axis == Axis::Tensor || axis == Axis::Sequence;
+    const double hidden =
+        backward.cover * (own.backward_input + (is_team ? 0 : again)) +
+        (kind.fused || !is_team ? backward.weight_cover * own.backward_weight : 0);
+    const Exchange first{forward.bytes,
+                         std::max(0.0, forward.seconds - forward.cover * own.forward)};
+    Exchange second{backward.bytes,
+                    std::max(backward.bare * backward.seconds, backward.seconds - hidden)};
+    if (is_team && kind.recomputed) second.add(first);
+    cost.forward += first.seconds;
+    cost.backward_input += second.seconds;
+    if (exposed == nullptr) continue;
+    (*exposed)[axis].add(first);
+    (*exposed)[axis].add(second);
+  }
+  return cost;
+}
+
+bool fuses_backward(const Schedule& schedule) {
+  return !schedule.actions.empty() && !schedule.actions.front().empty() &&
+         schedule.actions.front().back().kind == ActionKind::Backward;
+}
+
 int64_t replica_samples(const Topology& topology, int replicas) {
   return (topology.train.batch_size + replicas - 1) / replicas;
 }
@@ -76,11 +108,12 @@ Costs estimate_costs(const Topology& topology, const ModelSpec& model, const Har
   // Casting reads the master weights and writes half as much.
   const double cast_passes = model.precision == Topology::Precision::Fp32 ? 0 : 1.5;
   const double pass_seconds = element_bytes / hardware.memory_bytes_per_second;
+  const GroupLink link{hardware.link_latency_seconds, 1 / hardware.link_bytes_per_second};
   Costs costs{.update_seconds_per_element =
                   (optimizer_passes(topology.optimizer) + cast_passes) * pass_seconds,
               .norm_seconds_per_element = pass_seconds,
-              .link_seconds_per_element = element_bytes / hardware.link_bytes_per_second,
-              .link_latency_seconds = hardware.link_latency_seconds,
+              .links = {link, link, link, link},
+              .samples = samples,
               .reduction_overlaps = hardware.accelerator,
               .batch_size = topology.train.batch_size};
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <limits>
 #include <vector>
 
 #include "actorpp/topology.hpp"
 #include "plan/hardware.hpp"
+#include "plan/links.hpp"
 #include "protocol/layout.hpp"
 #include "spec/model_spec.hpp"
 
@@ -23,20 +25,76 @@ struct LayerCost {
   double compute() const { return forward + backward_input + backward_weight; }
 };
 
+/// What traffic is counted by. ZeRO's belongs to the replicas, with the sequence workers.
+enum class Axis { Pipeline, Tensor, Sequence, Replicas, Offload };
+inline constexpr std::array all_axes = {Axis::Pipeline, Axis::Tensor, Axis::Sequence,
+                                        Axis::Replicas, Axis::Offload};
+
+template <class T>
+struct ByAxis {
+  std::array<T, all_axes.size()> values{};
+
+  T& operator[](Axis axis) { return values[static_cast<size_t>(axis)]; }
+  const T& operator[](Axis axis) const { return values[static_cast<size_t>(axis)]; }
+};
+
+/// What one worker sends, and the time that takes.
+struct Exchange {
+  double bytes = 0;
+  double seconds = 0;
+
+  void add(const Exchange& other, double times = 1) {
+    bytes += times * other.bytes;
+    seconds += times * other.seconds;
+  }
+};
+
+/// An exchange within a layer's forward or backward, and the compute that it runs beside.
+struct Flow : Exchange {
+  double cover = 0;         // a share of F, or of B
+  double weight_cover = 0;  // a share of W
+  double bare = 0;          // the share of its seconds that runs beside nothing
+};
+
+struct AxisFlows {
+  Flow forward;
+  Flow backward;
+};
+
+using LayerTraffic = ByAxis<AxisFlows>;
+
+/// How a layer's backward runs.
+struct BackwardKind {
+  bool recomputed = false;
+  bool fused = false;
+};
+
 /// What a step's time is predicted from: estimated, or measured.
 struct Costs {
   std::vector<LayerCost> layers;
   double update_seconds_per_element = 0;  // the optimizer
   double norm_seconds_per_element = 0;
-  double link_seconds_per_element = 0;
-  double link_latency_seconds = 0;
-  bool reduction_overlaps = false;  // the replicas' reduction takes no time from compute
-  std::vector<double> slowdown;     // by stage; empty: all alike
+  Links links;
+  std::vector<LayerTraffic> traffic;  // by layer; empty: none, or it is in the measured times
+  Exchange offload_per_element;       // its seconds are among the update's
+  double samples = 1;                 // of a microbatch
+  bool reduction_overlaps = false;    // the replicas' reduction takes no time from compute
+  std::vector<double> slowdown;       // by stage; empty: all alike
   double concurrent_workers = std::numeric_limits<double>::infinity();  // that the cores can serve
   int64_t batch_size = 0;  // says which microbatches are uneven or empty; 0: none are
 
   double slowdown_of(int stage) const { return slowdown.empty() ? 1 : slowdown[stage]; }
+
+  /// A layer with its waits for traffic. Recomputing counts as B. `exposed` gains each axis's
+  /// bytes, and the seconds that no compute hides.
+  LayerCost paid(int layer, BackwardKind kind, ByAxis<Exchange>* exposed = nullptr) const;
 };
+
+/// False for a schedule with no actions as yet.
+bool fuses_backward(const Schedule& schedule);
+
+/// How many workers divide the optimizer's state and work.
+inline int state_shards(const Layout& layout) { return layout.zero > 0 ? layout.copies() : 1; }
 
 /// The samples of the replica that gets most.
 int64_t replica_samples(const Topology& topology, int replicas);
@@ -52,7 +110,8 @@ inline int64_t samples_in(int64_t microbatch, int64_t samples, int chunks) {
 /// Each microbatch of that replica as a multiple of the mean one; empty if they are all alike.
 std::vector<double> microbatch_sizes(const Layout& layout, const Costs& costs);
 
-/// From each layer's FLOPs and bytes, for microbatches of `samples`.
+/// From each layer's FLOPs and bytes, for microbatches of `samples`. `model` is one worker's part,
+/// here and wherever costs are given. See plan/traffic.hpp for what several workers add.
 Costs estimate_costs(const Topology& topology, const ModelSpec& model, const Hardware& hardware,
                      double samples);
 

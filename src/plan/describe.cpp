@@ -60,7 +60,8 @@ std::string unsharded_line(const Layout& layout) {
 }
 
 std::string worker_table(const Topology& topology, const ModelSpec& model, const Layout& layout) {
-  const auto memory = MemoryModel(topology, model, on_accelerators(layout.devices)).stages(layout);
+  const MemoryModel memory(topology, model, on_accelerators(layout.devices));
+  const std::vector<WorkerMemory> workers = memory.workers(layout);
   const auto layers = stage_layers(model, layout);
   const int row_workers = layout.workers() > most_workers_listed ? layout.lanes() : 1;
   std::vector<std::pair<std::string, int Seat::*>> axes = {{"stage", &Seat::stage},
@@ -75,16 +76,20 @@ std::string worker_table(const Topology& topology, const ModelSpec& model, const
     const int last = first + row_workers - 1;
     const int stage = layout.stage_of(first);
     const std::string& device = layout.devices[first];
+    int fullest = first;
+    for (int worker = first; worker <= last; ++worker) {
+      if (workers[worker].total() > workers[fullest].total()) fullest = worker;
+    }
     std::vector<std::string>& row = rows.emplace_back();
     row.push_back(range_text(layout.rank_of(first), layout.rank_of(last)));
     for (const auto& [name, axis] : axes) {
       row.push_back(range_text(layout.seat_of(first).*axis, layout.seat_of(last).*axis));
     }
-    row.insert(
-        row.end(),
-        {device == layout.devices[last] ? device : device + " .. " + layout.devices[last],
-         describe_layers(layout, stage), count_text(held_elements(model, layers[stage]).weights),
-         bytes_text(memory[stage].total())});
+    row.insert(row.end(),
+               {device == layout.devices[last] ? device : device + " .. " + layout.devices[last],
+                describe_layers(layout, stage),
+                count_text(held_elements(memory.parts().of(fullest), layers[stage]).weights),
+                bytes_text(workers[fullest].total())});
   }
   return table_text(rows);
 }

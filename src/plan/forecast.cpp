@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "plan/memory.hpp"
 #include "plan/simulate.hpp"
 #include "plan/step_time.hpp"
 
@@ -21,9 +20,10 @@ int64_t messages_of(const ModelSpec& model, const Layout& layout) {
 }
 
 StepCosts step_costs(const ModelSpec& model, const Layout& layout, const Costs& costs) {
+  const GroupLink& link = layout.copies() > 1 ? costs.links.copies : costs.links.stages;
   StepCosts step{.pieces = piece_costs(model, layout, costs),
-                 .link_latency_seconds = costs.link_latency_seconds,
-                 .link_seconds_per_element = costs.link_seconds_per_element,
+                 .link_latency_seconds = link.latency_seconds,
+                 .link_seconds_per_element = element_bytes * link.seconds_per_byte,
                  .norm_seconds_per_element = costs.norm_seconds_per_element,
                  .reduction_overlaps = costs.reduction_overlaps};
   for (const LayerCost& layer : costs.layers) step.layer_shares.push_back(layer.compute());
@@ -52,12 +52,15 @@ std::vector<double> peak_in_flight(const Schedule& schedule, std::vector<PieceCo
   return peaks;
 }
 
-Forecast forecast_step(const Topology& topology, const ModelSpec& model, const Layout& layout,
-                       const Costs& costs, bool accelerator) {
+Forecast forecast_step(const MemoryModel& memory, const Layout& layout, const Costs& costs) {
+  const ModelSpec& model = memory.parts().busiest();
   Forecast forecast{.peak_in_flight = std::vector<double>(layout.ranks),
-                    .peak_bytes = MemoryModel(topology, model, accelerator).ranks(layout)};
+                    .peak_bytes = memory.ranks(layout)};
   // The state machines' clock gives every worker a device of its own, and equal microbatches.
-  if (costs.concurrent_workers >= layout.workers() && microbatch_sizes(layout, costs).empty() &&
+  // Teams and shards are left to the formulas, which time one lane for all.
+  const bool is_plain = layout.lanes() == layout.replicas && layout.zero == 0;
+  if (is_plain && costs.concurrent_workers >= layout.workers() &&
+      microbatch_sizes(layout, costs).empty() &&
       messages_of(model, layout) <= most_simulated_messages) {
     SimulatedStep step = simulate_step(model, layout, step_costs(model, layout, costs));
     forecast.seconds = step.seconds;
@@ -66,6 +69,12 @@ Forecast forecast_step(const Topology& topology, const ModelSpec& model, const L
     StepTime step = predict_step(model, layout, costs, KeepSpans::Yes);
     forecast.seconds = step.seconds();
     forecast.timing = std::move(step.timing);
+  }
+  for (const ByAxis<Exchange>& stage : stage_traffic(model, layout, costs)) {
+    for (const Axis axis : all_axes) {
+      Exchange& most = forecast.traffic[axis];
+      most = {std::max(most.bytes, stage[axis].bytes), std::max(most.seconds, stage[axis].seconds)};
+    }
   }
   const auto by_stage = peak_in_flight(layout.schedule, piece_costs(model, layout, costs));
   for (int worker = 0; worker < layout.workers(); ++worker) {

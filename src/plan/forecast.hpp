@@ -3,10 +3,9 @@
 #include <vector>
 
 #include "actorpp/simulate.hpp"
-#include "actorpp/topology.hpp"
 #include "plan/costs.hpp"
+#include "plan/memory.hpp"
 #include "protocol/layout.hpp"
-#include "spec/model_spec.hpp"
 
 namespace actorpp {
 
@@ -15,11 +14,11 @@ struct Forecast {
   Timing timing;
   std::vector<double> peak_in_flight;  // by rank: the most of any of its workers
   std::vector<double> peak_bytes;      // by rank
+  ByAxis<Exchange> traffic;            // for each axis, that of the worker that has most
 };
 
 /// All that `simulate` says of a topology.
-Forecast forecast_step(const Topology& topology, const ModelSpec& model, const Layout& layout,
-                       const Costs& costs, bool accelerator);
+Forecast forecast_step(const MemoryModel& memory, const Layout& layout, const Costs& costs);
 
 /// By stage, in microbatches of the stage's whole share, each held from F's start to W's end. A
 /// piece counts by its part of the stage's `memory`.

@@ -38,11 +38,19 @@ void add_holders(const Placement& placement, Groups& groups) {
     const std::vector<BucketSpec>& buckets = placement.part_of(worker).buckets;
     for (int bucket = 0; bucket < std::ssize(buckets); ++bucket) {
       if (!buckets[bucket].is_reduced() && layout.zero < 3) continue;
-      std::set<int> group;
-      for (int holder = 0; holder < placement.holders(bucket, worker); ++holder) {
-        group.insert(placement.holder(bucket, worker, holder).worker);
+      // ZeRO sums over the copies first, and then within each copy.
+      const bool sharded = layout.zero > 0 && !buckets[bucket].is_statistics();
+      std::map<int, std::set<int>> by_copy;
+      std::map<std::pair<int, int>, std::set<int>> by_place;
+      for (int index = 0; index < placement.holders(bucket, worker); ++index) {
+        const int holder = placement.holder(bucket, worker, index).worker;
+        const Seat seat = layout.seat_of(holder);
+        if (buckets[bucket].is_reduced())
+          by_copy[sharded ? layout.copy_of(holder) : 0].insert(holder);
+        by_place[{seat.stage, seat.tensor}].insert(holder);
       }
-      groups.insert(std::move(group));
+      for (auto& entry : by_copy) groups.insert(std::move(entry.second));
+      for (auto& entry : by_place) groups.insert(std::move(entry.second));
     }
   }
 }

@@ -32,21 +32,34 @@ struct PeakTflops {
   double fp8 = 0;
 };
 
-/// An 80 GB SXM card at a share of its dense peaks and memory bandwidth, linked by its network
-/// port.
-Hardware gpu(std::string name, PeakTflops peak, double memory_gb_per_second,
-             double link_gb_per_second) {
+/// In GB/s, and for links in each direction.
+struct PeakRates {
+  double memory = 0;
+  double network = 0;
+  double nvlink = 0;
+  double pcie = 0;
+  double host_memory = 0;
+};
+
+/// An 80 GB SXM card in a host of eight, at a share of its dense peaks and of each rate.
+Hardware gpu(std::string name, PeakTflops peak, PeakRates rates, int64_t host_terabytes) {
   constexpr double sustained = 0.8;
   constexpr double sustained_by_tensor_cores = 0.6;
   return {.name = std::move(name),
           .flops_per_second = sustained * peak.fp32 * 1e12,
           .bf16_flops_per_second = sustained_by_tensor_cores * peak.bf16 * 1e12,
           .fp8_flops_per_second = sustained_by_tensor_cores * peak.fp8 * 1e12,
-          .memory_bytes_per_second = sustained * memory_gb_per_second * 1e9,
-          .link_bytes_per_second = sustained * link_gb_per_second * 1e9,
+          .memory_bytes_per_second = sustained * rates.memory * 1e9,
+          .link_bytes_per_second = sustained * rates.network * 1e9,
           .link_latency_seconds = 20e-6,
+          .local_link_bytes_per_second = sustained * rates.nvlink * 1e9,
+          .local_link_latency_seconds = 20e-6,
+          .offload_bytes_per_second = sustained * rates.pcie * 1e9,
+          .host_memory_bytes_per_second = sustained * rates.host_memory * 1e9,
           .layer_overhead_seconds = 100e-6,
+          .devices_per_host = 8,
           .memory_bytes = 80'000'000'000,
+          .host_memory_bytes = host_terabytes * 1'000'000'000'000,
           .accelerator = true};
 }
 
@@ -56,13 +69,17 @@ struct NumberKey {
   double unit;
 };
 
-constexpr std::array<NumberKey, 7> number_keys = {{
+constexpr std::array<NumberKey, 11> number_keys = {{
     {"tflops", &Hardware::flops_per_second, 1e12},
     {"bf16_tflops", &Hardware::bf16_flops_per_second, 1e12},
     {"fp8_tflops", &Hardware::fp8_flops_per_second, 1e12},
     {"memory_gb_per_second", &Hardware::memory_bytes_per_second, 1e9},
     {"link_gb_per_second", &Hardware::link_bytes_per_second, 1e9},
     {"link_latency_us", &Hardware::link_latency_seconds, 1e-6},
+    {"local_link_gb_per_second", &Hardware::local_link_bytes_per_second, 1e9},
+    {"local_link_latency_us", &Hardware::local_link_latency_seconds, 1e-6},
+    {"offload_gb_per_second", &Hardware::offload_bytes_per_second, 1e9},
+    {"host_memory_gb_per_second", &Hardware::host_memory_bytes_per_second, 1e9},
     {"layer_overhead_us", &Hardware::layer_overhead_seconds, 1e-6},
 }};
 
@@ -79,25 +96,32 @@ void read_key(const dsl::FlatKey& given, Hardware& hardware) {
       refuse(is_delay ? "expected a number, 0 or more" : "expected a number above 0");
     }
     hardware.*known->field = number * known->unit;
-  } else if (key == "memory") {
-    hardware.memory_bytes = parse_bytes(given.text.value_or(""));
-    if (!hardware.memory_bytes) refuse("expected a size with its unit, such as \"40GB\"");
+  } else if (key == "memory" || key == "host_memory") {
+    auto& bytes = key == "memory" ? hardware.memory_bytes : hardware.host_memory_bytes;
+    bytes = parse_bytes(given.text.value_or(""));
+    if (!bytes) refuse("expected a size with its unit, such as \"40GB\"");
+  } else if (key == "gpus_per_host") {
+    const double count = given.number.value_or(0);
+    if (count < 1 || count > 65536 || count != std::floor(count))
+      refuse("expected a whole number from 1 to 65536");
+    hardware.devices_per_host = static_cast<int>(count);
   } else if (key == "accelerator") {
     if (!given.flag) refuse("expected true or false");
     hardware.accelerator = *given.flag;
   } else {
     std::string names;
     for (const NumberKey& number : number_keys) names += fmt::format("{}, ", number.name);
-    refuse(fmt::format("unknown key; the keys are {}memory and accelerator", names));
+    refuse(fmt::format(
+        "unknown key; the keys are {}memory, host_memory, gpus_per_host and accelerator", names));
   }
 }
 
 }  // namespace
 
 Hardware load_hardware(const std::string& name) {
-  Hardware a100 = gpu("a100", {19.5, 312, 0}, 2039, 25);
+  Hardware a100 = gpu("a100", {19.5, 312, 0}, {2039, 25, 300, 32, 410}, 1);
   if (lower_case(name) == "a100") return a100;
-  if (lower_case(name) == "h100") return gpu("h100", {67, 989, 1979}, 3350, 50);
+  if (lower_case(name) == "h100") return gpu("h100", {67, 989, 1979}, {3350, 50, 450, 64, 614}, 2);
   if (std::error_code ignored; !std::filesystem::is_regular_file(name, ignored)) {
     throw InputError(fmt::format("--hardware: \"{}\" is not h100, a100 or a file", name));
   }
@@ -108,12 +132,19 @@ Hardware load_hardware(const std::string& name) {
   Hardware hardware = std::move(a100);
   hardware.name = name;
   hardware.memory_bytes.reset();
+  hardware.host_memory_bytes.reset();
   for (const dsl::FlatKey& key : keys) read_key(key, hardware);
   if (!given("tflops")) {
     throw InputError(name + ": tflops is missing; give the fp32 rate that one device sustains");
   }
-  if (!given("bf16_tflops")) hardware.bf16_flops_per_second = hardware.flops_per_second;
-  if (!given("fp8_tflops")) hardware.fp8_flops_per_second = hardware.bf16_flops_per_second;
+  const auto fall_back = [&](const char* key, double value) {
+    if (given(key)) return;
+    hardware.*std::ranges::find(number_keys, key, &NumberKey::name)->field = value;
+  };
+  fall_back("bf16_tflops", hardware.flops_per_second);
+  fall_back("fp8_tflops", hardware.bf16_flops_per_second);
+  fall_back("local_link_gb_per_second", hardware.link_bytes_per_second);
+  fall_back("local_link_latency_us", hardware.link_latency_seconds);
   return hardware;
 }
 

@@ -14,10 +14,16 @@ struct Hardware {
   double bf16_flops_per_second = 50e9;
   double fp8_flops_per_second = 15e9;  // 0 if it has no fp8
   double memory_bytes_per_second = 10e9;
-  double link_bytes_per_second = 3e9;
+  double link_bytes_per_second = 3e9;  // to another host, in each direction
   double link_latency_seconds = 100e-6;
-  double layer_overhead_seconds = 30e-6;  // for each of F, B and W
+  double local_link_bytes_per_second = 3e9;  // to a device of the same host
+  double local_link_latency_seconds = 100e-6;
+  double offload_bytes_per_second = 5e9;       // to the host's memory
+  double host_memory_bytes_per_second = 10e9;  // which the host's devices share
+  double layer_overhead_seconds = 30e-6;       // for each of F, B and W
+  int devices_per_host = 1 << 16;
   std::optional<int64_t> memory_bytes;
+  std::optional<int64_t> host_memory_bytes;
   bool accelerator = false;  // its memory is not the host's, and transfers cost it no compute
 };
 

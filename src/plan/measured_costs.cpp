@@ -84,6 +84,7 @@ Costs measured_costs(const ModelSpec& model, const Layout& layout,
                      const std::vector<WorkerProfile>& workers, Costs prior) {
   const std::vector<Observation> observations = observe(model, layout, workers, prior);
   Costs costs = std::move(prior);
+  costs.traffic.clear();  // a layer's seconds include its waits
   costs.slowdown = fit_slowdowns(observations, layout.stages(), costs);
 
   std::vector<LayerCost> totals(model.layers.size());
@@ -105,7 +106,8 @@ Costs measured_costs(const ModelSpec& model, const Layout& layout,
   double elements = 0;
   for (int stage = 0; stage < layout.stages(); ++stage) {
     seconds += slowest_worker(layout, workers, stage).update_seconds;
-    elements += costs.slowdown[stage] * held_elements(model, layers[stage]).trained;
+    elements +=
+        costs.slowdown[stage] * held_elements(model, layers[stage]).trained / state_shards(layout);
   }
   if (seconds > 0 && elements > 0) costs.update_seconds_per_element = seconds / elements;
   return costs;

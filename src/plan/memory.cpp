@@ -1,6 +1,9 @@
 #include "plan/memory.hpp"
 
 #include <algorithm>
+#include <utility>
+
+#include "spec/precision.hpp"
 
 namespace actorpp {
 namespace {
@@ -36,43 +39,80 @@ int optimizer_copies(const Topology::Optimizer& optimizer) {
 
 }  // namespace
 
-WorkerMemory MemoryModel::state(const std::vector<int>& layers, int replicas) const {
-  const HeldElements held = held_elements(model_, layers);
+MemoryModel::MemoryModel(const Topology& topology, WorkerParts parts, bool accelerator)
+    : parts_(std::move(parts)),
+      batch_size_(topology.train.batch_size),
+      optimizer_slots_(optimizer_copies(topology.optimizer)),
+      zero_(topology.parallel.zero),
+      offload_(topology.parallel.offload),
+      saves_checkpoints_(topology.checkpoint.every > 0),
+      accelerator_(accelerator) {
+  const ModelSpec& part = parts_.busiest();
+  for (int layer = 0; layer < std::ssize(part.layers); ++layer) {
+    if (part.layers[layer].kind != LayerKind::Block) continue;
+    const HeldElements held = held_elements(part, {layer});
+    largest_block_.weights = std::max(largest_block_.weights, held.weights);
+    largest_block_.gradients = std::max(largest_block_.gradients, held.gradients);
+  }
+}
+
+WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& layers,
+                                int copies) const {
+  const HeldElements held = held_elements(part, layers);
   constexpr double bytes = element_bytes;
-  WorkerMemory memory{.weights = bytes * held.weights,
-                      .gradients = bytes * held.gradients,
-                      .optimizer = bytes * held.trained * optimizer_copies(topology_.optimizer)};
-  // Beside the masters: a bf16 copy, and each fp8 matrix in both of its layouts.
-  if (model_.precision != Topology::Precision::Fp32) memory.weights += 2.0 * held.weights;
-  for (const int layer : layers) memory.weights += 2.0 * model_.layers[layer].load.fp8_weights;
-  if (topology_.checkpoint.every > 0 && !accelerator_) {
-    const int copies = optimizer_copies(topology_.optimizer);
-    for (const int layer : layers) {
-      for (const int index : model_.layers[layer].buckets) {
-        const BucketSpec& bucket = model_.buckets[index];
-        if (bucket.layers.front() != layer) continue;  // a shared bucket's first user saves it
-        memory.checkpoint +=
-            bytes * bucket.elements * (bucket.trainable ? 1 + copies : 1) / replicas;
-      }
+  const auto share_from = [&](int zero) { return zero_ >= zero ? 1.0 / copies : 1; };
+  const bool casts = part.precision != Topology::Precision::Fp32;
+  const double readable = share_from(3) * held.weights * activation_bytes(part);
+  const double masters = casts ? share_from(1) * bytes * held.weights : 0;
+  const double moments = share_from(1) * bytes * held.trained * optimizer_slots_;
+  WorkerMemory memory{
+      .weights = (1 - offload_.parameters) * readable + (1 - offload_.optimizer) * masters,
+      .gradients = share_from(2) * bytes * held.gradients,
+      .optimizer = (1 - offload_.optimizer) * moments,
+      .offloaded = offload_.parameters * readable + offload_.optimizer * (masters + moments)};
+  for (const int layer : layers) {
+    // Each fp8 matrix, in both of its layouts. Those of lent weights last for one product.
+    if (!lends_weights(copies)) memory.weights += 2.0 * part.layers[layer].load.fp8_weights;
+    for (const int index : part.layers[layer].buckets) {
+      const BucketSpec& bucket = part.buckets[index];
+      // A shared bucket's first user saves it, and those who hold the same values share that.
+      if (!saves_checkpoints_ || bucket.layers.front() != layer) continue;
+      memory.checkpoint += bytes * bucket.elements * (bucket.trainable ? 1 + optimizer_slots_ : 1) /
+                           copies / bucket.sharers.count;
     }
+  }
+  if (accelerator_) {
+    memory.host = std::exchange(memory.checkpoint, 0) + std::exchange(memory.offloaded, 0);
   }
   return memory;
 }
 
-WorkerMemory MemoryModel::stage(const Layout& layout, const std::vector<PieceLayers>& pieces,
-                                int stage) const {
+// One block is in use, and another on its way. A table over the vocabulary goes in such pieces too.
+WorkerMemory MemoryModel::in_transit(int copies) const {
+  return {
+      .weights = lends_weights(copies)
+                     ? 2.0 * largest_block_.weights * activation_bytes(parts_.busiest())
+                     : 0,
+      .gradients = zero_ >= 2 && copies > 1 ? 2.0 * largest_block_.gradients * element_bytes : 0};
+}
+
+WorkerMemory MemoryModel::worker(const ModelSpec& part, const Layout& layout,
+                                 const std::vector<PieceLayers>& pieces, int stage) const {
   std::vector<int> layers;
   std::vector<PieceBytes> bytes(pieces.size());
   for (size_t piece = 0; piece < pieces.size(); ++piece) {
     if (layout.schedule.stage_of_piece[piece] != stage) continue;
-    bytes[piece] = piece_bytes(model_, pieces[piece]);
+    bytes[piece] = piece_bytes(part, pieces[piece]);
     for (int layer = pieces[piece].first; layer < pieces[piece].end; ++layer) {
       layers.push_back(layer);
     }
   }
-  WorkerMemory memory = state(layers, layout.replicas);
+  WorkerMemory memory = state(part, layers, layout.copies());
+  const WorkerMemory lent = in_transit(layout.copies());
+  memory.weights += lent.weights;
+  memory.gradients += lent.gradients;
 
-  const int64_t all_samples = replica_samples(topology_, layout.replicas);
+  const int64_t all_samples = (batch_size_ + layout.replicas - 1) / layout.replicas;
   double held = 0;
   for (const Action& action : layout.schedule.actions[stage]) {
     const double samples = samples_in(action.microbatch, all_samples, layout.schedule.chunks);
@@ -99,12 +139,22 @@ WorkerMemory MemoryModel::stage(const Layout& layout, const std::vector<PieceLay
   return memory;
 }
 
+WorkerMemory MemoryModel::stage(const Layout& layout, const std::vector<PieceLayers>& pieces,
+                                int stage) const {
+  WorkerMemory fullest;
+  for (const ModelSpec& part : parts_.distinct()) {
+    const WorkerMemory memory = worker(part, layout, pieces, stage);
+    if (memory.total() >= fullest.total()) fullest = memory;
+  }
+  return fullest;
+}
+
 WorkerMemory MemoryModel::stage(const Layout& layout, int stage) const {
-  return this->stage(layout, piece_layers(model_, layout), stage);
+  return this->stage(layout, piece_layers(parts_.busiest(), layout), stage);
 }
 
 std::vector<WorkerMemory> MemoryModel::stages(const Layout& layout) const {
-  const std::vector<PieceLayers> pieces = piece_layers(model_, layout);
+  const std::vector<PieceLayers> pieces = piece_layers(parts_.busiest(), layout);
   std::vector<WorkerMemory> memory(layout.stages());
   for (int index = 0; index < layout.stages(); ++index) {
     memory[index] = stage(layout, pieces, index);
@@ -112,29 +162,49 @@ std::vector<WorkerMemory> MemoryModel::stages(const Layout& layout) const {
   return memory;
 }
 
+std::vector<WorkerMemory> MemoryModel::workers(const Layout& layout) const {
+  const std::vector<PieceLayers> pieces = piece_layers(parts_.busiest(), layout);
+  std::vector<WorkerMemory> memory;
+  memory.reserve(layout.workers());
+  for (int stage = 0; stage < layout.stages(); ++stage) {
+    std::vector<WorkerMemory> by_part;
+    for (const ModelSpec& part : parts_.distinct()) {
+      by_part.push_back(worker(part, layout, pieces, stage));
+    }
+    for (int lane = 0; lane < layout.lanes(); ++lane) {
+      memory.push_back(by_part[parts_.index_of(lane)]);
+    }
+  }
+  return memory;
+}
+
 std::vector<double> MemoryModel::ranks(const Layout& layout) const {
-  const std::vector<WorkerMemory> by_stage = stages(layout);
   std::vector<double> bytes(layout.ranks, process_bytes);
-  for (int worker = 0; worker < layout.workers(); ++worker) {
-    bytes[layout.rank_of(worker)] += by_stage[layout.stage_of(worker)].total();
+  for (int index = 0; const WorkerMemory& memory : workers(layout)) {
+    bytes[layout.rank_of(index++)] += memory.total();
   }
   return bytes;
 }
 
-bool MemoryModel::fit_recompute(Layout& layout, double worker_bytes) const {
+bool MemoryModel::fit_recompute(Layout& layout, double worker_bytes, double host_bytes) const {
   layout.recompute.assign(layout.blocks.size(), 0);
-  std::vector<PieceLayers> pieces = piece_layers(model_, layout);
+  std::vector<PieceLayers> pieces = piece_layers(parts_.busiest(), layout);
   for (int index = 0; index < layout.stages(); ++index) {
     // A stage's earliest piece holds its activations longest, so recomputing there saves most.
     size_t piece = 0;
-    while (stage(layout, pieces, index).total() > worker_bytes) {
+    for (WorkerMemory memory = stage(layout, pieces, index);
+         memory.total() > worker_bytes || memory.host > host_bytes;
+         memory = stage(layout, pieces, index)) {
+      if (memory.total() - memory.activations > worker_bytes || memory.host > host_bytes) {
+        return false;
+      }
       while (piece < pieces.size() && (layout.schedule.stage_of_piece[piece] != index ||
                                        layout.recompute[piece] == layout.blocks[piece])) {
         ++piece;
       }
       if (piece == pieces.size()) return false;
       ++layout.recompute[piece];
-      pieces = piece_layers(model_, layout);
+      pieces = piece_layers(parts_.busiest(), layout);
     }
   }
   return true;

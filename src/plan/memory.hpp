@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include "actorpp/topology.hpp"
 #include "plan/costs.hpp"
+#include "plan/worker_parts.hpp"
 #include "protocol/layout.hpp"
 #include "spec/model_spec.hpp"
 
@@ -19,34 +21,60 @@ struct WorkerMemory {
   double gradients = 0;
   double optimizer = 0;
   double checkpoint = 0;  // the copy that is written in the background
+  double offloaded = 0;
   double activations = 0;
+  /// For an accelerator, the checkpoint's copy and what is offloaded count here instead.
+  double host = 0;
 
-  double total() const { return weights + gradients + optimizer + checkpoint + activations; }
+  double total() const {
+    return weights + gradients + optimizer + checkpoint + offloaded + activations;
+  }
 };
 
-/// Predicts memory for any layout of one model. It refers to the topology and the model.
+/// Predicts memory for any stages, replicas, schedule and split, under the topology's other axes.
+/// It refers to nothing.
 class MemoryModel {
  public:
-  /// On an `accelerator` the checkpoint's copy is in the host's memory, and is not counted.
   MemoryModel(const Topology& topology, const ModelSpec& model, bool accelerator)
-      : topology_(topology), model_(model), accelerator_(accelerator) {}
+      : MemoryModel(topology, WorkerParts(model, topology.parallel), accelerator) {}
+  MemoryModel(const Topology& topology, WorkerParts parts, bool accelerator);
 
-  /// All but the activations, for a worker that holds `layers`.
-  WorkerMemory state(const std::vector<int>& layers, int replicas) const;
+  const WorkerParts& parts() const { return parts_; }
 
+  /// What the busiest part's worker keeps of `layers` from step to step, as one of `copies`.
+  WorkerMemory state(const std::vector<int>& layers, int copies) const {
+    return state(parts_.busiest(), layers, copies);
+  }
+  /// The whole weights and gradients that ZeRO and offload lend its running layers.
+  WorkerMemory in_transit(int copies) const;
+
+  /// Of the stage's fullest worker.
   WorkerMemory stage(const Layout& layout, int stage) const;
   std::vector<WorkerMemory> stages(const Layout& layout) const;
+  std::vector<WorkerMemory> workers(const Layout& layout) const;
   /// Each rank's process and workers.
   std::vector<double> ranks(const Layout& layout) const;
 
-  /// Sets the least recomputing that keeps every worker within `worker_bytes`; false if none does.
-  bool fit_recompute(Layout& layout, double worker_bytes) const;
+  /// Sets the least recomputing that keeps every worker within the limits; false if none does.
+  bool fit_recompute(Layout& layout, double worker_bytes,
+                     double host_bytes = std::numeric_limits<double>::infinity()) const;
 
  private:
+  bool lends_weights(int copies) const {
+    return (zero_ == 3 && copies > 1) || offload_.parameters > 0;
+  }
+  WorkerMemory state(const ModelSpec& part, const std::vector<int>& layers, int copies) const;
+  WorkerMemory worker(const ModelSpec& part, const Layout& layout,
+                      const std::vector<PieceLayers>& pieces, int stage) const;
   WorkerMemory stage(const Layout& layout, const std::vector<PieceLayers>& pieces, int stage) const;
 
-  const Topology& topology_;
-  const ModelSpec& model_;
+  WorkerParts parts_;
+  HeldElements largest_block_;
+  int64_t batch_size_;
+  int optimizer_slots_;
+  int zero_;
+  Topology::Offload offload_;
+  bool saves_checkpoints_;
   bool accelerator_;
 };
 

@@ -9,6 +9,7 @@ sim_sources += files(
   'forecast.cpp',
   'given_split.cpp',
   'hardware.cpp',
+  'links.cpp',
   'measured_costs.cpp',
   'memory.cpp',
   'partition.cpp',
@@ -18,8 +19,13 @@ sim_sources += files(
   'resolve.cpp',
   'resplit.cpp',
   'shape_fitter.cpp',
+  'sketch.cpp',
   'split.cpp',
   'step_time.cpp',
   'text.cpp',
+  'traffic.cpp',
+  'traffic_report.cpp',
+  'variants.cpp',
+  'worker_parts.cpp',
 )
 sim_sources += files('gpu_places.cpp')

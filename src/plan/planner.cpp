@@ -1,13 +1,17 @@
 #include "plan/planner.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <ranges>
 #include <set>
+#include <tuple>
 
+#include "plan/axes.hpp"
 #include "plan/devices.hpp"
 #include "plan/shape_fitter.hpp"
 #include "plan/split.hpp"
+#include "plan/variants.hpp"
 #include "schedule/fixed.hpp"
 
 namespace actorpp {
@@ -18,6 +22,10 @@ constexpr size_t spare_finalists = 3;       // refining may change the order
 constexpr size_t searched_finalists = 2;    // that also try schedule = "auto"
 constexpr double least_search_gain = 0.005;
 constexpr int most_interleaved_pieces = 4;
+constexpr double sketch_error = 1.1;           // a sketch may be this much slower than its layout
+constexpr int64_t search_effort = 6'000'000;   // in forwards timed, so that no clock decides
+constexpr int64_t effort_for_each_layer = 20;  // of splitting a model
+constexpr unsigned counts_an_octave = 32;      // of devices, when looking for the fewest
 
 int most_stages(const ModelSpec& model) { return std::min(model.blocks() + 2, max_stages); }
 
@@ -38,116 +46,197 @@ std::set<int> chunk_choices(const Topology& topology, int replicas, int pieces) 
   return choices;
 }
 
-std::vector<Shape> all_shapes(const Topology& topology, const ModelSpec& model, int ranks) {
-  std::vector<Shape> shapes;
-  for (int stages = 1; stages <= std::min(ranks, most_stages(model)); ++stages) {
-    if (ranks % stages != 0) continue;
-    for (const FixedSchedule& schedule : fixed_schedules()) {
-      // GPipe is never faster or smaller than 1F1B, and one stage has no bubble to fill.
-      if (schedule.name == "gpipe" || (stages == 1 && schedule.name != "1f1b")) continue;
-      for (int lanes = schedule.default_virtual_stages; lanes <= most_interleaved_pieces; ++lanes) {
-        if (!schedule.takes(lanes) || stages * lanes > model.blocks() + 2) continue;
-        for (const int chunks : chunk_choices(topology, ranks / stages, stages * lanes)) {
-          shapes.push_back({stages, ranks / stages, chunks, std::string(schedule.name), lanes});
+/// Each way to fill `ranks` with stages and replicas of the fitter's teams, with the most chunks.
+std::vector<Extent> extents(const ShapeFitter& fitter, const ModelSpec& model, int ranks) {
+  const Topology& topology = fitter.topology();
+  const Topology::Parallel& parallel = topology.parallel;
+  const int teams = ranks / (parallel.tensor * parallel.sequence);
+  std::vector<Extent> found;
+  for (int stages = 1; stages <= std::min(teams, most_stages(model)); ++stages) {
+    if (teams % stages != 0) continue;
+    const int replicas = teams / stages;
+    const bool shards_nothing = parallel.zero > 0 && replicas * parallel.sequence == 1;
+    if (shards_nothing && !is_pinned(topology, "zero")) continue;
+    found.push_back({stages, replicas, most_chunks(topology, replicas, stages)});
+  }
+  return found;
+}
+
+double offloaded(const Topology::Parallel& parallel) {
+  return parallel.offload.optimizer + parallel.offload.parameters;
+}
+
+/// Of layouts that are about as fast, the plainest wins.
+double handicap(const Topology::Parallel& parallel) {
+  return 1 + 0.002 * parallel.zero + 0.01 * offloaded(parallel);
+}
+
+struct Candidate {
+  const ShapeFitter* fitter = nullptr;
+  Shape shape;
+  double sketched = 0;   // seconds, with the handicap
+  bool leanest = false;  // no other schedule or chunks hold less
+
+  auto kind() const {
+    const Topology::Parallel& parallel = fitter->topology().parallel;
+    return std::tuple(shape.stages, parallel.tensor, parallel.sequence, shape.schedule);
+  }
+};
+
+void add_candidates(const ShapeFitter& fitter, const ModelSpec& model, const Extent& leanest,
+                    std::vector<Candidate>& candidates) {
+  const Topology& topology = fitter.topology();
+  const int stages = leanest.stages;
+  std::map<int, std::optional<Sketch>> sketches = {{leanest.chunks, fitter.sketch(leanest)}};
+  if (!sketches.begin()->second) return;
+  for (const FixedSchedule& schedule : fixed_schedules()) {
+    // GPipe is never faster or smaller than 1F1B, and one stage has no bubble to fill.
+    if (schedule.name == "gpipe" || (stages == 1 && schedule.name != "1f1b")) continue;
+    const bool splits = !fuses_backward(schedule.generate(1, 1, schedule.default_virtual_stages));
+    for (int each = schedule.default_virtual_stages; each <= most_interleaved_pieces; ++each) {
+      if (!schedule.takes(each) || stages * each > model.blocks() + 2) continue;
+      for (const int chunks : chunk_choices(topology, leanest.replicas, stages * each)) {
+        const Shape shape{{stages, leanest.replicas, chunks}, schedule.name, each};
+        if (!sketches.contains(chunks)) sketches.emplace(chunks, fitter.sketch(shape));
+        if (const std::optional<Sketch>& sketch = sketches.at(chunks)) {
+          candidates.push_back({&fitter, shape,
+                                handicap(topology.parallel) * sketch->seconds(splits, each),
+                                schedule.name == "1f1b" && chunks == leanest.chunks});
         }
       }
     }
   }
-  return shapes;
 }
 
-/// The fastest layouts, one for each stages and schedule. Shapes are tried in the order of their
-/// bounds, until none can enter.
-std::vector<Layout> finalists(const ShapeFitter& fitter, const std::vector<Shape>& shapes,
-                              size_t count) {
-  std::multimap<double, const Shape*> by_bound;
-  for (const Shape& shape : shapes) {
-    if (const auto bound = fitter.least_seconds(shape)) by_bound.emplace(*bound, &shape);
-  }
-  std::multimap<double, Layout> best;
-  for (const auto& [bound, shape] : by_bound) {
-    if (best.size() == count && bound >= best.rbegin()->first) break;
-    const auto rival = std::ranges::find_if(best, [&, shape = shape](const auto& entry) {
-      return entry.second.stages() == shape->stages &&
-             entry.second.schedule.name == shape->schedule;
+struct Finalist {
+  const Candidate* candidate = nullptr;
+  Layout layout;
+};
+
+/// The fastest layouts, one of each kind. Candidates are tried in the order of their sketches,
+/// until none can enter or the effort is spent.
+std::vector<Finalist> finalists(const std::vector<Candidate>& candidates, const ModelSpec& model,
+                                size_t count) {
+  std::multimap<double, Finalist> best;
+  int64_t effort = 0;
+  for (const Candidate& candidate : candidates) {
+    if (effort > search_effort && !best.empty()) break;
+    if (effort > search_effort && !candidate.leanest) continue;
+    const auto rival = std::ranges::find_if(best, [&](const auto& entry) {
+      return entry.second.candidate->kind() == candidate.kind();
     });
-    if (rival != best.end() && bound >= rival->first) continue;
-    std::optional<Layout> layout = fitter.fit(*shape);
+    double to_beat = std::numeric_limits<double>::infinity();
+    if (best.size() == count) to_beat = best.rbegin()->first;
+    if (candidate.sketched > sketch_error * to_beat) break;
+    if (rival != best.end()) to_beat = rival->first;
+    if (candidate.sketched > sketch_error * to_beat) continue;
+
+    const auto& [fitter, shape, sketched, leanest] = candidate;
+    const double factor = handicap(fitter->topology().parallel);
+    effort += effort_for_each_layer * std::ssize(model.layers);
+    const std::optional<double> bound = fitter->least_seconds(shape);
+    if (!bound || factor * *bound >= to_beat) continue;
+    effort += int64_t{shape.stages} * shape.virtual_stages * shape.chunks;
+    std::optional<Layout> layout = fitter->fit(shape);
     if (!layout) continue;
-    const double seconds = fitter.seconds(*layout);
-    if (rival != best.end()) {
-      if (seconds >= rival->first) continue;
-      best.erase(rival);
-    }
-    best.emplace(seconds, std::move(*layout));
+    const double seconds = factor * fitter->seconds(*layout);
+    if (seconds >= to_beat) continue;
+    if (rival != best.end()) best.erase(rival);
+    best.emplace(seconds, Finalist{&candidate, std::move(*layout)});
     if (best.size() > count) best.erase(std::prev(best.end()));
   }
-  std::vector<Layout> layouts;
-  for (auto& entry : best) layouts.push_back(std::move(entry.second));
-  return layouts;
+  std::vector<Finalist> found;
+  found.reserve(best.size());
+  for (auto& entry : best) found.push_back(std::move(entry.second));
+  return found;
 }
 
-void sort_by_time(std::vector<Plan>& plans) {
-  std::ranges::stable_sort(plans, {}, [](const Plan& plan) { return plan.step.seconds(); });
+std::vector<Plan> best_among(const std::vector<const ShapeFitter*>& fitters, const ModelSpec& model,
+                             int ranks, size_t count) {
+  std::vector<Candidate> candidates;
+  for (const ShapeFitter* fitter : fitters) {
+    for (const Extent& extent : extents(*fitter, model, ranks)) {
+      add_candidates(*fitter, model, extent, candidates);
+    }
+  }
+  std::ranges::stable_sort(candidates, {}, &Candidate::sketched);
+
+  std::multimap<double, std::pair<const ShapeFitter*, Plan>> fixed;
+  for (const auto& [candidate, layout] : finalists(candidates, model, count + spare_finalists)) {
+    const ShapeFitter* fitter = candidate->fitter;
+    if (auto plan = fitter->plan(fitter->refined(layout), layout.schedule.name)) {
+      const double seconds = plan->step.seconds();
+      fixed.emplace(seconds, std::pair(fitter, std::move(*plan)));
+    }
+  }
+
+  std::vector<Plan> plans;
+  for (const auto& [fitter, given] :
+       fixed | std::views::values | std::views::take(searched_finalists)) {
+    std::optional<Plan> plan = fitter->plan(given.layout, "auto");
+    const double to_beat = plans.empty() ? fixed.begin()->first : plans.front().step.seconds();
+    if (plan && plan->step.seconds() < to_beat * (1 - least_search_gain)) {
+      plans = {std::move(*plan)};
+    }
+  }
+  for (auto& entry : fixed) plans.push_back(std::move(entry.second.second));
+  if (plans.size() > count) plans.resize(count);
+  return plans;
 }
 
 }  // namespace
 
 std::vector<Plan> best_plans(const Topology& topology, const ModelSpec& model,
                              const Cluster& cluster, size_t count) {
-  const ShapeFitter fitter(topology, model, cluster);
-  std::vector<Plan> plans;
-  for (const Layout& layout :
-       finalists(fitter, all_shapes(topology, model, cluster.ranks), count + spare_finalists)) {
-    if (auto plan = fitter.plan(fitter.refined(layout), layout.schedule.name)) {
-      plans.push_back(std::move(*plan));
-    }
+  // Offload's speed depends on whatever else the host does, so it is the last resort.
+  Variants variants(topology, model, cluster);
+  std::vector<const ShapeFitter*> resident;
+  std::vector<const ShapeFitter*> offloading;
+  for (const ShapeFitter* fitter : variants.dividing(cluster.ranks)) {
+    (offloaded(fitter->topology().parallel) > 0 ? offloading : resident).push_back(fitter);
   }
-  sort_by_time(plans);
-
-  std::optional<Plan> searched;
-  for (const Plan& fixed : plans | std::views::take(searched_finalists)) {
-    std::optional<Plan> plan = fitter.plan(fixed.layout, "auto");
-    const double to_beat = (searched ? *searched : plans.front()).step.seconds();
-    if (plan && plan->step.seconds() < to_beat * (1 - least_search_gain))
-      searched = std::move(plan);
-  }
-  if (searched) plans.insert(plans.begin(), std::move(*searched));
-  if (plans.size() > count) plans.resize(count);
+  std::vector<Plan> plans = best_among(resident, model, cluster.ranks, count);
+  if (plans.empty()) plans = best_among(offloading, model, cluster.ranks, count);
   return plans;
 }
 
 std::optional<Plan> smallest_plan(const Topology& topology, const ModelSpec& model,
                                   const Cluster& cluster) {
-  const ShapeFitter fitter(topology, model, cluster);
-  // Nothing holds less than 1F1B does with the smallest microbatches.
-  const auto fit = [&](int stages, int replicas) -> std::optional<Layout> {
-    const Shape shape{stages, replicas, most_chunks(topology, replicas, stages)};
-    return fitter.least_seconds(shape) ? fitter.fit(shape) : std::nullopt;
-  };
-  std::optional<Layout> best;
-  for (int stages = 1; stages <= most_stages(model); ++stages) {
-    const int most_replicas = static_cast<int>(std::min<int64_t>(
-        (best ? best->workers() - 1 : max_workers) / stages, topology.train.batch_size));
-    if (most_replicas < 1 || !fit(stages, most_replicas)) continue;
-    // Replicas share out the samples and the checkpoint's copy, so more of them never need more.
-    const auto counts = std::views::iota(1, most_replicas);
-    const auto too_few = [&](int replicas) { return !fit(stages, replicas); };
-    best =
-        fit(stages,
-            static_cast<int>(std::ranges::partition_point(counts, too_few) - counts.begin()) + 1);
+  if (least_rank_bytes(topology, model, cluster) > cluster.rank_bytes) return std::nullopt;
+  Variants variants(topology, model, cluster);
+  for (int ranks = 1; ranks <= max_workers;
+       ranks += std::max<int>(1, std::bit_floor<unsigned>(ranks) / counts_an_octave)) {
+    for (const ShapeFitter* fitter : variants.dividing(ranks)) {
+      for (const Extent& extent : extents(*fitter, model, ranks)) {
+        // Nothing holds less than 1F1B does with the smallest microbatches.
+        const Shape shape{extent};
+        if (!fitter->sketch(extent) || !fitter->least_seconds(shape)) continue;
+        const std::optional<Layout> layout = fitter->fit(shape);
+        if (auto plan = layout ? fitter->plan(*layout, "1f1b") : std::nullopt) return plan;
+      }
+    }
   }
-  return best ? fitter.plan(*best, best->schedule.name) : std::nullopt;
+  return std::nullopt;
 }
 
-double least_rank_bytes(const Topology& topology, const ModelSpec& model,
-                        const Hardware& hardware) {
-  const int stages = most_stages(model);
+double least_rank_bytes(const Topology& topology, const ModelSpec& model, const Cluster& cluster) {
   Topology one_sample = topology;
   one_sample.train.batch_size = 1;
-  Layout layout{.ranks = stages, .schedule = make_schedule("1f1b", {.stages = stages})};
-  set_blocks(layout, even_split(model.blocks(), stages), true);
-  return std::ranges::max(MemoryModel(one_sample, model, hardware.accelerator).ranks(layout));
+  Variants variants(one_sample, model, cluster);
+  double least = std::numeric_limits<double>::infinity();
+  for (const ShapeFitter* fitter : variants.dividing(0)) {
+    const Topology::Parallel& parallel = fitter->topology().parallel;
+    const int teams = max_workers / (parallel.tensor * parallel.sequence);
+    if (teams == 0) continue;
+    // One block a stage, and as many replicas as the limit on workers leaves.
+    const int stages = std::min(most_stages(model), teams);
+    Layout layout = layout_frame(parallel, 1, teams / stages);
+    layout.schedule = make_schedule("1f1b", {.stages = stages});
+    set_blocks(layout, even_split(model.blocks(), stages), true);
+    const std::vector<WorkerMemory> memory = fitter->memory().stages(layout);
+    least = std::min(least, std::ranges::max(memory, {}, &WorkerMemory::total).total());
+  }
+  return process_bytes + least;
 }
 
 }  // namespace actorpp

@@ -26,18 +26,22 @@ struct Plan {
   Layout layout;  // what the topology resolves to
   StepTime step;
   double peak_bytes = 0;  // of the fullest rank
+  double host_bytes = 0;  // the most that a rank on an accelerator keeps in its host's memory
 };
 
-/// The fastest layouts that fit, fastest first, no two with the same stages and schedule. Of the
-/// topology's [pipeline] and [parallel] only the kind of device is kept. Empty if nothing fits.
+/// The fastest layouts that fit, fastest first, no two with the same stages, teams and schedule. Of
+/// the topology's [pipeline] and [parallel], it keeps the kind of device, the transport, and what
+/// `--set` says of tensor, sequence, sequence_mode, zero and offload. Empty if nothing fits.
 std::vector<Plan> best_plans(const Topology& topology, const ModelSpec& model,
                              const Cluster& cluster, size_t count);
 
 /// The plan on the fewest devices of the cluster's kind, however slow; empty if no number will do.
+/// Beyond 64 devices, it may be up to 3% more than the fewest.
 std::optional<Plan> smallest_plan(const Topology& topology, const ModelSpec& model,
                                   const Cluster& cluster);
 
-/// The memory of the fullest rank with one block a stage, recomputed, and one sample a replica.
-double least_rank_bytes(const Topology& topology, const ModelSpec& model, const Hardware& hardware);
+/// The memory of the fullest rank with one block a stage, recomputed, one sample a replica, and
+/// every other axis at its best.
+double least_rank_bytes(const Topology& topology, const ModelSpec& model, const Cluster& cluster);
 
 }  // namespace actorpp

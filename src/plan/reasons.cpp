@@ -7,31 +7,46 @@
 #include <array>
 
 #include "plan/text.hpp"
+#include "plan/traffic.hpp"
+#include "plan/worker_parts.hpp"
 
 namespace actorpp {
 namespace {
 
-constexpr std::array<std::string_view, 5> uses = {"computing", "recomputing", "waiting",
-                                                  "reducing gradients", "updating"};
+constexpr std::array<std::string_view, 9> uses = {
+    "computing",         "recomputing", "tensor traffic",     "sequence traffic", "ZeRO's traffic",
+    "offload's traffic", "waiting",     "reducing gradients", "updating"};
 
 /// The mean worker's seconds in each of `uses`.
 std::array<double, uses.size()> time_spent(const ModelSpec& model, const Cluster& cluster,
                                            const Plan& plan) {
   const Layout& layout = plan.layout;
-  const int chunks = layout.schedule.chunks;
-  const Costs costs = estimate_costs(plan.topology, model, cluster.hardware,
-                                     microbatch_samples(plan.topology, layout.replicas, chunks));
+  const WorkerParts parts(model, plan.topology.parallel);
+  const ModelSpec& part = parts.busiest();
+  const Costs costs = layout_costs(plan.topology, part, cluster.hardware, extent_of(layout));
+  const bool fused = fuses_backward(layout.schedule);
   double computing = 0;
   double recomputing = 0;
-  for (const PieceLayers& piece : piece_layers(model, layout)) {
+  double busy = 0;
+  ByAxis<Exchange> traffic;
+  for (const PieceLayers& piece : piece_layers(part, layout)) {
     for (int layer = piece.first; layer < piece.end; ++layer) {
-      computing += costs.layers[layer].compute() * chunks / layout.stages();
-      if (!piece.recomputes(model, layer)) continue;
-      recomputing += costs.layers[layer].forward * chunks / layout.stages();
+      const bool recomputed = piece.recomputes(part, layer);
+      computing += costs.layers[layer].compute();
+      if (recomputed) recomputing += costs.layers[layer].forward;
+      busy += costs.paid(layer, {recomputed, fused}, &traffic).compute();
     }
   }
-  return {computing, recomputing, plan.step.timing.makespan - computing - recomputing,
-          plan.step.reduce_seconds, plan.step.update_seconds};
+  const double times = static_cast<double>(layout.schedule.chunks) / layout.stages();
+  return {times * computing,
+          times * recomputing,
+          times * traffic[Axis::Tensor].seconds,
+          times * traffic[Axis::Sequence].seconds,
+          times * traffic[Axis::Replicas].seconds,
+          times * traffic[Axis::Offload].seconds,
+          plan.step.timing.makespan - times * busy,
+          plan.step.reduce_seconds,
+          plan.step.update_seconds};
 }
 
 }  // namespace

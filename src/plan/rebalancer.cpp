@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <map>
 #include <numeric>
 #include <span>
@@ -11,7 +12,7 @@
 #include "plan/memory.hpp"
 #include "plan/resplit.hpp"
 #include "plan/step_time.hpp"
-#include "protocol/placement.hpp"
+#include "plan/traffic.hpp"
 
 namespace actorpp {
 namespace {
@@ -44,8 +45,10 @@ double noise_of(const std::vector<double>& series) {
 
 class Rebalancer {
  public:
-  Rebalancer(Topology topology, ModelSpec model, double rank_bytes)
-      : topology_(std::move(topology)), model_(std::move(model)), rank_bytes_(rank_bytes) {}
+  Rebalancer(Topology topology, const ModelSpec& model, double rank_bytes)
+      : topology_(std::move(topology)),
+        memory_(topology_, model, asks_for_accelerators(topology_)),
+        rank_bytes_(rank_bytes) {}
 
   std::optional<Layout> operator()(const Layout& current, const StepEvent& step,
                                    int64_t steps_left) {
@@ -56,7 +59,7 @@ class Rebalancer {
     // The latest steps show a large change soon, and many of them show a small one through noise.
     for (size_t steps = least_evidence_steps; steps <= fresh_steps_; steps *= 2) {
       const Costs costs = mean_costs(std::span(history_).last(steps));
-      Layout better = resplit(topology_, model_, current, costs, rank_bytes_);
+      Layout better = resplit(topology_, memory_, current, costs, rank_bytes_);
       if (better.blocks == current.blocks || !is_proven(current, better, steps)) continue;
       const double saved = seconds(current, costs) - seconds(better, costs);
       if (saved * steps_left < payback * move_seconds(current, better, costs)) continue;
@@ -68,17 +71,18 @@ class Rebalancer {
   }
 
  private:
+  const ModelSpec& part() const { return memory_.parts().busiest(); }
+
   double seconds(const Layout& layout, const Costs& costs) const {
-    return predict_step(model_, layout, costs).seconds();
+    return predict_step(part(), layout, costs).seconds();
   }
 
   void remember(const Layout& layout, const StepEvent& step) {
-    const double samples = microbatch_samples(topology_, layout.replicas, layout.schedule.chunks);
-    Costs prior = history_.empty()
-                      ? estimate_costs(topology_, model_, assumed_hardware(topology_), samples)
-                      : mean_costs(history_);
+    Costs prior = history_.empty() ? layout_costs(topology_, part(), assumed_hardware(topology_),
+                                                  extent_of(layout))
+                                   : mean_costs(history_);
     if (history_.size() == remembered_steps) history_.erase(history_.begin());
-    history_.push_back(measured_costs(model_, layout, step.workers, std::move(prior)));
+    history_.push_back(measured_costs(part(), layout, step.workers, std::move(prior)));
     fresh_steps_ = std::min(fresh_steps_ + 1, remembered_steps);
   }
 
@@ -125,20 +129,20 @@ class Rebalancer {
            mean > least_gain + noise_margin * noise / std::sqrt(latest.size());
   }
 
-  /// As if one link carried everything that changes stage.
+  /// As if one link carried everything of a lane that changes stage.
   double move_seconds(const Layout& from, const Layout& to, const Costs& costs) const {
-    const Placement before(model_, from);
-    const Placement after(model_, to);
+    const auto before = stage_layers(part(), from);
+    const auto after = stage_layers(part(), to);
     std::vector<int> moved;
-    for (int layer = 0; layer < std::ssize(model_.layers); ++layer) {
-      if (before.stage_of_layer(layer) != after.stage_of_layer(layer)) moved.push_back(layer);
+    for (int stage = 0; stage < from.stages(); ++stage) {
+      std::ranges::set_difference(after[stage], before[stage], std::back_inserter(moved));
     }
-    const double bytes = MemoryModel(topology_, model_, true).state(moved, 1).total();
-    return move_overhead_seconds + bytes / element_bytes * costs.link_seconds_per_element;
+    const WorkerMemory state = memory_.state(moved, from.copies());
+    return move_overhead_seconds + costs.links.stages.seconds(state.total() - state.checkpoint);
   }
 
   Topology topology_;
-  ModelSpec model_;
+  MemoryModel memory_;
   double rank_bytes_;
   std::vector<Costs> history_;  // oldest first; costs outlive a move, as they hold for any split
   size_t fresh_steps_ = 0;      // those before the last move's evidence tell only of the noise

@@ -13,6 +13,8 @@
 #include "plan/given_split.hpp"
 #include "plan/split.hpp"
 #include "plan/step_time.hpp"
+#include "plan/traffic.hpp"
+#include "plan/worker_parts.hpp"
 
 namespace actorpp {
 namespace {
@@ -86,7 +88,7 @@ double handling_seconds(const Schedule& schedule) {
   return seconds_each * static_cast<double>(most);
 }
 
-/// Lays a model out on each placement, from one set of estimated costs.
+/// Lays a worker's part out on each placement, from one set of estimated costs.
 class Resolver {
  public:
   Resolver(const Topology& topology, const ModelSpec& model, Layout frame, int chunks)
@@ -94,8 +96,8 @@ class Resolver {
         model_(model),
         frame_(std::move(frame)),
         chunks_(chunks),
-        costs_(estimate_costs(topology, model, assumed_hardware(topology),
-                              microbatch_samples(topology, frame_.replicas, chunks))) {}
+        costs_(layout_costs(topology, model, assumed_hardware(topology),
+                            {topology.pipeline.stages, frame_.replicas, chunks})) {}
 
   Layout fastest(const std::vector<std::vector<int>>& placements) const {
     std::optional<Layout> best;
@@ -178,7 +180,8 @@ Layout resolve_layout(const Topology& topology, const ModelSpec& model, int rank
   frame.devices = resolve_devices(topology, frame.replicas);
   const int chunks = resolve_chunks(topology, frame.replicas);
   const auto placements = usable_placements(topology, model, chunks);
-  return Resolver(topology, model, std::move(frame), chunks).fastest(placements);
+  const WorkerParts parts(model, topology.parallel);
+  return Resolver(topology, parts.busiest(), std::move(frame), chunks).fastest(placements);
 }
 
 Topology with_layout(Topology topology, const Layout& layout) {

@@ -1,16 +1,14 @@
 #include "plan/resplit.hpp"
 
-#include "plan/devices.hpp"
-#include "plan/memory.hpp"
 #include "plan/split.hpp"
 #include "plan/step_time.hpp"
 
 namespace actorpp {
 
-Layout resplit(const Topology& topology, const ModelSpec& model, const Layout& current,
+Layout resplit(const Topology& topology, const MemoryModel& memory, const Layout& current,
                const Costs& costs, double rank_bytes) {
   constexpr size_t max_dead_ends = 200;  // a run is waiting
-  const MemoryModel memory(topology, model, on_accelerators(current.devices));
+  const ModelSpec& model = memory.parts().busiest();
   const std::vector<double> bytes_now = memory.ranks(current);
   const Recompute& recompute = topology.pipeline.recompute;
   Layout layout = current;
@@ -28,7 +26,7 @@ Layout resplit(const Topology& topology, const ModelSpec& model, const Layout& c
   const bool recomputed = current.recompute == current.blocks;
   PartitionProblem problem =
       split_problem(model, current.schedule.stage_of_piece, costs, recomputed);
-  limit_memory(problem, topology, model, memory, current, recomputed,
+  limit_memory(problem, topology, memory, current, recomputed,
                (rank_bytes - process_bytes) / current.workers_per_rank());
   std::vector<int> start = partition(problem, max_dead_ends).value_or(current.blocks);
   if (start != current.blocks && seconds(start) >= seconds(current.blocks)) start = current.blocks;

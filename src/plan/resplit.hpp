@@ -4,14 +4,14 @@
 
 #include "actorpp/topology.hpp"
 #include "plan/costs.hpp"
+#include "plan/memory.hpp"
 #include "protocol/layout.hpp"
-#include "spec/model_spec.hpp"
 
 namespace actorpp {
 
 /// `current` with the split that `costs` make fastest under its schedule, in which no rank grows
 /// beyond `rank_bytes`. If none is faster, `current` itself.
-Layout resplit(const Topology& topology, const ModelSpec& model, const Layout& current,
+Layout resplit(const Topology& topology, const MemoryModel& memory, const Layout& current,
                const Costs& costs, double rank_bytes = std::numeric_limits<double>::infinity());
 
 }  // namespace actorpp

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "plan/axes.hpp"
 #include "plan/devices.hpp"
 #include "plan/resolve.hpp"
 #include "plan/split.hpp"
@@ -15,35 +16,54 @@ constexpr size_t dead_ends_a_shape = 500;  // there are hundreds of shapes
 
 }  // namespace
 
-ShapeFitter::ShapeFitter(const Topology& topology, const ModelSpec& model, const Cluster& cluster)
-    : topology_(topology),
+ShapeFitter::ShapeFitter(Topology topology, const ModelSpec& model, const WorkerParts& parts,
+                         const Cluster& cluster)
+    : topology_(std::move(topology)),
       model_(model),
       cluster_(cluster),
-      memory_(topology, model, cluster.hardware.accelerator),
-      worker_bytes_(cluster.rank_bytes - process_bytes) {}
+      memory_(topology_, parts, cluster.hardware.accelerator),
+      worker_bytes_(cluster.rank_bytes - process_bytes) {
+  const Hardware& hardware = cluster.hardware;
+  const Topology::Offload& offload = topology_.parallel.offload;
+  if (hardware.host_memory_bytes && offload.optimizer + offload.parameters > 0) {
+    host_bytes_ = static_cast<double>(*hardware.host_memory_bytes) / hardware.devices_per_host;
+  }
+}
 
-Costs ShapeFitter::costs(int replicas, int chunks) const {
-  Costs costs = estimate_costs(topology_, model_, cluster_.hardware,
-                               microbatch_samples(topology_, replicas, chunks));
+Layout ShapeFitter::frame(const Extent& extent) const {
+  Layout layout = layout_frame(topology_.parallel, 1, extent.replicas);
+  layout.ranks = extent.stages * layout.lanes();
+  return layout;
+}
+
+Costs ShapeFitter::costs(const Extent& extent) const {
+  Costs costs = layout_costs(topology_, part(), cluster_.hardware, extent);
   costs.concurrent_workers = cluster_.concurrent_workers;
   return costs;
 }
 
 double ShapeFitter::seconds(const Layout& layout) const {
-  return predict_step(model_, layout, costs(layout.replicas, layout.schedule.chunks)).seconds();
+  return predict_step(part(), layout, costs(extent_of(layout))).seconds();
+}
+
+std::optional<Sketch> ShapeFitter::sketch(const Extent& extent) const {
+  Sketch sketch(topology_, memory_, frame(extent), extent);
+  if (!sketch.may_fit(worker_bytes_, host_bytes_)) return std::nullopt;
+  sketch.price(costs(extent), worker_bytes_);
+  return sketch;
 }
 
 std::optional<double> ShapeFitter::least_seconds(const Shape& shape) const {
   // With no actions, nothing is in flight.
-  const Layout idle{
-      .replicas = shape.replicas,
-      .schedule = {.chunks = shape.chunks,
-                   .stage_of_piece =
-                       piece_placements(shape.schedule, shape.stages, shape.virtual_stages).front(),
-                   .actions = std::vector<std::vector<Action>>(shape.stages)}};
-  PartitionProblem problem = split_problem(model_, idle.schedule.stage_of_piece,
-                                           costs(shape.replicas, shape.chunks), false);
-  limit_memory(problem, topology_, model_, memory_, idle, true, worker_bytes_);
+  Layout idle = frame(shape);
+  idle.schedule = {
+      .chunks = shape.chunks,
+      .stage_of_piece =
+          piece_placements(std::string(shape.schedule), shape.stages, shape.virtual_stages).front(),
+      .actions = std::vector<std::vector<Action>>(shape.stages)};
+  PartitionProblem problem =
+      split_problem(part(), idle.schedule.stage_of_piece, costs(shape), false);
+  limit_memory(problem, topology_, memory_, idle, true, worker_bytes_);
   const std::optional<std::vector<int>> blocks = partition(problem, dead_ends_a_shape);
   if (!blocks) return std::nullopt;
   return shape.chunks * bottleneck_seconds(problem, *blocks).value();
@@ -52,24 +72,22 @@ std::optional<double> ShapeFitter::least_seconds(const Shape& shape) const {
 double ShapeFitter::fitted_seconds(Layout& layout, std::vector<int> blocks,
                                    const Costs& costs) const {
   layout.blocks = std::move(blocks);
-  if (!memory_.fit_recompute(layout, worker_bytes_)) return never;
-  return predict_step(model_, layout, costs).seconds();
+  if (!memory_.fit_recompute(layout, worker_bytes_, host_bytes_)) return never;
+  return predict_step(part(), layout, costs).seconds();
 }
 
 std::optional<Layout> ShapeFitter::fit(const Shape& shape) const {
-  Layout layout{
-      .ranks = shape.stages * shape.replicas,
-      .replicas = shape.replicas,
-      .schedule = make_schedule(shape.schedule, {.stages = shape.stages,
-                                                 .chunks = shape.chunks,
-                                                 .virtual_stages = shape.virtual_stages})};
-  const Costs costs = this->costs(shape.replicas, shape.chunks);
+  Layout layout = frame(shape);
+  layout.schedule = make_schedule(
+      std::string(shape.schedule),
+      {.stages = shape.stages, .chunks = shape.chunks, .virtual_stages = shape.virtual_stages});
+  const Costs costs = this->costs(shape);
   std::optional<Layout> best;
   double shortest = never;
   // Memory can be saved by moving blocks or by recomputing them: try each alone.
   for (const bool recomputed : {false, true}) {
-    PartitionProblem problem = split_problem(model_, layout.schedule.stage_of_piece, costs, false);
-    limit_memory(problem, topology_, model_, memory_, layout, recomputed, worker_bytes_);
+    PartitionProblem problem = split_problem(part(), layout.schedule.stage_of_piece, costs, false);
+    limit_memory(problem, topology_, memory_, layout, recomputed, worker_bytes_);
     const std::optional<std::vector<int>> blocks = partition(problem, dead_ends_a_shape);
     if (!blocks || *blocks == layout.blocks) continue;
     if (const double time = fitted_seconds(layout, *blocks, costs); time < shortest) {
@@ -81,7 +99,7 @@ std::optional<Layout> ShapeFitter::fit(const Shape& shape) const {
 }
 
 Layout ShapeFitter::refined(Layout layout) const {
-  const Costs costs = this->costs(layout.replicas, layout.schedule.chunks);
+  const Costs costs = this->costs(extent_of(layout));
   const auto seconds = [&](const std::vector<int>& blocks) {
     return fitted_seconds(layout, blocks, costs);
   };
@@ -105,8 +123,13 @@ std::optional<Plan> ShapeFitter::plan(const Layout& layout, const std::string& s
   Layout resolved = resolve_layout(topology, model_, layout.ranks);
   const double peak_bytes = std::ranges::max(memory_.ranks(resolved));
   if (peak_bytes > cluster_.rank_bytes) return std::nullopt;
-  StepTime step = predict_step(model_, resolved, costs(layout.replicas, layout.schedule.chunks));
-  return Plan{std::move(topology), std::move(resolved), std::move(step), peak_bytes};
+  const Costs costs = this->costs(extent_of(layout));
+  return Plan{
+      .topology = std::move(topology),
+      .layout = resolved,
+      .step = predict_step(part(), resolved, costs),
+      .peak_bytes = peak_bytes,
+      .host_bytes = std::ranges::max(memory_.stages(resolved), {}, &WorkerMemory::host).host};
 }
 
 }  // namespace actorpp

@@ -1,35 +1,43 @@
 #pragma once
 
+#include <limits>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "actorpp/topology.hpp"
 #include "plan/costs.hpp"
 #include "plan/memory.hpp"
 #include "plan/planner.hpp"
+#include "plan/sketch.hpp"
+#include "plan/traffic.hpp"
 #include "spec/model_spec.hpp"
 
 namespace actorpp {
 
-/// All of a layout but its split and its recomputing.
-struct Shape {
-  int stages = 1;
-  int replicas = 1;
-  int chunks = 1;
-  std::string schedule = "1f1b";
+/// With a fitter's axes, all of a layout but its split and its recomputing.
+struct Shape : Extent {
+  std::string_view schedule = "1f1b";  // one of the fixed ones
   int virtual_stages = 1;
 };
 
-/// Finds the split and the recomputing for a shape. It refers to its arguments.
+/// Finds the split and the recomputing for shapes, under the topology's tensor, sequence, zero and
+/// offload. It refers to the model and the cluster.
 class ShapeFitter {
  public:
-  ShapeFitter(const Topology& topology, const ModelSpec& model, const Cluster& cluster);
+  ShapeFitter(Topology topology, const ModelSpec& model, const WorkerParts& parts,
+              const Cluster& cluster);
 
+  const Topology& topology() const { return topology_; }
+  const MemoryModel& memory() const { return memory_; }
+
+  /// Empty if no schedule and no split could fit.
+  std::optional<Sketch> sketch(const Extent& extent) const;
   /// No layout of this shape is faster. Empty if even its weights and optimizer state do not fit.
   std::optional<double> least_seconds(const Shape& shape) const;
 
-  /// Empty if nothing fits. The schedule is one of the fixed ones.
+  /// Empty if nothing fits.
   std::optional<Layout> fit(const Shape& shape) const;
   /// With blocks moved while that helps, each split recomputing no more than it must.
   Layout refined(Layout layout) const;
@@ -39,14 +47,17 @@ class ShapeFitter {
   std::optional<Plan> plan(const Layout& layout, const std::string& schedule) const;
 
  private:
-  Costs costs(int replicas, int chunks) const;
+  const ModelSpec& part() const { return memory_.parts().busiest(); }
+  Layout frame(const Extent& extent) const;
+  Costs costs(const Extent& extent) const;
   double fitted_seconds(Layout& layout, std::vector<int> blocks, const Costs& costs) const;
 
-  const Topology& topology_;
+  Topology topology_;
   const ModelSpec& model_;
   const Cluster& cluster_;
   MemoryModel memory_;
   double worker_bytes_;
+  double host_bytes_ = std::numeric_limits<double>::infinity();  // a worker's share, for offload
 };
 
 }  // namespace actorpp

@@ -63,26 +63,30 @@ std::vector<int> even_split(int blocks, int pieces) {
 
 PartitionProblem split_problem(const ModelSpec& model, const std::vector<int>& placement,
                                const Costs& costs, const Recompute& recompute) {
+  // A fused backward hides the most, so no schedule's stage has less to do.
+  const auto paid = [&](size_t layer, bool recomputed) {
+    return costs.paid(static_cast<int>(layer), {recomputed, true});
+  };
   PartitionProblem problem;
   problem.workers.resize(std::ranges::max(placement) + 1);
   for (int stage = 0; stage < std::ssize(problem.workers); ++stage) {
     problem.workers[stage].slowdown = costs.slowdown_of(stage);
   }
-  problem.workers[placement.front()].fixed_seconds += costs.layers.front().compute();
-  problem.workers[placement.back()].fixed_seconds += costs.layers.back().compute();
+  problem.workers[placement.front()].fixed_seconds += paid(0, false).compute();
+  problem.workers[placement.back()].fixed_seconds += paid(model.layers.size() - 1, false).compute();
 
   const bool all_recomputed = recompute == Recompute(true);
   double bridge_seconds = 0;
   double mean_forward = 0;
   const int blocks = model.blocks();
   for (size_t layer = 1; layer + 1 < model.layers.size(); ++layer) {
-    const LayerCost& cost = costs.layers[layer];
-    if (model.layers[layer].kind != LayerKind::Block) {
+    const bool is_block = model.layers[layer].kind == LayerKind::Block;
+    const LayerCost cost = paid(layer, is_block && all_recomputed);
+    if (!is_block) {
       bridge_seconds += cost.compute();
       continue;
     }
-    problem.blocks.push_back({.seconds = std::exchange(bridge_seconds, 0) + cost.compute() +
-                                         (all_recomputed ? cost.forward : 0)});
+    problem.blocks.push_back({.seconds = std::exchange(bridge_seconds, 0) + cost.compute()});
     mean_forward += cost.forward / blocks;
   }
 
@@ -96,9 +100,9 @@ PartitionProblem split_problem(const ModelSpec& model, const std::vector<int>& p
   return problem;
 }
 
-void limit_memory(PartitionProblem& problem, const Topology& topology, const ModelSpec& model,
-                  const MemoryModel& memory, const Layout& layout, bool recomputed,
-                  double worker_bytes) {
+void limit_memory(PartitionProblem& problem, const Topology& topology, const MemoryModel& memory,
+                  const Layout& layout, bool recomputed, double worker_bytes) {
+  const ModelSpec& model = memory.parts().busiest();
   const Schedule& schedule = layout.schedule;
   const double samples = std::ceil(microbatch_samples(topology, layout.replicas, schedule.chunks));
   const std::vector<double> in_flight = pieces_in_flight(schedule);
@@ -113,7 +117,7 @@ void limit_memory(PartitionProblem& problem, const Topology& topology, const Mod
   for (int layer = 1; layer < head; ++layer) {
     layers.push_back(layer);
     if (model.layers[layer].kind != LayerKind::Block) continue;
-    block->state_bytes = memory.state(std::exchange(layers, {}), layout.replicas).total();
+    block->state_bytes = memory.state(std::exchange(layers, {}), layout.copies()).total();
     block->activation_bytes = samples * held_bytes(model, layer, recomputed);
     working_bytes =
         std::max(working_bytes, samples * backward_bytes(model, layer) - block->activation_bytes);
@@ -128,8 +132,9 @@ void limit_memory(PartitionProblem& problem, const Topology& topology, const Mod
       ends.push_back(head);
       fixed_bytes += in_flight.back() * samples * held_bytes(model, head, false);
     }
+    fixed_bytes += memory.in_transit(layout.copies()).total();
     problem.workers[stage].free_bytes =
-        worker_bytes - fixed_bytes - memory.state(ends, layout.replicas).total();
+        worker_bytes - fixed_bytes - memory.state(ends, layout.copies()).total();
   }
 }
 

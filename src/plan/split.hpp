@@ -31,9 +31,8 @@ PartitionProblem split_problem(const ModelSpec& model, const std::vector<int>& p
 
 /// Limits each worker of `problem` to `worker_bytes`, with what `layout`'s schedule holds in
 /// flight. The limit is linear in the blocks, so check the result with the MemoryModel.
-void limit_memory(PartitionProblem& problem, const Topology& topology, const ModelSpec& model,
-                  const MemoryModel& memory, const Layout& layout, bool recomputed,
-                  double worker_bytes);
+void limit_memory(PartitionProblem& problem, const Topology& topology, const MemoryModel& memory,
+                  const Layout& layout, bool recomputed, double worker_bytes);
 
 /// A step's seconds with these blocks per piece; infinite if they are not allowed.
 using SplitSeconds = std::function<double(const std::vector<int>& blocks)>;

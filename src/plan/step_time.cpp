@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
+
+#include "plan/traffic.hpp"
 
 namespace actorpp {
 namespace {
@@ -41,43 +42,59 @@ void share_cores(Timing& timing, int lanes, double concurrent_workers) {
   }
 }
 
-/// The seconds that each stage spends summing gradients with their other holders.
-std::vector<double> exchange_seconds(const ModelSpec& model, const Layout& layout,
-                                     const std::vector<std::vector<int>>& layers,
-                                     const Costs& costs) {
+/// A stage's exchanges with the other holders of its buckets, once a step. Their seconds are those
+/// that no compute hides.
+struct StepEnd {
+  Exchange reduction;
+  Exchange refresh;
+};
+
+std::vector<StepEnd> step_ends(const ModelSpec& model, const Layout& layout,
+                               const std::vector<std::vector<int>>& layers,
+                               const std::vector<PieceCost>& pieces, const Costs& costs) {
   std::vector<int> stage_of_layer(model.layers.size());
   for (int stage = 0; stage < layout.stages(); ++stage) {
     for (const int layer : layers[stage]) stage_of_layer[layer] = stage;
   }
-  std::vector<double> seconds(layout.stages());
+  std::vector<StepEnd> ends(layout.stages());
+  std::vector<int> stages;
   for (const BucketSpec& bucket : model.buckets) {
-    std::set<int> stages;
-    for (const int layer : bucket.layers) stages.insert(stage_of_layer[layer]);
-    const double workers = static_cast<double>(stages.size()) * layout.replicas;
-    if (!bucket.is_reduced() || workers == 1) continue;
-    // Each holder sends the others their shards, and then its own shard's sum.
-    const double sent_elements = 2 * (workers - 1) / workers * bucket.elements;
+    stages.clear();
     for (const int layer : bucket.layers) {
-      seconds[stage_of_layer[layer]] +=
-          2 * costs.link_latency_seconds + sent_elements * costs.link_seconds_per_element;
+      const int stage = stage_of_layer[layer];
+      if (std::ranges::count(stages, stage) == 0) stages.push_back(stage);
     }
+    const Exchange sent = final_reduction(bucket, static_cast<int>(stages.size()), layout, costs);
+    for (const int layer : bucket.layers) ends[stage_of_layer[layer]].reduction.add(sent);
+    for (const int stage : stages) ends[stage].refresh.add(refresh(model, bucket, layout, costs));
   }
-  return seconds;
+  // A gradient is ready at some time in the stage's last action, and a weight is needed in its
+  // first.
+  const auto hide = [&](Exchange& exchange, const Action& action) {
+    exchange.seconds =
+        std::max(0.0, exchange.seconds - duration(action.kind, pieces[action.piece]));
+  };
+  for (int stage = 0; stage < layout.stages() && costs.reduction_overlaps; ++stage) {
+    hide(ends[stage].reduction, layout.schedule.actions[stage].back());
+    hide(ends[stage].refresh, layout.schedule.actions[stage].front());
+  }
+  return ends;
 }
 
 }  // namespace
 
 std::vector<PieceCost> piece_costs(const ModelSpec& model, const Layout& layout,
                                    const Costs& costs) {
+  const bool fused = fuses_backward(layout.schedule);
   std::vector<PieceCost> result;
   for (const PieceLayers& piece : piece_layers(model, layout)) {
     const double slowdown = costs.slowdown_of(layout.schedule.stage_of_piece[result.size()]);
     PieceCost& sum = result.emplace_back(PieceCost{0, 0, 0, 0, 0, 0});
     for (int layer = piece.first; layer < piece.end; ++layer) {
-      const LayerCost& cost = costs.layers[layer];
       const bool recomputed = piece.recomputes(model, layer);
+      const LayerCost cost = costs.paid(layer, {recomputed, fused});
       sum.forward += slowdown * cost.forward;
-      sum.backward_input += slowdown * (cost.backward_input + (recomputed ? cost.forward : 0));
+      sum.backward_input += slowdown * cost.backward_input;
       sum.backward_weight += slowdown * cost.backward_weight;
       sum.transfer = cost.transfer;
       sum.memory += held_bytes(model, layer, recomputed);
@@ -96,19 +113,18 @@ StepTime predict_step(const ModelSpec& model, const Layout& layout, const Costs&
   if (crowding > 1) share_cores(step.timing, layout.lanes(), costs.concurrent_workers);
 
   const std::vector<std::vector<int>> layers = stage_layers(model, layout);
-  const std::vector<double> exchange = exchange_seconds(model, layout, layers, costs);
+  const std::vector<StepEnd> ends = step_ends(model, layout, layers, pieces, costs);
   double all_reducing = 0;
   double all_updating = 0;
   for (int stage = 0; stage < layout.stages(); ++stage) {
     const HeldElements held = held_elements(model, layers[stage]);
     const double slowdown = costs.slowdown_of(stage);
-    // A gradient is ready at some time in the stage's last action.
-    const Action& last = layout.schedule.actions[stage].back();
-    const double hidden = costs.reduction_overlaps ? duration(last.kind, pieces[last.piece]) : 0;
-    const double reducing =
-        std::max(0.0, exchange[stage] - hidden) +
-        slowdown * costs.norm_seconds_per_element * held.gradients / layout.replicas;
-    const double updating = slowdown * costs.update_seconds_per_element * held.trained;
+    const double reducing = ends[stage].reduction.seconds + slowdown *
+                                                                costs.norm_seconds_per_element *
+                                                                held.gradients / layout.copies();
+    const double updating = ends[stage].refresh.seconds + slowdown *
+                                                              costs.update_seconds_per_element *
+                                                              held.trained / state_shards(layout);
     step.reduce_seconds = std::max(step.reduce_seconds, reducing);
     step.update_seconds = std::max(step.update_seconds, updating);
     all_reducing += reducing;
@@ -118,6 +134,42 @@ StepTime predict_step(const ModelSpec& model, const Layout& layout, const Costs&
   step.reduce_seconds = std::max(step.reduce_seconds, all_reducing * share);
   step.update_seconds = std::max(step.update_seconds, all_updating * share);
   return step;
+}
+
+std::vector<ByAxis<Exchange>> stage_traffic(const ModelSpec& model, const Layout& layout,
+                                            const Costs& costs) {
+  const std::vector<int>& stage_of = layout.schedule.stage_of_piece;
+  const std::vector<double> sizes = microbatch_sizes(layout, costs);
+  const double microbatches = layout.schedule.chunks - std::ranges::count(sizes, 0);
+  const bool fused = fuses_backward(layout.schedule);
+  std::vector<ByAxis<Exchange>> stages(layout.stages());
+  for (size_t index = 0; const PieceLayers& piece : piece_layers(model, layout)) {
+    const int stage = stage_of[index];
+    ByAxis<Exchange> once;
+    for (int layer = piece.first; layer < piece.end; ++layer) {
+      costs.paid(layer, {piece.recomputes(model, layer), fused}, &once);
+    }
+    for (const Axis axis : all_axes) stages[stage][axis].add(once[axis], microbatches);
+    if (++index == stage_of.size() || stage_of[index] == stage) continue;
+    // The output goes on, and as much comes back.
+    const Exchange carried{costs.samples * model.layers[piece.end - 1].load.sent_bytes};
+    for (const int end : {stage, stage_of[index]}) {
+      stages[end][Axis::Pipeline].add(carried, microbatches);
+    }
+  }
+  const std::vector<std::vector<int>> layers = stage_layers(model, layout);
+  const auto ends = step_ends(model, layout, layers, piece_costs(model, layout, costs), costs);
+  // With one copy, what is left to sum are the weights that a team or two stages share.
+  const Axis holders = layout.copies() > 1 ? Axis::Replicas
+                       : layout.tensor > 1 ? Axis::Tensor
+                                           : Axis::Pipeline;
+  for (int stage = 0; stage < layout.stages(); ++stage) {
+    stages[stage][holders].add(ends[stage].reduction);
+    stages[stage][holders].add(ends[stage].refresh);
+    const auto trained = static_cast<double>(held_elements(model, layers[stage]).trained);
+    stages[stage][Axis::Offload].add(costs.offload_per_element, trained / state_shards(layout));
+  }
+  return stages;
 }
 
 }  // namespace actorpp

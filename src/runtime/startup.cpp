@@ -5,6 +5,7 @@
 #include "data/batches.hpp"
 #include "data/hub.hpp"
 #include "modules/bind.hpp"
+#include "plan/axes.hpp"
 #include "plan/devices.hpp"
 #include "plan/resolve.hpp"
 #include "runtime/gpus.hpp"
@@ -25,6 +26,11 @@ std::optional<bool> agree_on_head(const Session& session, const fs::path& folder
 void find_model(const Session& session, const Topology& topology, Startup& startup) {
   const bool pretrained = !topology.model.random_init;
   startup.model_folder = session.from_first([&] {
+    // The config says whether the model can be divided, so its weights need not come first.
+    if (pretrained && topology.parallel.tensor * topology.parallel.sequence > 1) {
+      check_axes(topology,
+                 describe_model(topology, fetch_model(topology, Fetch::Config, session.notify())));
+    }
     return fetch_model(topology, pretrained ? Fetch::Everything : Fetch::Config, session.notify())
         .string();
   });

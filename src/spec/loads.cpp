@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "dsl/parallel.hpp"
 #include "spec/architecture.hpp"
 #include "spec/layers.hpp"
 #include "spec/lora.hpp"
@@ -15,8 +16,17 @@ constexpr double elementwise_flops = 4;
 /// Widths are in elements for each token. "Flows" means that a value needs a gradient.
 class LoadCounter {
  public:
-  LoadCounter(const ModelSpec& spec, int64_t seq_len)
-      : spec_(spec), model_(*spec.architecture), lora_(spec.lora), tokens_(seq_len) {}
+  LoadCounter(const ModelSpec& spec, int64_t seq_len, const Topology::Parallel& parallel)
+      : spec_(spec),
+        model_(*spec.architecture),
+        lora_(spec.lora),
+        seq_len_(seq_len),
+        tokens_((seq_len + parallel.sequence - 1) / parallel.sequence),
+        residual_workers_(dsl::is_within_tensor_group(parallel.sequence_mode) ? parallel.tensor
+                                                                              : 1),
+        key_heads_(parallel.sequence_mode == Topology::SequenceMode::AllToAll
+                       ? std::max<int64_t>(model_.key_heads, parallel.sequence)
+                       : model_.key_heads) {}
 
   LayerLoad count(const LayerPlace& place) {
     load_ = {};
@@ -35,6 +45,10 @@ class LoadCounter {
  private:
   int64_t bytes(int64_t width) const { return tokens_ * width * activation_bytes(spec_); }
   int64_t fp32_bytes(int64_t width) const { return tokens_ * width * int64_t{sizeof(float)}; }
+  /// Of the residual stream, and of what else a team's members keep only their own rows of.
+  int64_t own_rows(int64_t size) const {
+    return (size + residual_workers_ - 1) / residual_workers_;
+  }
   double flops(double per_token) const { return static_cast<double>(tokens_) * per_token; }
   bool trained() const { return !lora_; }
 
@@ -59,9 +73,9 @@ class LoadCounter {
   }
 
   void norm() {
-    elementwise(model_.width, hidden_flows_);
+    elementwise(own_rows(model_.width), hidden_flows_);
     const int64_t statistics = model_.normalization == Normalization::Layer ? 2 : 1;
-    if (hidden_flows_) load_.saved_bytes += bytes(model_.width) + fp32_bytes(statistics);
+    if (hidden_flows_) load_.saved_bytes += own_rows(bytes(model_.width) + fp32_bytes(statistics));
   }
 
   /// Whether the output flows. `input_saved`: an earlier step holds the input already.
@@ -92,7 +106,10 @@ class LoadCounter {
     const bool copied = adapters > 0 && lora_->dropout > 0;
     const int64_t inputs = shape.inputs * (copied ? adapters : 1);
     const int64_t low = adapters > 0 ? adapters * lora_->rank : 0;
-    load_.saved_bytes += bytes(low + (input_saved && !copied ? 0 : inputs));
+    const int64_t input_bytes = input_saved && !copied ? 0 : bytes(inputs);
+    // A linear that reads the residual stream gathers its rows again for W.
+    load_.saved_bytes +=
+        bytes(low) + (shape.portion || copied ? input_bytes : own_rows(input_bytes));
     load_.queued_bytes += bytes(inputs + 2 * low + shape.outputs());
     return true;
   }
@@ -103,13 +120,13 @@ class LoadCounter {
     if (shape.memory && linear(prefix, *shape.memory, memory_flows_)) flows = true;
 
     const int64_t queries = model_.heads * model_.head_width;
-    const double keys_seen = causal ? static_cast<double>(tokens_ + 1) / 2 : tokens_;
+    const double keys_seen = causal ? static_cast<double>(seq_len_ + 1) / 2 : seq_len_;
     const double work = flops(4 * keys_seen * static_cast<double>(queries));
     load_.forward_flops += work;
     if (flows) {
       load_.backward_input_flops += 2 * work;
       load_.saved_bytes +=
-          bytes(2 * queries + 2 * model_.key_heads * model_.head_width) + fp32_bytes(model_.heads);
+          bytes(2 * queries + 2 * key_heads_ * model_.head_width) + fp32_bytes(model_.heads);
     }
     if (linear(prefix, shape.output, flows, flows)) hidden_flows_ = true;
   }
@@ -144,16 +161,20 @@ class LoadCounter {
     int64_t others = tokens_ * ids * int64_t{sizeof(int64_t)};
     if (model_.relative_positions && block && !last) others += bytes(2 * model_.heads);
     const int64_t streams = model_.encoder && !place.in_encoder && !last ? 2 : 1;
-    load_.output_bytes = streams * bytes(model_.width) + others;
+    load_.output_bytes = streams * own_rows(bytes(model_.width)) + others;
     // In fp8 a row has one more byte, its scale.
-    load_.sent_bytes = spec_.fp8.communication ? streams * tokens_ * (model_.width + 1) + others
-                                               : load_.output_bytes;
+    load_.sent_bytes = spec_.fp8.communication
+                           ? streams * own_rows(tokens_ * (model_.width + 1)) + others
+                           : load_.output_bytes;
   }
 
   const ModelSpec& spec_;
   const Architecture& model_;
   const std::optional<Topology::Lora>& lora_;
-  int64_t tokens_;
+  int64_t seq_len_;
+  int64_t tokens_;  // those of a sample that this worker computes
+  int64_t residual_workers_;
+  int64_t key_heads_;  // each member of an all-to-all needs one at least
   bool in_block_ = false;
   bool hidden_flows_ = false;
   bool memory_flows_ = false;
@@ -164,7 +185,7 @@ class LoadCounter {
 
 void estimate_loads(ModelSpec& spec, int64_t seq_len) {
   const Architecture& model = *spec.architecture;
-  LoadCounter counter(spec, seq_len);
+  LoadCounter counter(spec, seq_len, {});
   std::vector<int> originals;
   for (int layer = 0; layer < model.layers(); ++layer) {
     LayerSpec& own = spec.layers[layer];
@@ -173,6 +194,14 @@ void estimate_loads(ModelSpec& spec, int64_t seq_len) {
       return spec.layers[other].kind == own.kind && spec.layers[other].load == own.load;
     });
     own.twin = twin == originals.end() ? originals.emplace_back(layer) : *twin;
+  }
+}
+
+void divide_loads(ModelSpec& part, const Topology::Parallel& parallel) {
+  const Architecture& model = *part.architecture;
+  LoadCounter counter(part, model.sample_tokens, parallel);
+  for (int layer = 0; layer < model.layers(); ++layer) {
+    part.layers[layer].load = counter.count(model.place(layer));
   }
 }
 

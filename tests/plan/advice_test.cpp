@@ -50,7 +50,7 @@ TEST_CASE("empty microbatches do not shorten a predicted step, and uneven ones l
     const Layout layout = given.layout(4);
     const Costs costs = estimate_costs(given.topology, given.model, {},
                                        microbatch_samples(given.topology, 1, chunks));
-    return forecast_step(given.topology, given.model, layout, costs, false).timing.makespan;
+    return forecast_step({given.topology, given.model, false}, layout, costs).timing.makespan;
   };
   CHECK(seconds(2, 32) / seconds(2, 2) == doctest::Approx(1).epsilon(0.001));
   // Sizes 1 and 2 take 1 + 4 x 2 turns, where two of 1.5 would take 5 x 1.5; two of 2 take 10.

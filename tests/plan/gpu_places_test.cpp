@@ -83,6 +83,7 @@ TEST_CASE("a step's traffic joins every lane, both teams and each part's holders
                      {0, 1}, {1, 0}, {2, 3}, {3, 2}, {0, 2}, {2, 0}, {1, 3}, {3, 1}});
   // Both tensor workers hold the norms, so those join workers that differ on both axes.
   CHECK(step_traffic(GpuJob(4, {"parallel.tensor=2"}).placement).size() == 12);
+  CHECK(step_traffic(GpuJob(4, {"parallel.tensor=2", "parallel.zero=1"}).placement).size() == 8);
 
   // With LoRA the first stage holds only a frozen embedding.
   const auto frozen_pair_talks = [](int ranks, std::vector<std::string> settings) {

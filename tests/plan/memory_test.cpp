@@ -30,6 +30,60 @@ TEST_CASE("state is counted by optimizer, replicas and what is frozen") {
   CHECK(lora.weights == bytes + lora.gradients);
 }
 
+TEST_CASE("each ZeRO stage shards one more kind, and lends two blocks of it") {
+  const double bytes = 4.0 * Case({}).model.parameters();
+  const double lent = 2 * 4.0 * held_elements(Case({}).model, {1}).weights;
+  const auto at = [](int zero, int ranks) {
+    return memory_of({"parallel.zero=" + std::to_string(zero)}, ranks).front();
+  };
+  for (const int zero : {1, 2, 3}) {
+    CAPTURE(zero);
+    CHECK(at(zero, 4).optimizer == 2 * bytes / 4);
+    CHECK(at(zero, 4).gradients == (zero >= 2 ? bytes / 4 + lent : bytes));
+    CHECK(at(zero, 4).weights == (zero == 3 ? bytes / 4 + lent : bytes));
+    CHECK(at(zero, 1).total() == at(0, 1).total());
+  }
+  const std::vector<std::string> over_sequence = {"parallel.zero=1", "parallel.sequence=2",
+                                                  "parallel.sequence_mode=ring_attn"};
+  CHECK(memory_of(over_sequence, 4).front().optimizer == 2 * bytes / 4);
+}
+
+TEST_CASE("tensor workers hold their own parts, which may be uneven") {
+  const double whole = memory_of({}).front().weights;
+  CHECK(memory_of({"parallel.tensor=4"}).front().weights ==
+        doctest::Approx(whole / 4).epsilon(0.01));
+  const Case given({"parallel.tensor=3"});  // of 4 heads
+  const auto ranks = MemoryModel(given.topology, given.model, false).ranks(given.layout(3));
+  CHECK(ranks[2] > ranks[0] + 8 * 16.0 * 4 * 256 * 64);
+  CHECK(ranks[2] == process_bytes + memory_of({"parallel.tensor=3"}, 3).front().total());
+}
+
+TEST_CASE("every sequence mode about halves the activations of two workers") {
+  const double whole = memory_of({}).front().activations;
+  const auto share = [&](const std::string& axis, const std::string& mode) {
+    return memory_of({"parallel." + axis + "=2", "parallel.sequence_mode=" + mode})
+               .front()
+               .activations /
+           whole;
+  };
+  CHECK(share("tensor", "none") > 0.58);
+  for (const double each : {share("tensor", "split_gather"), share("tensor", "ring"),
+                            share("sequence", "all_to_all"), share("sequence", "ring_attn")}) {
+    CHECK(each == doctest::Approx(0.5).epsilon(0.02));
+  }
+}
+
+TEST_CASE("what is offloaded leaves an accelerator, and stays in a CPU worker's process") {
+  const Case given({"parallel.offload={optimizer=0.75}", "checkpoint.every=0"});
+  const double bytes = 4.0 * given.model.parameters();
+  const WorkerMemory gpu = MemoryModel(given.topology, given.model, true).stage(given.layout(), 0);
+  const WorkerMemory cpu = MemoryModel(given.topology, given.model, false).stage(given.layout(), 0);
+  CHECK(gpu.optimizer == 0.5 * bytes);
+  CHECK(gpu.host >= 1.5 * bytes);
+  CHECK(cpu.host == 0);
+  CHECK(cpu.total() == gpu.total() + gpu.host);
+}
+
 TEST_CASE("a tied weight is held once a worker, with a gradient for each use") {
   const std::string tied = "model.config.tie_word_embeddings=true";
   const double table_bytes = 4.0 * 256 * 256;

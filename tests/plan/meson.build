@@ -8,5 +8,6 @@ sim_tests += files(
   'precision_test.cpp',
   'rebalancer_test.cpp',
   'resolve_test.cpp',
+  'traffic_test.cpp',
 )
 sim_tests += files('gpu_places_test.cpp')

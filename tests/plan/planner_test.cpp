@@ -78,8 +78,54 @@ TEST_CASE("when nothing fits, the planner finds how many devices would") {
   for (int ranks = 1; ranks <= smallest->layout.ranks; ++ranks) {
     CHECK(fits(ranks, 60e6) == (ranks == smallest->layout.ranks));
   }
-  CHECK_FALSE(smallest_plan(given.topology, given.model, cluster_of(2, 10e6)));
-  CHECK(least_rank_bytes(given.topology, given.model, {}) > process_bytes + 10e6);
+  CHECK_FALSE(smallest_plan(given.topology, given.model, cluster_of(2, 100e3)));
+  CHECK(least_rank_bytes(given.topology, given.model, cluster_of(2, 0)) > process_bytes + 100e3);
+}
+
+TEST_CASE("the planner reaches for the axis that a model needs") {
+  const auto best = [](const std::vector<std::string>& settings, double worker_bytes) {
+    const Case given(settings);
+    return best_plans(given.topology, given.model, cluster_of(4, worker_bytes), 1).at(0).layout;
+  };
+  const std::string one_block = "model.config.num_hidden_layers=1";
+  const std::string one_sample = "train.batch_size=1";
+  CHECK(best({}, 1e9).lanes() == best({}, 1e9).replicas);
+  // The block's weights and gradients alone are 130 MB, and ZeRO needs them whole to run it.
+  CHECK(best({one_block, "model.config.hidden_size=1024", "model.config.intermediate_size=4096"},
+             150e6)
+            .tensor > 1);
+  // One long sample leaves replicas and stages nothing to do, and one head cannot be split.
+  CHECK(
+      best({one_block, one_sample, "data.seq_len=8192", "model.config.num_attention_heads=1"}, 1e9)
+          .sequence == 4);
+}
+
+TEST_CASE("the planner keeps the axes that --set gives, and replaces the file's") {
+  const std::string text = "[parallel]\ntensor = 4\nzero = 3\n" + testing::llama_topology;
+  const auto plans = [&](const std::vector<std::string>& settings) {
+    const Case given(settings, text);
+    return best_plans(given.topology, given.model, cluster_of(4, 1e9), 5);
+  };
+  CHECK(plans({}).at(0).layout.tensor == 1);
+  const auto held =
+      plans({"parallel.tensor=2", "parallel.zero=2", "parallel.offload.optimizer=0.5"});
+  REQUIRE(held.size() == 5);
+  for (const Plan& plan : held) {
+    CHECK(plan.layout.tensor == 2);
+    CHECK(plan.layout.zero == 2);
+    CHECK(plan.topology.parallel.offload.optimizer == 0.5);
+  }
+}
+
+TEST_CASE("the planner offloads only to a host that has room") {
+  const Case given({});
+  Cluster cluster = cluster_of(1, 75e6);  // the state alone is 110 MB
+  cluster.hardware = load_hardware("a100");
+  const Plan plan = best_plans(given.topology, given.model, cluster, 1).at(0);
+  CHECK(plan.topology.parallel.offload.optimizer == 1);
+  CHECK(plan.host_bytes > 8.0 * given.model.parameters());
+  cluster.hardware.host_memory_bytes = 8 * given.model.parameters();
+  CHECK(best_plans(given.topology, given.model, cluster, 1).empty());
 }
 
 TEST_CASE("the planner's step time is the one that the state machines take") {
@@ -90,7 +136,7 @@ TEST_CASE("the planner's step time is the one that the state machines take") {
       const Layout layout = given.layout(4);
       const Costs costs = estimate_costs(given.topology, given.model,
                                          *hardware != 0 ? load_hardware(hardware) : Hardware{}, 1);
-      const Forecast forecast = forecast_step(given.topology, given.model, layout, costs, false);
+      const Forecast forecast = forecast_step({given.topology, given.model, false}, layout, costs);
       const double ratio = predict_step(given.model, layout, costs).seconds() / forecast.seconds;
       CHECK(std::abs(ratio - 1) < 0.02);
     }

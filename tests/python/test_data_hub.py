@@ -141,3 +141,10 @@ def test_the_program_fetches_once_a_job_and_then_needs_no_python(hub, workspace)
     gated = settings | {"model.source": "test/gated"}
     message = workspace.train(gated, name="gated", ranks=2, env=hub.env, status=2).outcome.stderr
     assert message.count("test/gated is gated") == 1 and "Traceback" not in message
+
+
+def test_axes_that_the_model_cannot_take_are_refused_before_its_weights_come(hub, workspace):
+    settings = {key: value for key, value in TINY.items() if "model.config" not in key}
+    settings |= {"model.source": "test/sharded", "parallel.tensor": 64}
+    assert "attention heads" in workspace.train(settings, env=hub.env, status=2).outcome.stderr
+    assert not any("safetensors" in request for request in hub.requests)

@@ -75,6 +75,35 @@ def test_simulate_times_a_topology_and_writes_its_trace(workspace, settings):
     assert {event["pid"] for event in events if event["ph"] == "X"} == {0, 1, 2, 3}
 
 
+@pytest.mark.parametrize(
+    ("parallel", "axes"),
+    [
+        ({"tensor": 2, "sequence_mode": "ring", "zero": 3}, ["tensor", "replicas"]),
+        (
+            {"tensor": 2, "sequence": 2, "sequence_mode": "ring_attn", "offload": "all"},
+            ["tensor", "sequence", "replicas", "offload"],
+        ),
+    ],
+)
+def test_simulate_times_a_part_and_counts_its_traffic(workspace, parallel, axes):
+    settings = {f"parallel.{key}": value for key, value in parallel.items()}
+    topology = workspace.prepare(TINY | settings).topology
+    answer = workspace.actorpp("simulate", topology, "-n", 4, "--json", "--trace", "t.json").json()
+    assert answer["costs"].startswith("timed on this machine")
+    assert list(answer["traffic"]) == axes
+    assert all(answer[key] == parallel[key] for key in ["tensor", "sequence_mode"])
+    events = json.loads((workspace.folder / "t.json").read_text())["traceEvents"]
+    assert {event["pid"] for event in events if event["ph"] == "X"} == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("command", ["check", "simulate", "plan", "run"])
+def test_every_command_refuses_a_sequence_mode_on_t5(workspace, command):
+    settings = TINY_T5 | {"parallel.tensor": 2, "parallel.sequence_mode": "ring"}
+    error = workspace.actorpp(command, workspace.prepare(settings).topology, status=2).stderr
+    assert "parallel.sequence_mode" in error
+    assert "t5 has an encoder" in error
+
+
 def test_check_reports_a_missing_data_file(workspace):
     topology = workspace.prepare(TINY | {"data.eval": "absent.txt"}).topology
     assert "absent.txt does not exist" in workspace.actorpp("check", topology, status=2).stderr
@@ -104,7 +133,7 @@ def test_plan_writes_a_topology_that_runs(workspace):
     run = Run(workspace.folder / "plans/best.toml", workspace.folder / "runs/best")
     workspace.actorpp("run", run.topology, ranks=2)
     (start,) = run.events("start")
-    assert all(start[key] == best[key] for key in ["stages", "replicas", "layers"])
+    assert all(start[key] == best[key] for key in ["stages", "replicas", "tensor", "layers"])
     assert "name another file" in workspace.actorpp(*command, topology, status=2).stderr
     assert "No such file" in workspace.actorpp(*command, "absent/best.toml", status=2).stderr
     assert "runs/" not in run.topology.read_text()
@@ -116,11 +145,14 @@ def test_answer_that_cannot_be_written_is_a_failure():
         assert subprocess.run(command, stdout=full, check=False).returncode == 1
 
 
-def test_plan_for_72b_fits_by_check(workspace):
-    workspace.actorpp("plan", example("qwen2-72b"), "-n", 64, "--memory", "80GB", "-o", "p.toml")
-    peaks = workspace.actorpp("check", "p.toml", "-n", 64, "--json").json()["peak_memory_bytes"]
-    assert len(peaks) == 64
-    assert max(peaks) <= 80e9
+@pytest.mark.parametrize(("name", "ranks"), [("qwen2-72b", 64), ("llama-405b", 4096)])
+def test_plan_for_a_large_model_fits_by_check(workspace, name, ranks):
+    command = ["plan", example(name), "-n", ranks, "--memory", "80GB", "--json", "-o", "p.toml"]
+    best = workspace.actorpp(*command).json()["plans"][0]
+    checked = workspace.actorpp("check", "p.toml", "-n", ranks, "--json").json()
+    assert all(checked[key] == best[key] for key in ["tensor", "sequence", "zero", "offload"])
+    assert len(checked["workers"]) == len(checked["peak_memory_bytes"]) == ranks
+    assert max(checked["peak_memory_bytes"]) == best["peak_memory_bytes"] <= 80e9
 
 
 def test_plan_says_how_many_devices_would_fit(workspace):

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "actorpp/topology.hpp"
+#include "spec/model_spec.hpp"
+
+namespace actorpp {
+
+/// The model as one stage's workers hold it, with loads for the rows that each computes. Tensor
+/// workers whose parts have equal sizes share one. It is cheap to copy, and refers to nothing.
+class WorkerParts {
+ public:
+  WorkerParts(const ModelSpec& whole, const Topology::Parallel& parallel);
+
+  /// The same tensor workers, with the rows divided as `parallel` says.
+  WorkerParts with_rows(const Topology::Parallel& parallel) const;
+
+  const std::vector<ModelSpec>& distinct() const { return *distinct_; }
+  /// Which of those a worker of the layout has.
+  int index_of(int worker) const { return indices_[worker % indices_.size()]; }
+  const ModelSpec& of(int worker) const { return distinct()[index_of(worker)]; }
+  /// A team goes at this one's pace.
+  const ModelSpec& busiest() const { return distinct()[busiest_]; }
+
+ private:
+  std::shared_ptr<const std::vector<ModelSpec>> distinct_;
+  std::vector<int> indices_;  // by tensor worker
+  int busiest_ = 0;
+};
+
+}  // namespace actorpp
