@@ -156,8 +156,8 @@ def test_plan_for_a_large_model_fits_by_check(workspace, name, ranks):
 
 
 def test_plan_says_how_many_devices_would_fit(workspace):
-    command = ["plan", example("t5-11b"), "--memory", "40GB", "--json", "-n"]
+    command = ["plan", example("t5-11b"), "--memory", "10GB", "--json", "-n"]
     outcome = workspace.actorpp(*command, 4, status=2)
-    assert outcome.json() == {"fits": False, "devices_needed": 5, "plans": []}
-    assert "5 devices would" in outcome.stderr
-    assert workspace.actorpp(*command, 5).json()["fits"]
+    assert outcome.json() == {"fits": False, "devices_needed": 6, "plans": []}
+    assert "6 devices would" in outcome.stderr
+    assert workspace.actorpp(*command, 6).json()["fits"]
