@@ -12,6 +12,7 @@
 #include "device/caught.hpp"
 #include "device/threads.hpp"
 #include "engine/inbox.hpp"
+#include "engine/ledger.hpp"
 #include "engine/payload.hpp"
 #include "protocol/routing.hpp"
 
@@ -27,7 +28,11 @@ class Directory {
     actors_[{address.role, address.index}] = std::move(actor);
   }
   Inbox& inbox(int worker) const { return inboxes_.at(worker); }
-  void add_inbox(int worker) { inboxes_.try_emplace(worker, patience()); }
+  Ledger& ledger(int worker) const { return ledgers_.at(worker); }
+  void add_worker(int worker) {
+    inboxes_.try_emplace(worker, patience());
+    ledgers_.try_emplace(worker);
+  }
   Patience patience() const { return {*transport_, layout_->workers_per_rank()}; }
   /// Ends every wait within an action.
   void close_inboxes() const {
@@ -35,7 +40,14 @@ class Directory {
   }
   /// Takes what other ranks send.
   Transport::Listener listener() const {
-    return [this](Parcel parcel) { forward(router::open(*transport_, std::move(parcel))); };
+    return [this](Parcel parcel) {
+      protocol::Envelope envelope = router::open(*transport_, std::move(parcel));
+      const protocol::Address to = envelope.to;
+      if (to.role == protocol::Role::Group || to.role == protocol::Role::Inbox) {
+        ledger(to.index).note_arrival(envelope);
+      }
+      forward(std::move(envelope));
+    };
   }
 
   /// To an actor on any rank.
@@ -85,6 +97,7 @@ class Directory {
   int threads_;
   std::map<std::pair<protocol::Role, int>, caf::actor> actors_;
   mutable std::map<int, Inbox> inboxes_;
+  mutable std::map<int, Ledger> ledgers_;
 };
 
 }  // namespace actorpp::actors

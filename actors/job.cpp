@@ -29,7 +29,7 @@ void spawn_actors(caf::actor_system& system, const JobSetup& setup, int rank, Di
   };
   const int workers = setup.placement->layout().workers_per_rank();
   for (int worker = rank * workers; worker < (rank + 1) * workers; ++worker) {
-    directory.add_inbox(worker);
+    directory.add_worker(worker);
     add({Role::Stage, worker}, system.spawn<StageActor, caf::detached>(&setup, shared, worker));
     add({Role::Group, worker}, system.spawn<GroupActor>(&setup, shared, worker));
   }

@@ -18,7 +18,8 @@ class StageActor final : public caf::event_based_actor {
         patience_(directory->patience()),
         worker_(std::in_place, setup->assignment, setup->placement, worker,
                 Outlet{[this](protocol::Envelope sent) { post(std::move(sent)); },
-                       [directory] { return directory->now(); }, &directory->inbox(worker)}) {}
+                       [directory] { return directory->now(); }, &directory->inbox(worker),
+                       &directory->ledger(worker)}) {}
 
   caf::behavior make_behavior() override {
     return {[this](protocol::Envelope& envelope) {

@@ -4,15 +4,22 @@
 
 namespace actorpp {
 
-Engine::Engine(const Assignment& assignment, int worker, Timesheet& timesheet)
-    : assignment_(&assignment), worker_(worker), timesheet_(&timesheet) {}
+Engine::Engine(const Assignment& assignment, const Placement& placement, int worker,
+               const Outlet& outlet, Stream& stream, Timesheet& timesheet)
+    : assignment_(&assignment),
+      worker_(worker),
+      timesheet_(&timesheet),
+      sharding_(placement, worker, assignment.topology.parallel.offload),
+      memory_{at::Device(placement.layout().devices[worker]), outlet.ledger},
+      lender_(worker, sharding_, outlet, stream, memory_),
+      sender_(worker, sharding_, outlet, stream, memory_) {}
 
 void Engine::place(std::shared_ptr<const Placement> placement) {
   placement_ = std::move(placement);
   const Layout& layout = placement_->layout();
   for (const int bucket : placement_->buckets_of(layout.stage_of(worker_))) {
     buckets_.try_emplace(bucket, placement_->part_of(worker_).buckets[bucket], *assignment_,
-                         at::Device(layout.devices[worker_]));
+                         memory_.device, sharding_.of(bucket), memory_.ledger);
   }
 }
 
@@ -23,6 +30,8 @@ void Engine::settle() {
     const int layer = entry.first;
     if (placement_->stage_of_layer(layer) == stage) return false;
     for (const int bucket : model.layers[layer].buckets) buckets_.at(bucket).forget(layer);
+    lender_.forget(layer);
+    sender_.forget(layer);
     return true;
   });
   std::erase_if(buckets_,
@@ -30,12 +39,26 @@ void Engine::settle() {
 
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
     if (placement_->stage_of_layer(layer) != stage || layers_.contains(layer)) continue;
-    std::vector<BucketView> views;
-    for (const int bucket : model.layers[layer].buckets) {
-      views.push_back(buckets_.at(bucket).view(layer));
-    }
-    layers_[layer] = {.layer = assignment_->layer_factory(model, layer, views), .seconds = {layer}};
+    layers_[layer] = {.layer = assignment_->layer_factory(model, layer, views_for(layer)),
+                      .seconds = {layer}};
   }
+  lender_.offer(*placement_, buckets_, /*only_trained=*/false);
+}
+
+std::vector<BucketView> Engine::views_for(int layer) {
+  std::vector<BucketView> views;
+  for (const int bucket : placement_->part_of(worker_).layers[layer].buckets) {
+    BucketState& state = buckets_.at(bucket);
+    BucketView& view = views.emplace_back(state.view(layer));
+    lender_.serve(layer, bucket, state, view);
+    sender_.serve(layer, sharding_.holder_index(*placement_, bucket, layer), bucket, state, view);
+  }
+  return views;
+}
+
+void Engine::update(const protocol::Update& update) {
+  for (auto& [index, bucket] : buckets_) bucket.update(update);
+  if (!update.skip) lender_.offer(*placement_, buckets_, /*only_trained=*/true);
 }
 
 std::vector<TensorSlice> Engine::snapshot() {
@@ -43,8 +66,8 @@ std::vector<TensorSlice> Engine::snapshot() {
   for (const auto& [index, bucket] : buckets_) {
     if (placement_->home_of(index) != placement_->layout().stage_of(worker_)) continue;
     const std::vector<int>& users = placement_->part_of(worker_).buckets[index].layers;
-    const int share = placement_->holder_index(index, {worker_, users.front()});
-    const int shares = placement_->holders(index, worker_) / static_cast<int>(users.size());
+    const int share = sharding_.holder_index(*placement_, index, users.front());
+    const int shares = sharding_.holders(*placement_, index) / static_cast<int>(users.size());
     std::ranges::move(bucket.snapshot(share, shares), std::back_inserter(slices));
   }
   return slices;
@@ -53,7 +76,7 @@ std::vector<TensorSlice> Engine::snapshot() {
 std::vector<TensorSlice> Engine::owned(std::string_view slot) {
   std::vector<TensorSlice> slices;
   for (const auto& [index, bucket] : buckets_) {
-    if (placement_->holder(index, worker_, 0).worker != worker_) continue;
+    if (sharding_.holder_worker(*placement_, index, 0) != worker_) continue;
     std::ranges::move(bucket.slices(slot), std::back_inserter(slices));
   }
   return slices;
@@ -65,7 +88,12 @@ Values Engine::forward(const Action& action, Values values, Context context) {
   Flight flight{context, std::vector<Trace>(end - first)};
   int to_recompute = placement_->layout().recompute[action.piece];
 
-  for (int layer = first; layer < end && !values.empty(); ++layer) {
+  for (int layer = first; layer < end; ++layer) {
+    lender_.lend(layer, !values.empty());
+    if (values.empty()) {
+      lender_.take_back(layer);
+      continue;
+    }
     Resident& resident = layers_.at(layer);
     const Timesheet::Stamp begin = timesheet_->stamp();
     if (context.mode == Mode::Decode) context.cache = &resident.cache;
@@ -79,6 +107,7 @@ Values Engine::forward(const Action& action, Values values, Context context) {
     }
     values = std::move(result.outputs);
     timesheet_->add(begin, resident.seconds.forward);
+    lender_.take_back(layer);
   }
   if (context.mode == Mode::Train) flights_[{action.piece, action.microbatch}] = std::move(flight);
   return values;
@@ -93,6 +122,9 @@ Values Engine::backward(const Action& action, Values gradients, const LayerDone&
   for (int layer = placement_->end_layer(action.piece) - 1; layer >= first; --layer) {
     Resident& resident = layers_.at(layer);
     Trace& trace = flight.traces[layer - first];
+    const bool runs = trace.backward || !trace.inputs.empty();
+    lender_.lend(layer, runs);
+    if (fused) sender_.open(layer, runs, is_last(action));
     const Timesheet::Stamp begin = timesheet_->stamp();
     if (!trace.inputs.empty()) {
       trace.backward =
@@ -102,7 +134,10 @@ Values Engine::backward(const Action& action, Values gradients, const LayerDone&
       gradients = backward->run(gradients, fused ? nullptr : &trace.weight_work);
     }
     timesheet_->add(begin, resident.seconds.backward_input);
-    if (fused) done(layer);
+    lender_.take_back(layer);
+    if (!fused) continue;
+    sender_.close(layer);
+    done(layer);
   }
   if (fused) flights_.erase({action.piece, action.microbatch});
   return gradients;
@@ -112,9 +147,12 @@ void Engine::backward_weight(const Action& action, const LayerDone& done) {
   const int first = placement_->first_layer(action.piece);
   Flight& flight = flights_.at({action.piece, action.microbatch});
   for (int layer = placement_->end_layer(action.piece) - 1; layer >= first; --layer) {
+    WeightWork& weight_work = flight.traces[layer - first].weight_work;
+    sender_.open(layer, !weight_work.empty(), is_last(action));
     const Timesheet::Stamp begin = timesheet_->stamp();
-    for (auto& work : flight.traces[layer - first].weight_work) std::exchange(work, nullptr)();
+    for (auto& work : weight_work) std::exchange(work, nullptr)();
     timesheet_->add(begin, layers_.at(layer).seconds.backward_weight);
+    sender_.close(layer);
     done(layer);
   }
   flights_.erase({action.piece, action.microbatch});

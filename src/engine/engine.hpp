@@ -3,11 +3,14 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include "engine/bucket_state.hpp"
+#include "engine/gradient_sender.hpp"
 #include "engine/timesheet.hpp"
+#include "engine/weight_lender.hpp"
 #include "protocol/placement.hpp"
 
 namespace actorpp {
@@ -18,7 +21,10 @@ class Engine {
   /// Told of each layer once its weights' gradients for this microbatch are in.
   using LayerDone = std::function<void(int layer)>;
 
-  Engine(const Assignment& assignment, int worker, Timesheet& timesheet);
+  Engine(const Assignment& assignment, const Placement& placement, int worker, const Outlet& outlet,
+         Stream& stream, Timesheet& timesheet);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
 
   /// Makes the buckets that `placement` adds, with undefined weights. Those that it takes away
   /// stay until `settle`, so that they can be given.
@@ -31,6 +37,11 @@ class Engine {
   /// Views of the parameters' `weight_slot`, or between Train and Update their `gradient_slot`, on
   /// any device. Over all workers each element comes once, in as few slices as the layout allows.
   std::vector<TensorSlice> owned(std::string_view slot);
+
+  /// Before an order's actions, which must then run in this order.
+  void begin(std::span<const Action> actions) { lender_.plan(*placement_, actions); }
+  void finish() { sender_.finish(); }
+  void update(const protocol::Update& update);
 
   Values forward(const Action& action, Values values, Context context);
   /// For a BackwardInput or a fused Backward.
@@ -62,11 +73,20 @@ class Engine {
     std::vector<Trace> traces;  // by layer of the piece
   };
 
+  std::vector<BucketView> views_for(int layer);
+  bool is_last(const Action& action) const {
+    return action.microbatch == placement_->layout().schedule.chunks - 1;
+  }
+
   const Assignment* assignment_;
   int worker_;
   Timesheet* timesheet_;
   std::shared_ptr<const Placement> placement_;
+  Sharding sharding_;
+  Memory memory_;
   std::map<int, BucketState> buckets_;
+  WeightLender lender_;
+  GradientSender sender_;
   std::map<int, Resident> layers_;
   std::map<std::pair<int, int>, Flight> flights_;  // by piece and microbatch
 };

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "engine/inbox.hpp"
+#include "engine/ledger.hpp"
 #include "protocol/messages.hpp"
 
 namespace actorpp {
@@ -12,6 +13,7 @@ struct Outlet {
   std::function<void(protocol::Envelope)> post;
   std::function<double()> now;
   Inbox* inbox = nullptr;  // this worker's
+  Ledger* ledger = nullptr;
 };
 
 }  // namespace actorpp

@@ -38,7 +38,7 @@ Worker::Worker(const Assignment& assignment, std::shared_ptr<const Placement> pl
                                        outlet_, *stream_)),
       timesheet_(*stream_, outlet_.now),
       machine_(index, std::move(placement)),
-      engine_(assignment, index, timesheet_) {}
+      engine_(assignment, *machine_.placement(), index, outlet_, *stream_, timesheet_) {}
 
 bool Worker::work() {
   std::optional<Task> task = failed_ ? std::nullopt : machine_.next();
@@ -74,6 +74,7 @@ Values Worker::perform(const Order& order, Task& /*task*/) {
                 .sequence_team = sequence_team_.get(),
                 .sequence_mode = layout().sequence_mode,
                 .last_replica = replica_ + 1 == layout().replicas};
+    engine_.begin(machine_.actions());
     if (layout().schedule.stage_of_piece.front() == stage_) {
       feed_.emplace(*assignment_, *machine_.placement(), index_, order);
     }
@@ -100,7 +101,7 @@ Values Worker::perform(const Order& order, Task& /*task*/) {
                         [&](const Update& update) {
                           const Device::Range range = device_->name_range("update");
                           const Timesheet::Stamp begin = timesheet_.stamp();
-                          for (auto& [index, bucket] : engine_.buckets()) bucket.update(update);
+                          engine_.update(update);
                           timesheet_.note(begin, [this](double from, double to) {
                             update_seconds_ = to - from;
                           });
@@ -194,6 +195,7 @@ Values Worker::perform(const Take& take, Task& task) {
 }
 
 Values Worker::perform(const Finish& /*finish*/, Task& /*task*/) {
+  engine_.finish();
   // A step's one wait for the device is for the loss. The next step queues up behind the update.
   if (!std::holds_alternative<Update>(order_)) timesheet_.settle();
   for (const at::Tensor& loss : std::exchange(losses_, {})) done_.tally.loss += loss.item<double>();
@@ -204,6 +206,7 @@ Values Worker::perform(const Finish& /*finish*/, Task& /*task*/) {
 
   if (std::holds_alternative<Move>(order_)) engine_.settle();
   feed_.reset();
+  done_.profile.held = outlet_.ledger->peaks();
   std::vector<LayerSeconds> layers = engine_.take_layer_seconds();
   if (std::holds_alternative<Train>(order_)) {
     done_.profile.layers = std::move(layers);

@@ -1,6 +1,7 @@
 #include "models/fp8_product.hpp"
 
 #include <ATen/ops/constant_pad_nd.h>
+#include <c10/util/ScopeExit.h>
 
 #include <stdexcept>
 #include <utility>
@@ -55,6 +56,7 @@ bool Fp8Product::can_multiply(const Variable& x) const {
 
 Variable Fp8Product::operator()(Pass& pass, const Variable& x, const Variable& residual) const {
   cast_weight_if_changed();
+  const auto afterwards = c10::make_scope_exit([this] { drop_cast_if_lent(); });
   const ops::Scaled input = quantize(Input, x.value);
   const at::Tensor product =
       ops::scaled_product(input, forward_matrix_, x.value.scalar_type(), /*fast=*/true);
@@ -82,6 +84,8 @@ Fp8Product::SavedInput Fp8Product::save(const Pass& pass, const Variable& x,
 void Fp8Product::backward(Tape& tape, const at::Tensor& gradient, const SavedInput& input,
                           int slot) const {
   if (slot == no_slot && !weight_.gradient.defined()) return;
+  if (slot != no_slot) cast_weight_if_changed();
+  const auto afterwards = c10::make_scope_exit([this] { drop_cast_if_lent(); });
   const ops::Scaled of_output = quantize(Gradient, gradient);
   if (slot != no_slot) {
     const at::Tensor of_input =
@@ -138,6 +142,13 @@ void Fp8Product::cast_weight_if_changed() const {
       by_own_amax(padded(weight, lacking(weight.size(0)), lacking(weight.size(1))), forward_type);
   backward_matrix_ = ops::transposed(forward_matrix_);
   if (transposed_) std::swap(forward_matrix_, backward_matrix_);
+}
+
+// Kept, the casts of all layers would take the memory that lending the weights saves.
+void Fp8Product::drop_cast_if_lent() const {
+  if (!weight_.lent) return;
+  forward_matrix_ = backward_matrix_ = {};
+  weight_revision_ = -1;
 }
 
 }  // namespace actorpp::models

@@ -40,6 +40,7 @@ class Fp8Product {
   SavedInput save(const Pass& pass, const Variable& x, const ops::Scaled& quantized) const;
   ops::Scaled quantize(Operand operand, const at::Tensor& given) const;
   void cast_weight_if_changed() const;
+  void drop_cast_if_lent() const;
   void note(Operand operand, const at::Tensor& x) const;
   void backward(Tape& tape, const at::Tensor& gradient, const SavedInput& input, int slot) const;
 

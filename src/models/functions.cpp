@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "device/device.hpp"
+#include "models/row_tiles.hpp"
 
 namespace actorpp::models {
 namespace {
@@ -108,8 +109,20 @@ Variable join(Pass& pass, const std::vector<Variable>& parts, int dimension) {
 Variable look_up(Pass& pass, const Weight& table, std::span<const int64_t> ids,
                  std::optional<int64_t> padding_row) {
   at::Tensor index = index_tensor(ids, table.value.device());
-  Variable result{table.value.index_select(0, index)};
+  Variable result{table.value_tiles ? table.value.new_empty({std::ssize(ids), table.value.size(1)})
+                                    : table.value.index_select(0, index)};
+  if (table.value_tiles) copy_rows(result.value, table.value_tiles, ids);
   if (!pass.learns(table)) return result;
+
+  if (table.gradient_tiles) {
+    pass.tape().record(result, [&table, named = std::vector(ids.begin(), ids.end()), padding_row](
+                                   Tape& tape, const at::Tensor& gradient) {
+      tape.defer([&table, named, padding_row, gradient] {
+        add_rows(table.gradient_tiles, named, gradient, padding_row);
+      });
+    });
+    return result;
+  }
 
   at::Tensor kept;
   if (padding_row && std::ranges::find(ids, *padding_row) != ids.end()) {

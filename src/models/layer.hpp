@@ -26,8 +26,8 @@ struct BucketView {
   /// Grows when `weights` change, so that a layer may keep what it derives from them. It is 0
   /// while statistics are empty.
   const int64_t* revision = nullptr;
-  /// There is memory beneath `weights` only while the layer runs, and nothing derived from them
-  /// should outlast that.
+  /// There is memory beneath `weights` only while the layer runs, so no output may be a view of
+  /// them, and nothing derived from them should be kept.
   bool lent = false;
   /// If set, the bucket's first parameter is a matrix over the vocabulary that is never whole: the
   /// views give only its shape, and these its values. One W visits the gradient at most once.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "models/functions.hpp"
+#include "models/row_tiles.hpp"
 #include "spec/precision.hpp"
 
 namespace actorpp::models {
@@ -26,10 +27,15 @@ at::Tensor Product::input_to_save(const Pass& pass, const Variable& x) const {
   return pass.learns(weight_) ? x.value : at::Tensor();
 }
 
+at::Tensor Product::product_with(const at::Tensor& x, const at::Tensor& addend) const {
+  if (!weight_.value_tiles) return ops::matmul(x, forward_matrix_, addend);
+  const at::Tensor product = multiply_transposed(x, weight_.value_tiles, weight_.value.size(0));
+  return addend.defined() ? product.add_(addend) : product;
+}
+
 Variable Product::operator()(Pass& pass, const Variable& x, const Variable& residual) const {
   const bool has_residual = residual.value.defined();
-  Variable result{
-      ops::matmul(x.value, forward_matrix_, has_residual ? residual.value : bias_.value), x.rows};
+  Variable result{product_with(x.value, has_residual ? residual.value : bias_.value), x.rows};
   if (has_residual && bias_.value.defined()) result.value.add_(bias_.value);
   if (!x.flows() && !residual.flows() && !pass.learns(weight_)) return result;
 
@@ -59,9 +65,13 @@ void Product::backward(Tape& tape, const at::Tensor& gradient, const at::Tensor&
                        int slot) const {
   if (slot != no_slot) {
     at::Tensor& total = tape.collected(slot);
-    total = ops::matmul(gradient, backward_matrix_, total);
+    total = weight_.value_tiles
+                ? multiply_by_tiles(gradient, weight_.value_tiles, weight_.value.size(1), total)
+                : ops::matmul(gradient, backward_matrix_, total);
   }
-  if (weight_.gradient.defined()) {
+  if (weight_.gradient_tiles) {
+    tape.defer([this, gradient, input] { add_product(weight_.gradient_tiles, gradient, input); });
+  } else if (weight_.gradient.defined()) {
     tape.defer(
         [sum = weight_.gradient, left = transposed_ ? input : gradient,
          right = transposed_ ? gradient : input] { ops::matmul_into(sum, left.t(), right, sum); });

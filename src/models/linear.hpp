@@ -26,6 +26,7 @@ class Product {
   void add_to(Pass& pass, const Variable& x, Variable& sum, int64_t first_column) const;
 
  private:
+  at::Tensor product_with(const at::Tensor& x, const at::Tensor& addend) const;
   at::Tensor input_to_save(const Pass& pass, const Variable& x) const;
   void backward(Tape& tape, const at::Tensor& gradient, const at::Tensor& input, int slot) const;
 

@@ -14,6 +14,7 @@ runtime_sources += files(
   'positions.cpp',
   'ring_attention.cpp',
   'ring_linear.cpp',
+  'row_tiles.cpp',
   'segments.cpp',
   'sequence_shares.cpp',
   'split_linear.cpp',

@@ -44,7 +44,13 @@ Weight LayerWeights::joined(const std::vector<std::string>& names) const {
   const auto view = [&](const at::Tensor& flat) {
     return flat.defined() ? flat.narrow(0, first.parameter->offset, elements).view(shape) : flat;
   };
-  return {view(first.bucket->weights), view(first.bucket->gradient), first.bucket->revision};
+  const BucketView& bucket = *first.bucket;
+  Weight weight{view(bucket.weights), view(bucket.gradient), bucket.revision, bucket.lent};
+  if (first.parameter->offset == 0) {
+    weight.value_tiles = bucket.weight_tiles;
+    weight.gradient_tiles = bucket.gradient_tiles;
+  }
+  return weight;
 }
 
 }  // namespace actorpp::models

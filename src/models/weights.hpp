@@ -14,7 +14,10 @@ namespace actorpp::models {
 struct Weight {
   at::Tensor value;
   at::Tensor gradient;
-  const int64_t* revision = nullptr;  // the bucket's
+  const int64_t* revision = nullptr;  // the bucket's, and see there for these:
+  bool lent = false;
+  RowTiles value_tiles;
+  RowTiles gradient_tiles;
 };
 
 /// What the parts of one layer are built from.

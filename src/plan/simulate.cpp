@@ -128,7 +128,9 @@ SimulatedStep simulate_step(const ModelSpec& model, const Layout& layout, const 
   topology.train.steps = 1;
   topology.checkpoint.every = 0;
   topology.output.export_model = false;
-  const auto placement = std::make_shared<const Placement>(model, layout);
+  Layout unsharded = layout;  // the costs stand for what ZeRO changes
+  unsharded.zero = 0;
+  const auto placement = std::make_shared<const Placement>(model, unsharded);
   TimedWork work(*placement, costs);
   VirtualCluster cluster(topology, placement, {}, work);
   while (cluster.advance()) {

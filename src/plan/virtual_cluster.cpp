@@ -78,14 +78,16 @@ void VirtualCluster::send(Address from, Envelope envelope) {
 void VirtualCluster::deliver(Envelope envelope) {
   const int index = envelope.to.index;
   switch (envelope.to.role) {
-    case protocol::Role::Inbox:
-      break;  // no simulated action waits for anything within it
     case Role::Stage:
       workers_[index].stage.receive(std::move(envelope));
       if (!workers_[index].stage_active) start_next_task(index);
       break;
     case Role::Group:
       reduce(std::move(envelope));
+      break;
+    case Role::Inbox:
+      work_.put(std::move(envelope));
+      if (workers_[index].awaits_inbox) end_task(index);
       break;
     case Role::Supervisor:
       obey(supervisor_.receive(std::move(envelope.message), now_));
@@ -118,16 +120,21 @@ void VirtualCluster::start_next_task(int index) {
     at(worker.stage_free_at, [this, index] { start_next_task(index); });
     return;
   }
-  std::optional<protocol::Task> task = worker.stage.next();
-  if (!task) {
+  worker.task = worker.stage.next();
+  if (!worker.task) {
     worker.stage_active = false;
     return;
   }
-  worker.stage_free_at = now_ + work_.run(*this, index, *task);
-  at(worker.stage_free_at, [this, index, output = std::move(task->output)]() mutable {
-    if (output) send({Role::Stage, index}, std::move(*output));
-    start_next_task(index);
-  });
+  worker.stage_free_at = now_ + work_.run(*this, index, *worker.task);
+  at(worker.stage_free_at, [this, index] { end_task(index); });
+}
+
+void VirtualCluster::end_task(int index) {
+  Worker& worker = workers_[index];
+  worker.awaits_inbox = !work_.can_end(index);
+  if (worker.awaits_inbox) return;
+  if (auto& output = worker.task->output) send({Role::Stage, index}, std::move(*output));
+  start_next_task(index);
 }
 
 void VirtualCluster::obey(std::vector<protocol::Command> commands) {

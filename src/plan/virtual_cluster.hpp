@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <random>
 #include <utility>
 #include <vector>
@@ -22,6 +23,10 @@ class VirtualWork : public protocol::Arithmetic {
   /// Does a stage's task as it starts, and returns the seconds that it takes. The cluster then
   /// sends `task.output`, if there is one by now.
   virtual double run(VirtualCluster& cluster, int worker, protocol::Task& task) = 0;
+  /// Asked when those seconds are up, and after each `put` from then on: whether the task has had
+  /// all that it waits for in its worker's inbox.
+  virtual bool can_end(int /*worker*/) { return true; }
+  virtual void put(protocol::Envelope&& /*to_inbox*/) {}
   /// Does what the supervisor commands, except for envelopes to stages and groups.
   virtual void carry_out(VirtualCluster& cluster, const protocol::Command& command) = 0;
 
@@ -66,6 +71,8 @@ class VirtualCluster {
     protocol::StageMachine stage;
     protocol::GroupMachine group;
     bool stage_active = false;  // a task or a wake-up is pending
+    std::optional<protocol::Task> task;
+    bool awaits_inbox = false;
     double stage_free_at = 0;
     double group_free_at = 0;
   };
@@ -83,6 +90,7 @@ class VirtualCluster {
   void deliver(protocol::Envelope envelope);
   void reduce(protocol::Envelope envelope);
   void start_next_task(int worker);
+  void end_task(int worker);
   void obey(std::vector<protocol::Command> commands);
 
   std::shared_ptr<const Placement> placement_;

@@ -1,58 +1,74 @@
 #include "protocol/group_machine.hpp"
 
-#include <stdexcept>
-
 #include "protocol/overloaded.hpp"
 
 namespace actorpp::protocol {
 
 GroupMachine::GroupMachine(int worker, std::shared_ptr<const Placement> placement,
                            const Arithmetic& arithmetic)
-    : worker_(worker), placement_(std::move(placement)), arithmetic_(&arithmetic) {}
+    : worker_(worker),
+      placement_(std::move(placement)),
+      arithmetic_(&arithmetic),
+      sharding_(*placement_, worker),
+      terms_(worker, arithmetic) {}
 
 std::vector<Envelope> GroupMachine::receive(Envelope envelope) {
-  std::visit(Overloaded{[&](const Order& order) {
-                          ordered_ = true;
-                          if (const auto* move = std::get_if<Move>(&order)) {
-                            placement_ = placement_->moved(move->blocks, move->recompute);
-                          } else {
-                            unfinished_ += gradients_held();
-                          }
-                        },
-                        [&](const GradientReady& ready) {
-                          scatter({ready.bucket, ready.holder}, std::move(envelope.payload));
-                        },
-                        [&](const Contribution& part) {
-                          const Key key{part.bucket, part.holder};
-                          reductions_[key].contributions[part.from] = std::move(envelope.payload);
-                          sum_if_complete(key);
-                        },
-                        [&](const Reduced& reduced) { gather(reduced, envelope.payload); },
-                        [](const auto&) {
-                          throw std::logic_error("a replica group got another's message");
-                        }},
-             envelope.message);
+  std::visit(
+      Overloaded{[&](const Order& order) {
+                   ordered_ = true;
+                   if (const auto* move = std::get_if<Move>(&order)) {
+                     placement_ = placement_->moved(move->blocks, move->recompute);
+                     server_.keep_only(*placement_, placement_->layout().stage_of(worker_));
+                   } else {
+                     unfinished_ += gradients_held();
+                   }
+                 },
+                 [&](const GradientReady& ready) {
+                   scatter({ready.bucket, ready.tile, ready.holder}, std::move(envelope.payload));
+                 },
+                 [&](const Contribution& part) {
+                   const Key key{part.bucket, part.tile, part.holder};
+                   reductions_[key].contributions[part.from] = std::move(envelope.payload);
+                   sum_if_complete(key);
+                 },
+                 [&](const Reduced& reduced) { gather(reduced, envelope.payload); },
+                 [&](const Offer& offer) { server_.offer(offer, std::move(envelope.payload)); },
+                 [&](const Fetch& fetch) { server_.ask(fetch); },
+                 [&](const auto&) {
+                   for (auto& [term, sum] :
+                        terms_.receive(std::move(envelope), sharding_, outbox_)) {
+                     scatter({term.tile.bucket, term.tile.index, term.holder}, std::move(sum));
+                   }
+                 }},
+      envelope.message);
 
-  if (ordered_ && unfinished_ == 0) {
-    ordered_ = false;
-    GroupDone report;
-    for (const auto& [key, read] : std::exchange(squares_, {})) {
-      const double sum = read();
-      const BucketSpec& spec = placement_->part_of(worker_).buckets[key.first];
-      if (spec.is_statistics()) continue;
-      report.squares.push_back({key.first, static_cast<int>(spec.sharers.first), key.second, sum});
-    }
-    outbox_.push_back({{Role::Supervisor}, std::move(report)});
-  }
+  server_.serve(sharding_.copy(), outbox_);
+  if (ordered_ && unfinished_ == 0 && terms_.idle()) report();
   return std::exchange(outbox_, {});
 }
 
+void GroupMachine::report() {
+  ordered_ = false;
+  GroupDone done;
+  for (const auto& [key, read] : std::exchange(squares_, {})) {
+    const double sum = read();
+    const BucketSpec& spec = placement_->part_of(worker_).buckets[key.bucket];
+    if (spec.is_statistics()) continue;
+    const Holding& holding = sharding_.of(key.bucket);
+    const int first_shard =
+        (key.tile * holding.copies + holding.copy) * sharding_.holders(*placement_, key.bucket);
+    done.squares.push_back(
+        {key.bucket, static_cast<int>(spec.sharers.first), first_shard + key.holder, sum});
+  }
+  outbox_.push_back({{Role::Supervisor}, std::move(done)});
+}
+
 void GroupMachine::scatter(Key key, Payload gradient) {
-  const auto [bucket, holder] = key;
-  const int holders = placement_->holders(bucket, worker_);
+  const auto [bucket, tile, holder] = key;
+  const int holders = sharding_.holders(*placement_, bucket);
   for (int other = 0; other < holders; ++other) {
     if (other == holder) continue;
-    outbox_.push_back({member(bucket, other), Contribution{bucket, holder, other},
+    outbox_.push_back({member(bucket, other), Contribution{bucket, holder, other, tile},
                        arithmetic_->shard(gradient, other, holders)});
   }
   reductions_[key].gradient = std::move(gradient);
@@ -61,8 +77,8 @@ void GroupMachine::scatter(Key key, Payload gradient) {
 }
 
 void GroupMachine::sum_if_complete(Key key) {
-  const auto [bucket, holder] = key;
-  const int holders = placement_->holders(bucket, worker_);
+  const auto [bucket, tile, holder] = key;
+  const int holders = sharding_.holders(*placement_, bucket);
   Reduction& reduction = reductions_.at(key);
   if (!reduction.ready || std::ssize(reduction.contributions) < holders - 1) return;
 
@@ -71,7 +87,7 @@ void GroupMachine::sum_if_complete(Key key) {
   const auto combine = maxima ? &Arithmetic::keep_larger : &Arithmetic::add;
   for (const auto& [other, part] : reduction.contributions) (arithmetic_->*combine)(sum, part);
   for (const auto& [other, part] : std::exchange(reduction.contributions, {})) {
-    outbox_.push_back({member(bucket, other), Reduced{bucket, holder, other}, sum});
+    outbox_.push_back({member(bucket, other), Reduced{bucket, holder, other, tile}, sum});
   }
   squares_[key] = arithmetic_->sum_of_squares(sum);
   shard_done(key);
@@ -79,20 +95,20 @@ void GroupMachine::sum_if_complete(Key key) {
 
 // The shard that this overwrites was our contribution, which its sender has finished reading.
 void GroupMachine::gather(const Reduced& reduced, const Payload& shard) {
-  const Key key{reduced.bucket, reduced.holder};
-  const int holders = placement_->holders(reduced.bucket, worker_);
+  const Key key{reduced.bucket, reduced.tile, reduced.holder};
+  const int holders = sharding_.holders(*placement_, reduced.bucket);
   arithmetic_->copy(arithmetic_->shard(reductions_.at(key).gradient, reduced.from, holders), shard);
   shard_done(key);
 }
 
 void GroupMachine::shard_done(Key key) {
-  if (++reductions_.at(key).shards_done < placement_->holders(key.first, worker_)) return;
+  if (++reductions_.at(key).shards_done < sharding_.holders(*placement_, key.bucket)) return;
   reductions_.erase(key);
   --unfinished_;
 }
 
 Address GroupMachine::member(int bucket, int holder) const {
-  return {Role::Group, placement_->holder(bucket, worker_, holder).worker};
+  return {Role::Group, sharding_.holder_worker(*placement_, bucket, holder)};
 }
 
 int GroupMachine::gradients_held() const {
@@ -100,8 +116,10 @@ int GroupMachine::gradients_held() const {
   int count = 0;
   for (const int bucket : placement_->buckets_of(stage)) {
     const BucketSpec& spec = placement_->part_of(worker_).buckets[bucket];
+    const Holding& holding = sharding_.of(bucket);
+    const int tiles = holding.zero > 0 ? static_cast<int>(holding.tiles.size()) : 1;
     for (const int layer : spec.layers) {
-      if (spec.is_reduced() && placement_->stage_of_layer(layer) == stage) ++count;
+      if (spec.is_reduced() && placement_->stage_of_layer(layer) == stage) count += tiles;
     }
   }
   return count;

@@ -4,8 +4,11 @@ sim_sources += files(
   'learning_rate.cpp',
   'liveness.cpp',
   'placement.cpp',
+  'sharding.cpp',
   'stage_machine.cpp',
   'supervisor_machine.cpp',
   'supervisor_requests.cpp',
+  'term_scatter.cpp',
+  'weight_fetcher.cpp',
   'wire.cpp',
 )

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "protocol/overloaded.hpp"
+#include "protocol/sharding.hpp"
 
 namespace actorpp::protocol {
 namespace {
@@ -125,7 +126,8 @@ std::vector<Envelope> StageMachine::gradients_ready(int layer) const {
   std::vector<Envelope> envelopes;
   const ModelSpec& model = placement_->part_of(worker_);
   for (const int bucket : model.layers[layer].buckets) {
-    if (!model.buckets[bucket].is_reduced()) continue;
+    const BucketSpec& spec = model.buckets[bucket];
+    if (!spec.is_reduced() || is_sharded(placement_->layout(), spec)) continue;
     envelopes.push_back(
         {{Role::Group, worker_},
          GradientReady{bucket, placement_->holder_index(bucket, {worker_, layer})}});

@@ -4,6 +4,7 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <span>
 #include <unordered_map>
 #include <variant>
 #include <vector>
@@ -42,7 +43,13 @@ class StageMachine {
   /// The next task, once its input has come. Ask again only when that task has ended.
   std::optional<Task> next();
 
-  /// One message for each trained bucket of `layer`; the sender adds that layer's gradient.
+  /// Those of the order at hand.
+  std::span<const Action> actions() const {
+    return actions_ != nullptr ? *actions_ : std::span<const Action>();
+  }
+
+  /// One message for each trained bucket of `layer` that is not sharded; the sender adds that
+  /// layer's gradient.
   std::vector<Envelope> gradients_ready(int layer) const;
 
   /// After a Move's first task, the new one.
