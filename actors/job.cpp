@@ -64,6 +64,7 @@ Job::Job(const JobSetup& setup, Transport& transport, HostMailbox& mailbox,
   listening.wait();
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a rank that cannot say it leaves must not go on
 Job::~Job() { leave(fmt::format("rank {} has left the job", rank_)); }
 
 void Job::run_actors(const JobSetup& setup, Transport& transport, std::promise<void>& listening) {

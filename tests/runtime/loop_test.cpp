@@ -64,7 +64,8 @@ TEST_CASE("gradients are the unsplit model's, and the update uses the rate that 
     CHECK(gradient.norm().item<double>() == doctest::Approx(half.grad_norm));
     const at::Tensor before = weights_of(runtime);
     runtime.set_learning_rate(0.5);
-    CHECK(runtime.update().lr == 0.5);
+    const StepEvent whole = runtime.update();
+    CHECK(whole.lr == 0.5);
     CHECK(weights_of(runtime).allclose(before - 0.5 * gradient, 1e-5, 1e-7));
   }
 }
