@@ -39,6 +39,7 @@ if not get_option('sim_only')
   test('two hosts', mpirun, args: ['-n', '2', on_ranks], timeout: 300,
     env: {'MPIR_CVAR_NOLOCAL': '1', 'UCX_TLS': 'tcp,self', 'UCX_NET_DEVICES': 'lo'})
   subdir('runtime')
+  subdir('modules')
 endif
 
 # install/ is a project of its own. These targets give clang-tidy its files' flags.

@@ -125,9 +125,10 @@ class Survey {
     std::optional<Names>& names = overwritten.emplace_back();
     LayerLoad load{.forward_flops = 2 * elements, .backward_input_flops = 4 * elements};
     if (!example_.empty()) {
-      const Traced traced = traced_layer(layer, made);
-      names.emplace();
-      load = pass_example([&] { return traced.run(example_, Mode::Train, &*names); }, traced.state);
+      Traced traced = traced_layer(layer, made);
+      traced.run(example_, Mode::Train, &names.emplace());
+      traced.overwritten = names;  // so that needless copies do not count as its memory
+      load = pass_example([&] { return traced.run(example_, Mode::Train); }, traced.state);
     }
     add_layer(layer.name(), LayerKind::Block, load);
     return made.tensors();
@@ -137,7 +138,6 @@ class Survey {
                          std::vector<at::Tensor> existing = {}) {
     if (example_.empty()) return {};
     for (const Value& value : example_) existing.push_back(value.tensor);
-    const SeededDraws draws(seed_);
     ForwardResult result;
     const LayerLoad load = probe_load([&]() -> const ForwardResult& { return result = forward(); },
                                       existing, example_samples);
@@ -174,6 +174,7 @@ void add_queued_bytes(const Topology& topology, ModelSpec& spec) {
 Survey survey_of(const Model& model, const Topology& topology, const Data& data) {
   try {
     const c10::InferenceMode with_autograd(false);
+    const SeededDraws draws(topology.train.seed);
     return {model, topology, data};
   } catch (const RunError& error) {
     throw InputError(error.what());

@@ -14,6 +14,20 @@ namespace {
 /// Past the version counter: a pending backward may have saved the buffer, as BatchNorm's does.
 void overwrite(const at::Tensor& live, const at::Tensor& with) { live.variable_data().copy_(with); }
 
+class NoticedBackward final : public Backward {
+ public:
+  NoticedBackward(std::unique_ptr<Backward> backward, std::function<void()> notice)
+      : backward_(std::move(backward)), notice_(std::move(notice)) {}
+  Values run(const Values& gradients, WeightWork* deferred) override {
+    notice_();
+    return backward_->run(gradients, deferred);
+  }
+
+ private:
+  std::unique_ptr<Backward> backward_;
+  std::function<void()> notice_;
+};
+
 }  // namespace
 
 void Buffers::add(const std::string& name, at::Tensor live, at::Tensor stored, at::Tensor term) {
@@ -23,8 +37,8 @@ void Buffers::add(const std::string& name, at::Tensor live, at::Tensor stored, a
                                   max_whole_buffer_value)});
 }
 
-void Buffers::during(const Values& inputs, const Context& context,
-                     const std::function<void()>& forward) {
+ForwardResult Buffers::during(const Values& inputs, const Context& context,
+                              const std::function<ForwardResult()>& forward) {
   if (buffers_.empty()) return forward();
   const bool training = context.mode == Mode::Train;
   if (!training || context.step != step_) {
@@ -39,15 +53,21 @@ void Buffers::during(const Values& inputs, const Context& context,
   if (context.recomputing) {
     const Snapshot latest = snapshot();
     restore(before_.at(microbatch));
-    forward();
+    ForwardResult result = forward();
     restore(latest);
-    return;
+    return result;
   }
-  before_[microbatch] = snapshot();
-  forward();
+  Snapshot before = snapshot();
+  ForwardResult result = forward();
+  if (result.backward) {
+    before_[microbatch] = std::move(before);
+    result.backward = std::make_unique<NoticedBackward>(
+        std::move(result.backward), [this, microbatch] { before_.erase(microbatch); });
+  }
   scored_ += inputs.at(value_names::scored).item<int64_t>();
   write_terms(static_cast<double>(scored_) * inputs.at(value_names::loss_scale).item<double>(),
               context.last_replica);
+  return result;
 }
 
 Buffers::Snapshot Buffers::snapshot() const {

@@ -23,7 +23,8 @@ class Buffers {
   void add(const std::string& name, at::Tensor live, at::Tensor stored, at::Tensor term);
 
   /// Calls `forward` with the buffers that this microbatch should see.
-  void during(const Values& inputs, const Context& context, const std::function<void()>& forward);
+  ForwardResult during(const Values& inputs, const Context& context,
+                       const std::function<ForwardResult()>& forward);
 
  private:
   struct Buffer {
@@ -41,7 +42,7 @@ class Buffers {
   std::vector<Buffer> buffers_;
   int64_t step_ = -1;
   int64_t scored_ = 0;                  // by this worker in this step
-  std::map<int64_t, Snapshot> before_;  // each microbatch, by its first sample
+  std::map<int64_t, Snapshot> before_;  // each microbatch in flight, by its first sample
 };
 
 }  // namespace actorpp::modules

@@ -75,9 +75,7 @@ class ModuleLayer final : public LayerInstance {
   ForwardResult forward(const Values& inputs, const Context& context) const override {
     made_.set_training(context.mode == Mode::Train);
     const SeededDraws draws(draws_key(traced_, inputs, context));
-    ForwardResult result;
-    buffers_.during(inputs, context, [&] { result = traced_.run(inputs, context.mode); });
-    return result;
+    return buffers_.during(inputs, context, [&] { return traced_.run(inputs, context.mode); });
   }
 
  private:

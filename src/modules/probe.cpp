@@ -1,3 +1,8 @@
+// Without it, record_function.h asserts on a flag that a released LibTorch never sets.
+#ifndef NDEBUG
+#define NDEBUG
+#endif
+
 #include "modules/probe.hpp"
 
 #include <ATen/record_function.h>
