@@ -204,7 +204,7 @@ std::vector<TensorSlice> BucketState::slices_of(std::string_view slot, Share ele
 
 std::vector<TensorSlice> BucketState::slices(std::string_view slot) const {
   std::vector<TensorSlice> slices;
-  if (spec_->is_statistics() || (slot == gradient_slot && gradients_.empty())) return slices;
+  if (spec_->keeps_maxima() || (slot == gradient_slot && gradients_.empty())) return slices;
   for (const Segment& segment : segments_) {
     if (!segment.own) continue;
     const at::Tensor values = slot == gradient_slot
