@@ -89,8 +89,11 @@ class LoadCounter {
     }
     // Delayed scaling peaks in its first step, which is in bf16.
     if (in_fp8 && trained() && spec_.fp8.recipe == Topology::Fp8::Recipe::Current) {
-      load_.saved_bytes += tokens_ * shape.inputs;
-      load_.queued_bytes += tokens_ * (shape.inputs + shape.outputs());
+      // Gathered rows are saved as they came, and quantized again in W.
+      const bool gathered = residual_workers_ > 1 && !shape.portion;
+      const int64_t input_bytes = gathered ? bytes(shape.inputs) : tokens_ * shape.inputs;
+      load_.saved_bytes += gathered ? own_rows(input_bytes) : input_bytes;
+      load_.queued_bytes += input_bytes + tokens_ * shape.outputs();
       if (shape.bias) load_.queued_bytes += bytes(shape.outputs());
       return true;
     }
