@@ -98,7 +98,7 @@ std::string heading(const ModelSpec& model, int ranks) {
 }
 
 std::string shell_word(const fs::path& file) {
-  const std::string name = file.string().starts_with('-') ? "." / file : file;
+  std::string name = file.string().starts_with('-') ? "." / file : file;
   const auto is_plain = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || std::string_view("_-+./").find(letter) != std::string::npos;
   };

@@ -39,7 +39,8 @@ void check_launcher() {
   if (const int started = launched_ranks().value_or(ranks); started != ranks) {
     throw InputError(fmt::format(
         "mpirun started {} ranks, but MPI sees {}: use the mpirun of the MPI that actorpp was "
-        "built with, which `. .venv/bin/activate` gives",
+        "built with. `actorpp --version` names it, and in a checkout `. .venv/bin/activate` gives "
+        "it",
         started, ranks));
   }
 }

@@ -3,8 +3,10 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 
+#include "plan/cgroup.hpp"
 #include "plan/hardware.hpp"
 #include "protocol/bytes.hpp"
 
@@ -30,8 +32,8 @@ HostShare share_host(Transport& transport) {
     CPU_AND(&seat.cores, &seat.cores, &mine.cores);
     if (CPU_COUNT(&seat.cores) > 0) ++on_cores;
   }
-  return {static_cast<double>(CPU_COUNT(&mine.cores)) / std::max(1, on_cores),
-          host_memory_bytes() / on_host};
+  const double by_affinity = static_cast<double>(CPU_COUNT(&mine.cores)) / std::max(1, on_cores);
+  return {std::min(by_affinity, cgroup_limits().cores / on_host), host_memory_bytes() / on_host};
 }
 
 }  // namespace actorpp
