@@ -1,5 +1,6 @@
 // Times the CPU kernels on one thread, beside LibTorch's own, on the shapes of the three workloads.
-// Build tests/ops/kernel-bench. `kernel-bench WORD` runs only the lines whose name contains WORD
+// Build tests/ops/kernel-bench. `kernel-bench WORD` runs only the lines whose name contains WORD.
+// `kernel-bench --ceiling` prints as JSON the most that one core gives, in GFLOP/s.
 #include <ATen/Parallel.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
@@ -35,6 +36,8 @@ constexpr Workload workloads[] = {
     {"decode", 1, 576, 9, 3, 1536, 49152, 28'000'000},
     {"long", 2048, 576, 9, 3, 1536, 4096, 1},
 };
+
+constexpr int64_t adapter_rank = 8;
 
 double thread_seconds() {
   timespec now{};
@@ -167,12 +170,66 @@ void time_attention(const Table& table, const Workload& workload) {
       });
 }
 
+/// Multiply-adds in registers, in enough chains to keep every unit busy.
+template <int Lanes>
+[[gnu::always_inline]] inline void fill_arithmetic_units(double flops) {
+  using Floats [[gnu::vector_size(4 * Lanes)]] = float;
+  constexpr int chains = 12;
+  const volatile float opaque = 0.5F;
+  const Floats half = Floats{} + opaque;
+  Floats sums[chains];
+  for (Floats& sum : sums) sum = Floats{} + opaque;
+  for (auto left = static_cast<int64_t>(flops / (2 * Lanes * chains)); left > 0; --left) {
+#pragma GCC unroll 12
+    for (Floats& sum : sums) sum = sum * half + half;
+  }
+  for (const Floats& sum : sums) [[maybe_unused]]
+    const volatile Floats kept = sum;
+}
+
+#ifdef __x86_64__
+[[gnu::target("avx512f,fma")]] void fill_avx512(double flops) { fill_arithmetic_units<16>(flops); }
+[[gnu::target("avx2,fma")]] void fill_avx2(double flops) { fill_arithmetic_units<8>(flops); }
+#endif
+
+void fill_widest([[maybe_unused]] int lanes, double flops) {
+#ifdef __x86_64__
+  if (lanes == 16) return fill_avx512(flops);
+  if (lanes == 8) return fill_avx2(flops);
+#endif
+  fill_arithmetic_units<4>(flops);
+}
+
+/// The best over square products that fit the caches and that do not.
+void print_ceiling() {
+  const Kernels& kernels = *ops::cpu::supported_kernels().front();
+  std::vector<double> best(3);
+  for (const int64_t size : {192, 384, 768, 1536}) {
+    const at::Tensor a = normal({size, size});
+    const at::Tensor b = normal({size, size});
+    const at::Tensor out = at::empty({size, size});
+    const double flops = 2.0 * static_cast<double>(size * size * size);
+    const std::vector<double> rates =
+        best_rates({[&] { ops::cpu::matmul_into(kernels, out, a, b, {}); },
+                    [&] { ops::reference::matmul_into(out, a, b, {}); },
+                    [&] { fill_widest(kernels.lanes, flops); }},
+                   flops);
+    std::ranges::transform(best, rates, best.begin(), std::ranges::max);
+  }
+  fmt::print("{{\"ours\": {}, \"libtorch\": {}, \"fma\": {}}}\n", best[0], best[1], best[2]);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   ops::use_pooled_cpu_allocator();
   at::set_num_threads(1);
-  const Table table(argc > 1 ? argv[1] : "");
+  const std::string word = argc > 1 ? argv[1] : "";
+  if (word == "--ceiling") {
+    print_ceiling();
+    return 0;
+  }
+  const Table table(word);
   const at::Tensor memory = normal({49152 * 576});
   for (const Workload& workload : workloads) {
     const int64_t hidden = workload.hidden;
@@ -181,6 +238,8 @@ int main(int argc, char** argv) {
     time_linear(table, workload, memory, 2 * workload.intermediate, hidden);
     time_linear(table, workload, memory, hidden, workload.intermediate);
     time_linear(table, workload, memory, workload.vocabulary, hidden);
+    time_linear(table, workload, memory, adapter_rank, hidden);
+    time_linear(table, workload, memory, workload.intermediate, adapter_rank);
     time_attention(table, workload);
   }
 }

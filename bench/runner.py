@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,16 @@ MPIRUN = shutil.which("mpirun", path=BENCH.parent / ".venv/bin") or "mpirun"
 POLL_SECONDS = 0.02
 
 Event = dict[str, Any]
+Record = Callable[..., None]  # takes one measurement's figures, by name
+
+
+@dataclass
+class Effort:
+    quick: bool
+    repeats: int
+    steps: int | None
+    compile: bool
+    schedules: list[str]
 
 
 @dataclass
@@ -32,9 +43,24 @@ class Run:
         """The median of the steps that follow `after_step`."""
         return float(statistics.median(e["seconds"] for e in self.of("step")[after_step:]))
 
+    def step_flops(self) -> float:
+        """Of the model's own arithmetic, forward and backward."""
+        (end,) = self.of("end")
+        return float(
+            end["tflops"] * 1e12 / end["tokens_per_second"] * self.of("step")[-1]["tokens"]
+        )
+
+    def memory_mib(self) -> float:
+        """The ranks' peaks, summed."""
+        return float(sum(self.of("end")[0]["peak_memory_bytes"]) / 2**20)
+
 
 def topology(workload: str) -> Path:
     return BENCH / "workloads" / f"{workload}.toml"
+
+
+def read_topology(workload: str) -> dict[str, Any]:
+    return tomllib.loads(topology(workload).read_text())
 
 
 def read_events(metrics: Path) -> list[Event]:

@@ -4,6 +4,6 @@ rank_tests += files('cuda_test.cpp')
 # Only this room's objects, so that trying a kernel does not build the rest.
 executable('kernel-bench', meson.project_source_root() / 'bench/kernels.cpp',
   objects: runtime_library.extract_objects(ops_sources, device_sources, site_sources), link_with: runtime_libraries,
-  dependencies: runtime_deps, build_by_default: false)
+  dependencies: runtime_deps, cpp_args: '-ffp-contract=fast', build_by_default: false)
 
 runtime_tests += files('precision_test.cpp')

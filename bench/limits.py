@@ -1,0 +1,77 @@
+"""What needs no peer: the machine's ceiling, the runtime's own cost, and growth."""
+
+import json
+import os
+import random
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+from runner import ACTORPP, Effort, Record, mpirun, read_topology, run_actorpp
+
+BUILD = ACTORPP.parent
+KERNEL_BENCH = "tests/ops/kernel-bench"
+OVERHEAD_BENCH = "tests/actors/overhead-bench"
+CORES = 2
+GROWTH = 10
+RECORDS = 10_000
+
+
+def build_programs() -> None:
+    targets = [ACTORPP.name, KERNEL_BENCH, OVERHEAD_BENCH]
+    subprocess.run(["ninja", "--quiet", "-C", BUILD, *targets], stdout=2, check=True)
+
+
+def ceiling(record: Record) -> None:
+    """GFLOP/s a core, while both cores work as they do in a step."""
+    command = [str(BUILD / KERNEL_BENCH), "--ceiling"]
+    programs = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(CORES)]
+    cores = [json.loads(program.communicate()[0]) for program in programs]
+    record(**{name: sum(core[name] for core in cores) / CORES for name in cores[0]})
+
+
+def overhead(effort: Effort, record: Record) -> None:
+    program = [str(BUILD / OVERHEAD_BENCH), "4" if effort.quick else "32"]
+    for _ in range(effort.repeats):
+        for ranks, command in (1, program), (2, mpirun(program, 2, ())):
+            output = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
+            record(ranks=ranks, **json.loads(output))
+
+
+def write_records(path: Path, count: int) -> None:
+    draw = random.Random(0)
+    with path.open("w") as file:
+        for _ in range(count):
+            print(json.dumps({"input_ids": list(draw.randbytes(32))}), file=file)
+
+
+def growth(effort: Effort, record: Record) -> None:
+    """On tiny, where the runtime's own share is largest, under 1F1B."""
+    chunks = read_topology("tiny")["pipeline"]["chunks"]
+    config = json.loads((Path(__file__).parent / "models/tiny/config.json").read_text())
+    steps = {"train.steps": 2 if effort.quick else 8}
+    for factor in [1, GROWTH] * effort.repeats:
+        grown = {
+            "chunks": {"pipeline.chunks": factor * chunks, "train.batch_size": factor * chunks},
+            "layers": {"model.config.num_hidden_layers": factor * config["num_hidden_layers"]},
+        }
+        for what, settings in grown.items():
+            run = run_actorpp("tiny", steps | settings)
+            record(of=what, factor=factor, seconds=run.step_seconds(), memory_mib=run.memory_mib())
+
+        with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, ACTORPP_CACHE=folder):
+            data = Path(folder, "train.jsonl")
+            write_records(data, factor * RECORDS)
+            run = run_actorpp("tiny", steps | {"data.train": str(data)})
+            record(of="data", factor=factor, seconds=run.first_step_seconds)
+
+
+def crowding(effort: Effort, record: Record) -> None:
+    """More ranks than cores, on small."""
+    chunks = read_topology("small")["pipeline"]["chunks"]
+    for stages, replicas in [(2, 1), (4, 2), (8, 1)] * effort.repeats:
+        settings = {"pipeline.stages": stages, "pipeline.chunks": chunks // replicas}
+        settings["train.steps"] = 2 if effort.quick else 4
+        run = run_actorpp("small", settings, ranks=stages * replicas)
+        record(stages=stages, replicas=replicas, step_seconds=run.step_seconds())

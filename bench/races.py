@@ -1,0 +1,136 @@
+"""actorpp and a peer in turn. A brief search finds the peer's fastest setting first."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch_pipeline
+import transformers_peer
+from forks import PeerFailed, Result, Turns
+from runner import BENCH, Effort, Record, read_topology, run_actorpp
+
+# Schedules with their blocks per piece, the likeliest first. The head costs about 0.7, 1.4 and 8
+# blocks in the three workloads.
+PIPELINES = {
+    "tiny": ["1f1b 4,4", "1f1b 5,3", "gpipe 4,4", "interleaved 2,2,2,2", "zbv 2,2,2,2"],
+    "small": [
+        *("1f1b 5,3", "1f1b 4,4", "gpipe 5,3", "interleaved 3,2,2,1"),
+        *("zbv 2,2,3,1", "zbv 3,2,2,1"),
+    ],
+    "base": ["zbv 9,10,9,2", "1f1b 19,11", "gpipe 19,11", "interleaved 10,9,9,2"],
+}
+# Whole stages spare the most dispatch. On base that is nothing, and they take minutes to compile.
+COMPILED_UNIT = {"tiny": "stages", "small": "stages", "base": "blocks"}
+PLAIN_PASSES = [1, 4]
+# Steps that warm up, steps that the search times, and steps that a race times.
+STEPS = {"tiny": (2, 8, 30), "small": (1, 3, 6), "base": (1, 1, 2)}
+PLAIN_STEPS = (1, 1, 3)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    workload: str
+    schedule: str
+    split: str
+    compiled: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.schedule} {self.split} {'compiled' if self.compiled else 'eager'}"
+
+    def arguments(self) -> list[str]:
+        stated = read_topology(self.workload)
+        options = {
+            "model": BENCH / "models" / self.workload,
+            "pp": stated["pipeline"]["stages"],
+            "microbatches": stated["pipeline"]["chunks"],
+            "seq-len": stated["data"]["seq_len"],
+            "schedule": self.schedule,
+            "layers-per-stage": self.split,
+        } | ({"compile": COMPILED_UNIT[self.workload]} if self.compiled else {})
+        return [f"--{name}={value}" for name, value in options.items()]
+
+    def run(self, turns: Turns) -> Result:
+        return torch_pipeline.run(self.arguments(), turns)
+
+
+@dataclass(frozen=True)
+class Plain:
+    workload: str
+    passes: int
+
+    def __str__(self) -> str:
+        return f"transformers in {self.passes} pass{'es' if self.passes > 1 else ''}"
+
+    def run(self, turns: Turns) -> Result:
+        return transformers_peer.run(self.workload, self.passes, turns)
+
+
+Peer = Pipeline | Plain
+
+
+def pipelines(workload: str) -> list[Pipeline]:
+    settings = map(str.split, PIPELINES[workload])
+    return [Pipeline(workload, schedule, split) for schedule, split in settings]
+
+
+def search(workload: str, effort: Effort, record: Record, turns: Turns) -> Peer:
+    seconds: dict[Peer, float] = {}
+
+    def attempt(peer: Peer) -> None:
+        try:
+            (seconds[peer],) = peer.run(turns)["turns_s"]
+            record(side="search", setting=str(peer), step_seconds=seconds[peer])
+        except PeerFailed as error:
+            record(side="search", setting=str(peer), failure=str(error).strip().splitlines()[-1])
+
+    plain: list[Peer] = [Plain(workload, passes) for passes in PLAIN_PASSES]
+    eager = pipelines(workload) if workload in PIPELINES else plain
+    for peer in eager[: 1 if effort.quick else None]:
+        attempt(peer)
+    # PyTorch's zero-bubble schedules do not support torch.compile.
+    takers = [peer for peer in seconds if isinstance(peer, Pipeline) and peer.schedule != "zbv"]
+    takers.sort(key=seconds.__getitem__)
+    chosen = takers[:1] if effort.compile else []
+    if chosen and COMPILED_UNIT[workload] == "stages":
+        # 1F1B's stages are the largest, so they may gain most.
+        chosen += [peer for peer in takers if peer.schedule == "1f1b"][:1]
+    for taker in dict.fromkeys(chosen):
+        attempt(replace(taker, compiled=True))
+    if not seconds:
+        sys.exit(f"every setting of the peer failed on {workload}")
+    return min(seconds, key=seconds.__getitem__)
+
+
+def race(workload: str) -> Callable[[Effort, Record], None]:
+    def measure(effort: Effort, record: Record) -> None:
+        warmup, search_steps, steps = STEPS.get(workload, PLAIN_STEPS)
+        steps = effort.steps or (search_steps if effort.quick else steps)
+        peer = search(workload, effort, record, Turns(warmup, search_steps))
+
+        def our_turn() -> None:
+            for schedule in effort.schedules:
+                settings = {"pipeline.schedule": schedule, "train.steps": warmup + steps}
+                run = run_actorpp(workload, settings)
+                seconds = run.step_seconds(warmup)
+                figures = {"memory_mib": run.memory_mib(), "flops": run.step_flops()}
+                record(side="ours", setting=schedule, step_seconds=seconds, **figures)
+
+        result = peer.run(Turns(warmup, steps, effort.repeats, our_turn))
+        memory_mib = result["rss_sum_mib"]
+        for seconds in result["turns_s"]:
+            record(side="peer", setting=str(peer), step_seconds=seconds, memory_mib=memory_mib)
+
+    return measure
+
+
+def launch(effort: Effort, record: Record) -> None:
+    """From a new process to the end of its first step. The peer is eager, which starts soonest."""
+    for _ in range(effort.repeats):
+        run = run_actorpp("small", {"pipeline.schedule": "auto", "train.steps": 2})
+        record(side="ours", seconds=run.first_step_seconds)
+    command = [sys.executable, torch_pipeline.__file__, *pipelines("small")[0].arguments()]
+    command += ["--warmup=0", "--steps=1"]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    record(side="peer", seconds=json.loads(output.splitlines()[-1])["first_step_s"])
