@@ -6,6 +6,7 @@ sim_tests += files(
   'supervisor_test.cpp',
   'toy_job.cpp',
   'toy_model.cpp',
+  'toy_shards.cpp',
   'toy_stage.cpp',
   'wire_test.cpp',
 )

@@ -67,6 +67,7 @@ TEST_CASE("neither cuts, schedule, ranks, moves nor arrival change the order of 
     const ToyHistory unsplit = unsplit_for(model, setup);
     const Layout one_stage{
         .replicas = setup.layout.replicas,
+        .zero = setup.layout.zero,
         .schedule = make_schedule("gpipe", {.chunks = setup.layout.schedule.chunks}),
         .blocks = {model.blocks()}};
     const auto sum_orders = [&](const ToySetup& chosen) {

@@ -16,8 +16,15 @@ const GradientView& view_of(const Payload& payload) {
   return *static_cast<const GradientView*>(payload.get());
 }
 
+// By adding, so that an element that is saved twice spoils the whole.
 void merge_once(ToyWeights& whole, const ToyWeights& part) {
-  for (const auto& bucket : part) require(whole.insert(bucket).second, "a bucket is saved once");
+  for (const auto& [index, shards] : part) {
+    const auto [bucket, is_new] = whole.emplace(index, shards);
+    for (size_t at = 0; !is_new && at < shards.weights.size(); ++at) {
+      bucket->second.weights[at] += shards.weights[at];
+      bucket->second.momentum[at] += shards.momentum[at];
+    }
+  }
 }
 
 }  // namespace
@@ -35,6 +42,10 @@ ToyJob::ToyJob(const ModelSpec& model, const ToyHistory& unsplit, ToySetup setup
       disk.checkpoints.empty() ? unsplit.weights[0] : disk.checkpoints.rbegin()->second.weights;
   for (int worker = 0; worker < setup_.layout.workers(); ++worker) {
     stages_.emplace_back(worker, cluster_.stage(worker), weights);
+    shards_.emplace_back(worker, cluster_.stage(worker), stages_.back(),
+                         [this, worker](Envelope envelope) {
+                           cluster_.send({Role::Stage, worker}, std::move(envelope));
+                         });
   }
 }
 
@@ -61,33 +72,40 @@ double ToyJob::run(VirtualCluster& /*cluster*/, int worker, Task& task) {
   const double seconds = dice_.roll(0, 4) / 2.0;
   std::visit(Overloaded{[&](const Order& order) { obey(worker, order); },
                         [&](const Compute& compute) {
-                          stage.compute(compute.action, task);
+                          shards_[worker].compute(compute, task);
+                          shards_[worker].proceed();
                           if (compute.completes_gradients) {
                             announce(worker, compute.action.piece, seconds);
                           }
                         },
                         [&](const Give& give) { task.output->payload = stage.give(give.bucket); },
                         [&](const Take& take) { stage.take(take.bucket, task.input->payload); },
-                        [&](const Finish&) {
-                          task.output = Envelope{{Role::Supervisor}, stage.finish()};
-                        }},
+                        [&](const Finish&) { shards_[worker].finish(task); }},
              task.work);
   return seconds;
+}
+
+void ToyJob::put(Envelope&& envelope) {
+  const int worker = envelope.to.index;
+  shards_[worker].put(std::move(envelope));
 }
 
 void ToyJob::obey(int worker, const Order& order) {
   ToyStage& stage = stages_[worker];
   stage.begin(order, setup_.topology.train.batch_size);
+  shards_[worker].begin(order);
   if (const auto* ordered = std::get_if<Save>(&order)) save(worker, ordered->step);
   if (std::holds_alternative<Export>(order)) merge_once(exporting_, stage.share());
   const auto* update = std::get_if<Update>(&order);
   if (update == nullptr) return;
   for (const auto& [bucket, held] : stage.weights()) {
-    require(held == unsplit_.weights.at(update->update).at(bucket),
+    require(stage.own_part(bucket, held) ==
+                stage.own_part(bucket, unsplit_.weights.at(update->update).at(bucket)),
             "every holder makes the unsplit model's update");
   }
   for (const auto& [bucket, hash] : stage.last_sum_orders()) {
-    require(sum_orders.try_emplace({update->update, bucket}, hash).first->second == hash,
+    const int shard = stage.sharding().of(bucket).copy;
+    require(sum_orders.try_emplace({update->update, bucket, shard}, hash).first->second == hash,
             "all holders of a bucket have the same bits");
   }
 }
@@ -97,8 +115,8 @@ void ToyJob::announce(int worker, int piece, double seconds) {
   for (int layer = machine.placement()->first_layer(piece);
        layer < machine.placement()->end_layer(piece); ++layer) {
     for (Envelope& envelope : machine.gradients_ready(layer)) {
-      envelope.payload =
-          stages_[worker].gradient(std::get<GradientReady>(envelope.message).bucket, layer);
+      const int bucket = std::get<GradientReady>(envelope.message).bucket;
+      envelope.payload = std::make_shared<GradientView>(stages_[worker].total(bucket, layer));
       cluster_.after(seconds * dice_.roll(0, 2) / 2,
                      [this, worker, envelope] { cluster_.send({Role::Stage, worker}, envelope); });
     }

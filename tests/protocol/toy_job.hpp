@@ -1,12 +1,14 @@
 #pragma once
 
+#include <array>
+#include <deque>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "plan/virtual_cluster.hpp"
-#include "tests/protocol/toy_stage.hpp"
+#include "tests/protocol/toy_shards.hpp"
 
 namespace actorpp::testing {
 
@@ -44,10 +46,12 @@ class ToyJob final : private VirtualWork {
 
   std::vector<protocol::Reply> replies;  // as they reach the ranks
   std::vector<Event> events;
-  std::map<std::pair<int64_t, int>, uint64_t> sum_orders;  // by update and bucket
+  std::map<std::array<int64_t, 3>, uint64_t> sum_orders;  // by update, bucket and shard
 
  private:
   double run(VirtualCluster& cluster, int worker, protocol::Task& task) override;
+  bool can_end(int worker) override { return shards_[worker].proceed(); }
+  void put(protocol::Envelope&& envelope) override;
   void carry_out(VirtualCluster& cluster, const protocol::Command& command) override;
   double travel_seconds(protocol::Address from, const protocol::Envelope& envelope) const override;
   double reduction_seconds(const protocol::Envelope& envelope) const override;
@@ -77,7 +81,8 @@ class ToyJob final : private VirtualWork {
   int unwritten_parts_ = 0;
   ToyWeights exporting_;
   VirtualCluster cluster_;
-  std::vector<ToyStage> stages_;  // by worker
+  std::deque<ToyStage> stages_;  // by worker
+  std::deque<ToyShards> shards_;
 };
 
 template <class Kind>

@@ -100,6 +100,7 @@ ToyHistory train_unsplit(const ModelSpec& model, int64_t steps, int64_t batch_si
 
 ModelSpec random_model(Dice& dice) {
   ModelSpec model;
+  model.vocab_size = 4;
   model.layers.resize(dice.roll(1, 6) + 2);
   model.layers.front().kind = LayerKind::Embedding;
   model.layers.back().kind = LayerKind::Head;
@@ -111,6 +112,11 @@ ModelSpec random_model(Dice& dice) {
     model.buckets.push_back({.layers = {users.begin(), users.end()},
                              .trainable = !dice.one_in(5),
                              .elements = dice.roll(1, 5)});
+    if (model.layers[*users.begin()].kind == LayerKind::Block || dice.one_in(3)) return;
+    // A matrix over the vocabulary, and perhaps a rest.
+    BucketSpec& bucket = model.buckets.back();
+    bucket.parameters = {{.shape = {model.vocab_size, dice.roll(1, 3)}}};
+    bucket.elements = bucket.parameters.front().elements() + dice.roll(0, 2);
   };
   for (int layer = 0; layer <= last; ++layer) {
     if (!dice.one_in(6)) add_bucket({layer});
@@ -142,6 +148,7 @@ Layout random_layout(Dice& dice, const ModelSpec& model, int stages, int replica
   }
   Layout layout{.ranks = dice.roll(1, stages * replicas),
                 .replicas = replicas,
+                .zero = dice.roll(0, 3),
                 .schedule = make_schedule(name, request)};
   while (layout.workers() % layout.ranks != 0) ++layout.ranks;
   layout.blocks = random_split(dice, model.blocks(), layout.schedule.pieces());

@@ -56,7 +56,7 @@ class Dice {
 /// With frozen buckets, layers that have none, and buckets that several layers share.
 ModelSpec random_model(Dice& dice);
 std::vector<int> random_split(Dice& dice, int blocks, int pieces);
-/// Under any schedule, on any number of ranks that divides the workers.
+/// Under any schedule and stage of ZeRO, on any number of ranks that divides the workers.
 Layout random_layout(Dice& dice, const ModelSpec& model, int stages, int replicas);
 
 }  // namespace actorpp::testing

@@ -13,6 +13,10 @@ const Numbers& numbers_in(const Task& task) {
   return *static_cast<const Numbers*>(task.input->payload.get());
 }
 
+GradientView zeros(int64_t elements) {
+  return {std::make_shared<std::vector<Summand>>(elements), 0, static_cast<size_t>(elements)};
+}
+
 size_t most_in_flight(const Schedule& schedule, int piece) {
   std::vector<PieceCost> costs(schedule.pieces(), {.memory = 0});
   costs[piece].memory = 1;
@@ -22,8 +26,13 @@ size_t most_in_flight(const Schedule& schedule, int piece) {
 }  // namespace
 
 ToyStage::ToyStage(int worker, const StageMachine& machine, const ToyWeights& all_weights)
-    : worker_(worker), stage_(machine.placement()->layout().stage_of(worker)), machine_(&machine) {
-  for (const int bucket : placement().buckets_of(stage_)) weights_[bucket] = all_weights.at(bucket);
+    : worker_(worker),
+      stage_(machine.placement()->layout().stage_of(worker)),
+      machine_(&machine),
+      sharding_(placement(), worker) {
+  for (const int bucket : placement().buckets_of(stage_)) {
+    weights_[bucket] = own_part(bucket, all_weights.at(bucket));
+  }
   // An activation that waits here is in flight in the piece before; a gradient, in this one.
   const Schedule& schedule = placement().layout().schedule;
   for (int piece = 0; piece < schedule.pieces(); ++piece) {
@@ -62,6 +71,46 @@ void ToyStage::compute(const Action& action, Task& task) {
     if (action.kind != ActionKind::BackwardInput) backward_weight(action);
   }
   if (task.output) task.output->payload = std::make_shared<Numbers>(std::move(result));
+  for (const auto& [bucket, held] : weights_) {
+    const int tiles = static_cast<int>(sharding_.of(bucket).tiles.size());
+    for (int tile = 0; tile < tiles; ++tile) spoil({bucket, tile}, false);
+  }
+}
+
+size_t ToyStage::first_sample_of(int microbatch) const {
+  return microbatch * placement().layout().replicas + placement().layout().replica_of(worker_);
+}
+
+std::vector<Share> ToyStage::own_shards(int bucket) const {
+  const Holding& holding = sharding_.of(bucket);
+  if (holding.zero == 0) return {{0, placement().model().buckets[bucket].elements}};
+  std::vector<Share> shards(holding.tiles.size());
+  for (int tile = 0; Share& shard : shards) shard = holding.shard(tile++, holding.copy);
+  return shards;
+}
+
+ToyBucket ToyStage::own_part(int bucket, const ToyBucket& whole) const {
+  ToyBucket part{Numbers(whole.weights.size()), Numbers(whole.weights.size())};
+  for (const auto [first, count] : own_shards(bucket)) {
+    std::copy_n(whole.weights.begin() + first, count, part.weights.begin() + first);
+    std::copy_n(whole.momentum.begin() + first, count, part.momentum.begin() + first);
+  }
+  return part;
+}
+
+void ToyStage::spoil(Tile tile, bool stale) {
+  const Holding& holding = sharding_.of(tile.bucket);
+  if (!stale && !holding.lends_weights()) return;
+  for (int copy = 0; copy < holding.copies; ++copy) {
+    if (copy == holding.copy) continue;
+    const auto [first, count] = holding.shard(tile.index, copy);
+    std::fill_n(weights_.at(tile.bucket).weights.begin() + first, count, mix(copy));
+  }
+}
+
+void ToyStage::fill(int bucket, Share elements, const Numbers& from) {
+  std::copy_n(from.begin() + elements.first, elements.count,
+              weights_.at(bucket).weights.begin() + elements.first);
 }
 
 Numbers ToyStage::forward(const Action& action, const Task& task) {
@@ -71,8 +120,9 @@ Numbers ToyStage::forward(const Action& action, const Task& task) {
     held.output = numbers_in(task);
   } else {
     const size_t slots = static_cast<size_t>(layout.replicas) * layout.schedule.chunks;
-    const size_t slot = action.microbatch * layout.replicas + layout.replica_of(worker_);
-    for (size_t at = slot; at < samples_.size(); at += slots) held.output.push_back(samples_[at]);
+    for (size_t at = first_sample_of(action.microbatch); at < samples_.size(); at += slots) {
+      held.output.push_back(samples_[at]);
+    }
   }
   for (int layer = placement().first_layer(action.piece);
        layer < placement().end_layer(action.piece); ++layer) {
@@ -107,7 +157,8 @@ void ToyStage::backward_weight(const Action& action) {
     const int layer = placement().first_layer(action.piece) + static_cast<int>(index);
     for (const int bucket : placement().model().layers[layer].buckets) {
       if (!placement().model().buckets[bucket].trainable) continue;
-      const GradientView& sum = *static_cast<GradientView*>(gradient(bucket, layer).get());
+      terms_.erase({bucket, layer});
+      const GradientView& sum = term(bucket, layer);
       for (size_t element = 0; element < sum.size; ++element) {
         const uint64_t value =
             toy_weight_gradient(held.inputs[index], held.gradients.at(index), element);
@@ -119,37 +170,41 @@ void ToyStage::backward_weight(const Action& action) {
   held_.erase({action.piece, action.microbatch});
 }
 
-Payload ToyStage::gradient(int bucket, int layer) {
-  std::shared_ptr<GradientView>& view = gradients_[{bucket, layer}];
-  if (!view) {
-    const size_t elements = weights_.at(bucket).weights.size();
-    view = std::make_shared<GradientView>(
-        GradientView{std::make_shared<std::vector<Summand>>(elements), 0, elements});
-  }
+const GradientView& ToyStage::total(int bucket, int layer) {
+  GradientView& view = gradients_[{bucket, layer}];
+  if (!view.whole) view = zeros(placement().model().buckets[bucket].elements);
+  return view;
+}
+
+const GradientView& ToyStage::term(int bucket, int layer) {
+  if (!sharding_.of(bucket).lends_gradient()) return total(bucket, layer);
+  GradientView& view = terms_[{bucket, layer}];
+  if (!view.whole) view = zeros(placement().model().buckets[bucket].elements);
   return view;
 }
 
 void ToyStage::update(const Update& update) {
   last_sum_orders_.clear();
-  const std::vector<Summand>* first_use = nullptr;
+  const GradientView* first_use = nullptr;
   for (const auto& [key, view] : gradients_) {
     const auto [order, is_first_use] = last_sum_orders_.try_emplace(key.first);
-    if (is_first_use) first_use = view->whole.get();
-    require(*view->whole == *first_use, "each use of a bucket ends with the same sum");
-    if (!is_first_use || update.skip) continue;
-    Numbers values;
-    for (const Summand& summand : *first_use) {
-      values.push_back(summand.value);
-      order->second = mix(order->second) + summand.order;
+    if (is_first_use) first_use = &view;
+    Numbers values(view.size);
+    for (const auto [first, count] : own_shards(key.first)) {
+      for (int64_t at = first; at < first + count; ++at) {
+        require(view[at] == (*first_use)[at], "each use of a bucket ends with the same sum");
+        values[at] = view[at].value;
+        if (is_first_use) order->second = mix(order->second) + view[at].order;
+      }
     }
-    weights_.at(key.first).update(values, update.update);
+    if (is_first_use && !update.skip) weights_.at(key.first).update(values, update.update);
   }
-  for (const auto& entry : gradients_) std::ranges::fill(*entry.second->whole, Summand{});
+  for (const auto& entry : gradients_) std::ranges::fill(*entry.second.whole, Summand{});
   gradients_.clear();
 }
 
 Payload ToyStage::give(int bucket) const {
-  return std::make_shared<ToyBucket>(weights_.at(bucket));
+  return std::make_shared<ToyBucket>(own_part(bucket, weights_.at(bucket)));
 }
 
 void ToyStage::take(int bucket, const Payload& payload) {
@@ -168,10 +223,12 @@ Done ToyStage::finish() {
 
 ToyWeights ToyStage::share() const {
   const Layout& layout = placement().layout();
-  ToyWeights mine = weights_;
-  std::erase_if(mine, [&](const auto& held) {
-    return layout.worker(placement().home_of(held.first), held.first % layout.replicas) != worker_;
-  });
+  ToyWeights mine;
+  for (const auto& [bucket, held] : weights_) {
+    const int saver = sharding_.of(bucket).zero > 0 ? sharding_.copy() : bucket % layout.replicas;
+    if (layout.worker(placement().home_of(bucket), saver) != worker_) continue;
+    mine[bucket] = own_part(bucket, held);
+  }
   return mine;
 }
 

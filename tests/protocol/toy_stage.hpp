@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "protocol/sharding.hpp"
 #include "protocol/stage_machine.hpp"
 #include "tests/protocol/toy_model.hpp"
 
@@ -30,6 +31,10 @@ struct GradientView {
   size_t size = 0;
 
   Summand& operator[](size_t index) const { return whole->at(first + index); }
+  protocol::Payload part(Share share) const {
+    return std::make_shared<GradientView>(
+        GradientView{whole, first + share.first, static_cast<size_t>(share.count)});
+  }
 };
 
 /// One worker's tensors. It checks each task against what a stage may be asked to do.
@@ -43,9 +48,19 @@ class ToyStage {
   void take(int bucket, const protocol::Payload& payload);
   protocol::Done finish();
 
-  protocol::Payload gradient(int bucket, int layer);
+  /// A use's gradient over the step, and what the last W wrote into, which may be the same.
+  const GradientView& total(int bucket, int layer);
+  const GradientView& term(int bucket, int layer);
+  bool is_empty(int microbatch) const { return first_sample_of(microbatch) >= samples_.size(); }
+
+  const Sharding& sharding() const { return sharding_; }
+  /// Overwrites the other copies' shards of a tile, if it is `stale` or they are never kept.
+  void spoil(protocol::Tile tile, bool stale);
+  void fill(int bucket, Share elements, const Numbers& from);
+  /// With zeros outside this copy's shards.
+  ToyBucket own_part(int bucket, const ToyBucket& whole) const;
   const ToyWeights& weights() const { return weights_; }
-  /// The buckets that this worker, and no other, saves.
+  /// What this worker, and no other, saves.
   ToyWeights share() const;
   /// By bucket, a hash of the order in which the last update's gradient was summed.
   const std::map<int, uint64_t>& last_sum_orders() const { return last_sum_orders_; }
@@ -58,6 +73,8 @@ class ToyStage {
   };
 
   const Placement& placement() const { return *machine_->placement(); }
+  size_t first_sample_of(int microbatch) const;
+  std::vector<Share> own_shards(int bucket) const;
   void check_turn(const Action& action);
   Numbers forward(const Action& action, const protocol::Task& task);
   Numbers backward_input(const Action& action, const protocol::Task& task);
@@ -67,8 +84,10 @@ class ToyStage {
   int worker_;
   int stage_;
   const protocol::StageMachine* machine_;
+  Sharding sharding_;
   ToyWeights weights_;
-  std::map<std::pair<int, int>, std::shared_ptr<GradientView>> gradients_;  // by bucket and layer
+  std::map<std::pair<int, int>, GradientView> gradients_;  // by bucket and layer
+  std::map<std::pair<int, int>, GradientView> terms_;
   std::map<std::pair<int, int>, Held> held_;  // by piece and microbatch
   std::map<int, uint64_t> last_sum_orders_;
 
