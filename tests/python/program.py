@@ -35,14 +35,19 @@ TINY = {
 }
 
 
+def toml_value(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {toml_value(item)}" for key, item in value.items()) + "}"
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
 def to_toml(settings):
     """{"table.key": value} as TOML, one key a line. A value of None leaves its key out."""
     tables = {}
     for name, value in settings.items():
         if value is not None:
             table, _, key = name.rpartition(".")
-            text = json.dumps(value, default=str, ensure_ascii=False)
-            tables.setdefault(table, []).append(f"{key} = {text}\n")
+            tables.setdefault(table, []).append(f"{key} = {toml_value(value)}\n")
     return "\n".join(f"[{table}]\n{''.join(lines)}" for table, lines in tables.items())
 
 

@@ -1,6 +1,7 @@
 """Features in combinations that nobody chose. ACTORPP_TEST_SEEDS=FIRST-LAST draws others."""
 
 import itertools
+import math
 import os
 import random
 import tomllib
@@ -8,9 +9,9 @@ import tomllib
 import pytest
 
 from layouts import SCHEDULES, layout
-from tiny_models import FP8_MODELS
+from tiny_models import FP8_MODELS, RECIPES
 
-FIRST, LAST = map(int, os.environ.get("ACTORPP_TEST_SEEDS", "1-24").split("-"))
+FIRST, LAST = map(int, os.environ.get("ACTORPP_TEST_SEEDS", "1-40").split("-"))
 MODELS = ["llama", "llama-pad-tied", "llama-biases", "qwen2", "gpt2", "t5", "t5-gated", "t5-flan"]
 OPTIMIZERS = [
     {},
@@ -24,6 +25,8 @@ PRECISIONS = [
     {"train.precision": "fp8", "fp8.amax_history": 2},
     {"train.precision": "fp8", "fp8.recipe": "current", "fp8.format": "e4m3"},
 ]
+OFFLOADS = ["none", "none", "optimizer", "all", {"optimizer": 0.4, "parameters": 0.7}]
+MAX_WORKERS = 24
 
 
 def draw_split(draw, blocks, pieces):
@@ -53,12 +56,41 @@ def draw_layout(draw, blocks):
     )
 
 
+def draw_axes(draw, config):
+    heads = next(
+        config[key] for key in ("num_attention_heads", "n_head", "num_heads") if key in config
+    )
+    tensor = draw.choice([1, 1, 2, draw.randint(2, heads)])
+    modes = ["none"]
+    if config["model_type"] != "t5":
+        modes += ["all_to_all", "ring_attn"] + ["split_gather", "ring"] * (tensor > 1)
+    mode = draw.choice(modes)
+    return {
+        "parallel.tensor": tensor,
+        "parallel.sequence": draw.randint(2, 3) if mode in ("all_to_all", "ring_attn") else 1,
+        "parallel.sequence_mode": mode,
+        "parallel.zero": draw.randint(0, 3),
+        "parallel.offload": draw.choice(OFFLOADS),
+    }
+
+
+def draw_workers(draw, oracle, model):
+    """A layout on every axis, and ranks that can host it."""
+    while True:
+        where = draw_layout(draw, oracle.blocks(model)) | draw_axes(draw, RECIPES[model].config)
+        axes = ["pipeline.stages", "parallel.replicas", "parallel.tensor", "parallel.sequence"]
+        workers = math.prod(where[axis] for axis in axes)
+        if workers <= MAX_WORKERS:
+            return where, draw.choice([None, *(n for n in range(2, 7) if workers % n == 0)])
+
+
 @pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
 def test_random_layout(oracle, workspace, seed):
     draw = random.Random(seed)
     precision = draw.choice(PRECISIONS) if seed % 4 == 0 else {}
     model = draw.choice(FP8_MODELS if precision else MODELS)
-    settings = draw_layout(draw, oracle.blocks(model)) | draw.choice(OPTIMIZERS)
+    where, ranks = draw_workers(draw, oracle, model)
+    settings = where | draw.choice(OPTIMIZERS)
     settings |= draw.choice([{}, {}, {"model.lora.rank": 2}])
     settings |= draw.choice([{}, {"data.eval": "train.jsonl", "train.eval_every": 1}])
     settings |= {
@@ -67,10 +99,14 @@ def test_random_layout(oracle, workspace, seed):
         "supervisor.rebalance": draw.choice([False, True, "auto"]),
         "output.trace": draw.choice([False, True]),
     }
-    workers = settings["pipeline.stages"] * settings["parallel.replicas"]
-    ranks = draw.choice([None, *(count for count in range(2, 7) if workers % count == 0)])
     print(f"ACTORPP_TEST_SEEDS={seed}-{seed}: {model} on {ranks} ranks with {settings}")
+    if seed % 3 == 0:
+        earlier, earlier_ranks = draw_workers(draw, oracle, model)
+        print(f"after two steps on {earlier_ranks} ranks with {earlier}")
+        earlier |= {"train.steps": 2, "checkpoint.every": 2}
+        workspace.train(oracle.settings(workspace, model, settings | earlier), ranks=earlier_ranks)
     exact = oracle.check(workspace, model, settings, ranks=ranks)
+    assert len(exact.events("resume")) == (seed % 3 == 0)
     if not precision:
         return
 
@@ -82,3 +118,4 @@ def test_random_layout(oracle, workspace, seed):
     theirs = workspace.train(uncut | {"pipeline.chunks": chunks}, name="uncut")
     figures = [[(step["loss"], step["grad_norm"]) for step in run.steps] for run in (ours, theirs)]
     assert figures[0] == figures[1], precision
+    assert ours.losses == pytest.approx(exact.losses, rel=0.02), precision

@@ -144,8 +144,10 @@ def test_a_live_runs_folder_is_refused(workspace):
     workspace.finish(process, 75)
 
 
-def test_format_version_1_still_opens_and_resumes(workspace):
-    shutil.copytree(ROOT / "tests/store/fixtures/version-1", workspace.folder, dirs_exist_ok=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_version_still_opens_and_resumes(workspace, version):
+    fixture = ROOT / f"tests/store/fixtures/version-{version}"
+    shutil.copytree(fixture, workspace.folder, dirs_exist_ok=True)
     run = Run(workspace.folder / "tiny.toml", workspace.folder / "runs/tiny")
     shutil.copytree(workspace.folder / "step-2", run.dir / "checkpoints/step-2")
     workspace.actorpp("export", run.dir / "checkpoints/step-2", "exported")
@@ -165,6 +167,9 @@ def test_format_version_1_still_opens_and_resumes(workspace):
         ("gpt2", layout(2, layers=[1, 9, 1, 1], schedule="interleaved"), 2),
         ("gpt2", layout(2, layers=[11, 1], schedule="zb-h2"), 2),
         ("t5", layout(3, layers=[10, 1, 1], schedule="gpipe"), 3),
+        ("qwen2", layout(2, 2, layers=[11, 1], tensor=3, sequence_mode="ring", zero=3), 2),
+        ("gpt2", layout(2, layers=[1, 11], sequence=2, sequence_mode="all_to_all", zero=2), None),
+        ("t5", layout(2, 2, layers=[11, 1], tensor=2, zero=1, offload="all"), None),
     ],
 )
 def test_rebalancing_changes_no_bit(workspace, family, where, ranks):
