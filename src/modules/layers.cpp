@@ -113,6 +113,8 @@ Traced traced_scalar(std::string_view name, std::function<at::Tensor(const Value
   return {.title = fmt::format("Model::{}", name), .forward = forward};
 }
 
+constexpr int64_t uncounted = -1;  // a negative count of right answers gives no accuracy
+
 class LossLayer final : public LayerInstance {
  public:
   explicit LossLayer(const Model& model) : loss_(traced_scalar(names::loss, model.loss)) {
@@ -123,7 +125,7 @@ class LossLayer final : public LayerInstance {
     ForwardResult result;
     result.outputs.set(names::scored, inputs.at(names::scored));
     result.outputs.set(names::loss, at::scalar_tensor(0, at::kDouble));
-    result.outputs.set(names::correct, at::scalar_tensor(0, at::kLong));
+    result.outputs.set(names::correct, at::scalar_tensor(correct_ ? 0 : uncounted, at::kLong));
     const auto scored = inputs.at(names::scored).item<double>();
     if (scored == 0) return result;  // a mean over nothing is NaN
 

@@ -196,8 +196,10 @@ void SupervisorMachine::conclude(const Evaluate& evaluate) {
   }
   const Tally tally = evaluated_;
   const double loss = per_token(tally.loss, tally.scored);
-  const EvalEvent result{progress_.step, loss, std::exp(loss),
-                         per_token(static_cast<double>(tally.correct), tally.scored), tally.scored};
+  // A model that does not count its right answers reports a negative number.
+  const double accuracy =
+      per_token(static_cast<double>(tally.correct), tally.correct < 0 ? 0 : tally.scored);
+  const EvalEvent result{progress_.step, loss, std::exp(loss), accuracy, tally.scored};
   announce(result);
   if (request_->kind == Request::Kind::Evaluate) reply_.result = result;
   if (!evaluates_handed()) evaluated_step_ = progress_.step;

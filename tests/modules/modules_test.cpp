@@ -160,8 +160,9 @@ TEST_CASE("an evaluation has no dropout, and scores each sample once") {
   CHECK(dealt.accuracy == whole.accuracy);
 
   Model model = linear_model();
-  model.correct = [](const Values& values) { return values.at("n").lt(3).sum(); };
   const Data data{.eval = DataSource({{"x", at::ones({10, 3})}, {"n", at::arange(10)}})};
+  CHECK(std::isnan(Runtime(topology_with({}), model, data).evaluate().accuracy));
+  model.correct = [](const Values& values) { return values.at("n").lt(3).sum(); };
   CHECK(Runtime(topology_with({}), model, data).evaluate().accuracy == doctest::Approx(0.3));
 }
 
