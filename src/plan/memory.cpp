@@ -87,13 +87,13 @@ WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& l
   return memory;
 }
 
-// One block is in use, and another on its way. A table over the vocabulary goes in such pieces too.
+// Blocks that are in use, leaving or arriving. A table over the vocabulary goes in such pieces too.
 WorkerMemory MemoryModel::in_transit(int copies) const {
-  return {
-      .weights = lends_weights(copies)
-                     ? 2.0 * largest_block_.weights * activation_bytes(parts_.busiest())
-                     : 0,
-      .gradients = zero_ >= 2 && copies > 1 ? 2.0 * largest_block_.gradients * element_bytes : 0};
+  const int zero = copies > 1 ? zero_ : 0;
+  const double weight_blocks = lends_weights(copies) ? 2 : std::min(zero, 1);
+  const double gradient_blocks = zero >= 2 ? 3 : zero;
+  return {.weights = weight_blocks * largest_block_.weights * activation_bytes(parts_.busiest()),
+          .gradients = gradient_blocks * largest_block_.gradients * element_bytes};
 }
 
 WorkerMemory MemoryModel::worker(const ModelSpec& part, const Layout& layout,

@@ -30,17 +30,17 @@ TEST_CASE("state is counted by optimizer, replicas and what is frozen") {
   CHECK(lora.weights == bytes + lora.gradients);
 }
 
-TEST_CASE("each ZeRO stage shards one more kind, and lends two blocks of it") {
+TEST_CASE("each ZeRO stage shards one more kind, and has a few blocks in transit") {
   const double bytes = 4.0 * Case({}).model.parameters();
-  const double lent = 2 * 4.0 * held_elements(Case({}).model, {1}).weights;
+  const double block = 4.0 * held_elements(Case({}).model, {1}).weights;
   const auto at = [](int zero, int ranks) {
     return memory_of({"parallel.zero=" + std::to_string(zero)}, ranks).front();
   };
   for (const int zero : {1, 2, 3}) {
     CAPTURE(zero);
     CHECK(at(zero, 4).optimizer == 2 * bytes / 4);
-    CHECK(at(zero, 4).gradients == (zero >= 2 ? bytes / 4 + lent : bytes));
-    CHECK(at(zero, 4).weights == (zero == 3 ? bytes / 4 + lent : bytes));
+    CHECK(at(zero, 4).gradients == (zero >= 2 ? bytes / 4 + 3 * block : bytes + block));
+    CHECK(at(zero, 4).weights == (zero == 3 ? bytes / 4 + 2 * block : bytes + block));
     CHECK(at(zero, 1).total() == at(0, 1).total());
   }
   const std::vector<std::string> over_sequence = {"parallel.zero=1", "parallel.sequence=2",
