@@ -121,7 +121,15 @@ TEST_CASE("out of memory names the stage and what to change") {
 }
 
 TEST_CASE("the transport changes no bit of a training") {
-  TinyJob job({"pipeline.schedule=zbv", "train.steps=4"});
+  std::vector<std::string> layout = {"pipeline.schedule=zbv", "train.steps=4"};
+  const auto with = [&](const std::vector<std::string>& axes) {
+    for (const std::string& axis : axes) layout.push_back("parallel." + axis);
+  };
+  SUBCASE("replicas") {}
+  SUBCASE("ZeRO") { with({"tensor=2", "zero=3", "offload=optimizer"}); }
+  SUBCASE("tensor") { with({"replicas=1", "tensor=2", "sequence_mode=ring"}); }
+  SUBCASE("sequence") { with({"replicas=1", "sequence=2", "sequence_mode=ring_attn", "zero=2"}); }
+  TinyJob job(layout);
   std::vector<double> figures;
   job.setup.supervision.on_event = [&](const Event& event) {
     if (const auto* step = std::get_if<StepEvent>(&event)) {
