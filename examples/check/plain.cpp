@@ -109,6 +109,9 @@ void check_against_plain_libtorch(Runtime& runtime, const Model& model, const Da
   PlainModel plain(model);
   Tensors all = plain.parameters;
   all.insert(plain.buffers.begin(), plain.buffers.end());
+  if (runtime.buffer_names().size() != plain.buffers.size()) {
+    throw std::runtime_error("the runtime lists other buffers");
+  }
 
   Tensors start;
   {

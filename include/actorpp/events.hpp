@@ -32,9 +32,9 @@ struct WorkerProfile {
   double transfer_seconds = 0;    // idle while its next input was on its way
   double update_seconds = 0;      // the optimizer. The rest of the step is waiting
   int64_t peak_memory_bytes = 0;  // of its rank
-  HeldBytes held;
   std::vector<LayerSeconds> layers;
   std::vector<Span> spans;  // only in traced steps, the first measured step and the last
+  HeldBytes held;
 };
 
 struct StartEvent {

@@ -47,7 +47,7 @@ class Layer {
   Layer(std::string name, Make make)
       : Layer(std::move(name), std::move(make), [](auto& module, Values& values) {
           if constexpr (requires { module->forward(values.at("x")); }) {
-            values.set("x", module->forward(at::Tensor(values.at("x"))));
+            values.set("x", module->forward(values.at("x")));
           } else {
             module->forward(values);
           }

@@ -93,7 +93,9 @@ class Runtime {
 
   /// The steps up to train.steps, then `finish`. Once `stop` is true on any rank, it saves after
   /// the step that is under way and returns. A callback or a signal handler may set it.
-  EndEvent train(const std::atomic<bool>& stop = false);
+  EndEvent train();
+  EndEvent train(const std::atomic<bool>& stop);
+  EndEvent train(const std::atomic<bool>&&) = delete;  // a plain bool would be read only once
 
   /// One step on the data's next samples, or on a whole batch, the same on every rank. Then
   /// whichever checkpoint, evaluation or move is due.
@@ -127,6 +129,8 @@ class Runtime {
   void on_event(Callback callback);
 
   std::vector<std::string> parameter_names() const;
+  /// Your own modules' buffers, which `parameter` reads too.
+  std::vector<std::string> buffer_names() const;
   /// Those of a resumed checkpoint included.
   int64_t steps_taken() const;
   /// With each `auto` resolved, and train.epochs as steps.

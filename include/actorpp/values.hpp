@@ -25,13 +25,15 @@ class Values {
     const auto found = std::ranges::find(values_, name, &Value::name);
     return found == values_.end() ? nullptr : &*found;
   }
-  const at::Tensor& at(std::string_view name) const {
+  /// A handle of its own, which a later `set` or `erase` leaves alone.
+  at::Tensor at(std::string_view name) const {
     if (const Value* value = find(name)) return value->tensor;
     throw std::out_of_range("no value is named " + std::string(name));
   }
   void set(std::string_view name, at::Tensor tensor, bool carries_gradient = false) {
-    erase(name);
-    values_.push_back({std::string(name), std::move(tensor), carries_gradient});
+    Value value{std::string(name), std::move(tensor), carries_gradient};
+    erase(value.name);
+    values_.push_back(std::move(value));
   }
   void erase(std::string_view name) {
     std::erase_if(values_, [&](const Value& value) { return value.name == name; });

@@ -55,8 +55,13 @@ Feed::Feed(const Assignment& assignment, const Placement& placement, int worker,
     data_ = assignment.train_data.get();
     samples_ = {train->first_sample, train->samples};
     // The mean is over the whole step, so gradients need no scaling after the loss.
-    const int64_t scored = std::max<int64_t>(1, data_->scored_tokens(samples_));
-    loss_scale_ = at::scalar_tensor(1.0 / static_cast<double>(scored), at::kDouble);
+    // It is counted by microbatch, since a user's source may draw at random for each.
+    int64_t scored = 0;
+    for (int64_t part = 0; part < parts_; ++part) {
+      const Share share = share_of(samples_.count, part, parts_);
+      scored += data_->scored_tokens({samples_.first + share.first, share.count});
+    }
+    loss_scale_ = at::scalar_tensor(1.0 / std::max(1.0, static_cast<double>(scored)), at::kDouble);
   } else if (const auto* evaluate = std::get_if<protocol::Evaluate>(&order)) {
     data_ = assignment.eval_data.get();
     samples_ = {evaluate->first_sample, evaluate->samples};

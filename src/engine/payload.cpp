@@ -17,7 +17,7 @@ class TensorArithmetic final : public protocol::Arithmetic {
   explicit TensorArithmetic(Stream& stream) : stream_(&stream) {}
 
   Payload shard(const Payload& whole, int index, int count) const override {
-    const at::Tensor& flat = cargo(whole).values.at(gradient_name);
+    const at::Tensor flat = cargo(whole).values.at(gradient_name);
     const Share share = share_of(flat.numel(), index, count);
     return gradient_payload(flat.narrow(0, share.first, share.count), cargo(whole).ready);
   }

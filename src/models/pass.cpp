@@ -20,7 +20,7 @@ Pass::Pass(const Values& inputs, const Context& context, int layer)
 }
 
 std::span<const int64_t> Pass::integers(std::string_view name) {
-  const at::Tensor& given = input(name);
+  const at::Tensor given = input(name);
   const at::Tensor& here = given.is_cpu() && given.is_contiguous()
                                ? given
                                : host_copies_.emplace_back(given.cpu().contiguous());

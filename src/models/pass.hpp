@@ -31,7 +31,7 @@ class Pass {
     return mode() == Mode::Train && weight.gradient.defined();
   }
 
-  const at::Tensor& input(std::string_view name) const { return inputs_.at(name); }
+  at::Tensor input(std::string_view name) const { return inputs_.at(name); }
   /// An int64 input, readable here until the pass ends.
   std::span<const int64_t> integers(std::string_view name);
   /// Keeps `rows` until the pass ends.

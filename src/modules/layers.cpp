@@ -131,7 +131,7 @@ class LossLayer final : public LayerInstance {
 
     const SeededDraws draws(draws_key(loss_, inputs, context));
     ForwardResult traced = loss_.run(inputs, context.mode);
-    const at::Tensor& mean = traced.outputs.at(users(names::loss));
+    const at::Tensor mean = traced.outputs.at(users(names::loss));
     result.outputs.set(names::loss, mean.to(at::kDouble).mul(scored));
     if (traced.backward) {
       const double share = scored * inputs.at(names::loss_scale).item<double>();

@@ -8,8 +8,8 @@
 namespace actorpp {
 
 static auto fields(WorkerProfile& profile) {
-  auto& [compute, transfer, update, memory, held, layers, spans] = profile;
-  return std::tie(compute, transfer, update, memory, held, layers, spans);
+  auto& [compute, transfer, update, memory, layers, spans, held] = profile;
+  return std::tie(compute, transfer, update, memory, layers, spans, held);
 }
 static auto fields(StartEvent& start) {
   auto& [ranks, pids, stages, replicas, layers, tensor, sequence] = start;

@@ -17,7 +17,18 @@ constexpr std::string_view written_name = "Topology";
 
 Topology read_back(const Topology& given) {
   try {
-    Topology topology = Topology::parse(given.to_toml(), written_name);
+    // What a file left as a hub name stays one, whatever the working directory holds.
+    const auto is_hub_name = [&](const std::string& key, const std::string& name) {
+      return given.origins.contains(key) && !name.empty() && !name.starts_with('/');
+    };
+    const bool hub_model = is_hub_name("model.source", given.model.source);
+    const bool hub_tokenizer = is_hub_name("data.tokenizer", given.data.tokenizer);
+    Topology topology = given;
+    if (hub_model) topology.model.source = "/";
+    if (hub_tokenizer) topology.data.tokenizer = "/";
+    topology = Topology::parse(topology.to_toml(), written_name);
+    if (hub_model) topology.model.source = given.model.source;
+    if (hub_tokenizer) topology.data.tokenizer = given.data.tokenizer;
     topology.file = given.file;
     topology.origins = given.origins;
     return topology;
@@ -70,7 +81,8 @@ void require_same(const Topology& mine, const Topology& firsts) {
 
 }  // namespace
 
-Topology checked_topology(const Session& session, const Topology& given, bool own_model) {
+Topology checked_topology(const Session& session, const Topology& given, bool own_model,
+                          bool writes) {
   Topology topology;
   session.together([&] {
     topology = read_back(given);
@@ -80,7 +92,7 @@ Topology checked_topology(const Session& session, const Topology& given, bool ow
                       "Runtime::parameter");
     }
     if (own_model) topology.output.export_model = false;
-    if (!names_folder(given)) write_nothing(topology);
+    if (writes ? !names_folder(given) : given.output.dir.empty()) write_nothing(topology);
   });
   const std::string firsts = session.from_first([&] { return topology.to_toml(); });
   session.together([&] {

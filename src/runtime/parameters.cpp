@@ -77,4 +77,13 @@ std::vector<std::string> Runtime::parameter_names() const {
   return names_in(*state_->startup().model);
 }
 
+std::vector<std::string> Runtime::buffer_names() const {
+  std::vector<std::string> names;
+  for (const BucketSpec& bucket : state_->startup().model->buckets) {
+    if (bucket.keeps_maxima()) continue;
+    for (const ParameterSpec& buffer : bucket.buffers) names.push_back(buffer.name);
+  }
+  return names;
+}
+
 }  // namespace actorpp

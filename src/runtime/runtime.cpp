@@ -27,6 +27,7 @@ Runtime::Runtime(Runtime&&) noexcept = default;
 Runtime& Runtime::operator=(Runtime&&) noexcept = default;
 Runtime::~Runtime() = default;
 
+EndEvent Runtime::train() { return state_->train(false); }
 EndEvent Runtime::train(const std::atomic<bool>& stop) { return state_->train(stop); }
 
 StepEvent Runtime::step() { return std::get<StepEvent>(state_->call_on(Kind::Step, nullptr)); }

@@ -34,7 +34,7 @@ Runtime::State::State(const Topology& topology, std::optional<OwnModel> own,
       session_(ranks, usable_timeout(topology), options_, [this] { leave("called MPI_Finalize"); }),
       exceptions_at_start_(std::uncaught_exceptions()) {
   const bool training = !options_.inference;
-  Topology checked = checked_topology(session_, topology, own.has_value());
+  Topology checked = checked_topology(session_, topology, own.has_value(), training);
   session_.together([&] {
     if (options_.optimizer && !options_.optimizer->update) {
       throw InputError("RuntimeOptions::optimizer has no update; give it a function");

@@ -10,6 +10,7 @@
 
 #include "data/hub.hpp"
 #include "device/caught.hpp"
+#include "engine/update_rule.hpp"
 #include "plan/given_split.hpp"
 #include "plan/rebalancer.hpp"
 #include "plan/resolve.hpp"
@@ -93,6 +94,23 @@ void brief_supervisor(const Session& session, Startup& startup, const Rebalancer
                             .data_fingerprint = data ? data->fingerprint() : ""};
 }
 
+/// The topology does not name a user's optimizer, so only its state shows a change.
+void check_optimizer_state(Startup& startup, bool allow_changes) {
+  const Assignment& assignment = startup.setup.assignment;
+  const auto trained = std::ranges::find(startup.model->buckets, true, &BucketSpec::trainable);
+  if (trained == startup.model->buckets.end()) return;
+  for (const std::string_view slot : optimizer_slots(assignment)) {
+    if (assignment.sources.front()->has(trained->parameters.front(), slot)) continue;
+    startup.setup.supervision.job.start.updates = 0;
+    if (allow_changes) return;
+    startup.topology().refuse(
+        "output.dir",
+        fmt::format("the run in {} had another optimizer, which kept no \"{}\"; use "
+                    "that one, {}or name a new folder",
+                    startup.topology().output.dir.string(), slot, allow_changes_hint));
+  }
+}
+
 }  // namespace
 
 void resolve_run(const Session& session, Startup& startup, const Rebalancer& rebalancer) {
@@ -133,6 +151,7 @@ FoundRun find_start(const Session& session, Startup& startup, bool allow_changes
     } else {
       supervision.job.start =
           resume_point(topology, supervision.checkpoint.data_fingerprint, stored, allow_changes);
+      check_optimizer_state(startup, allow_changes);
       step = finished_step(topology, stored.step);
     }
     return step ? std::to_string(*step) : "";

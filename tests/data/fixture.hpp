@@ -14,7 +14,7 @@ namespace actorpp::testing {
 using Ids = std::vector<int64_t>;
 
 inline Ids ids_of(const Values& values, std::string_view name) {
-  const at::Tensor& tensor = values.at(name);
+  const at::Tensor tensor = values.at(name);
   return {tensor.const_data_ptr<int64_t>(), tensor.const_data_ptr<int64_t>() + tensor.numel()};
 }
 

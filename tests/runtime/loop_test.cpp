@@ -137,6 +137,9 @@ TEST_CASE("one's own loop saves, resumes and exports") {
   Runtime reader(topology, MPI_COMM_WORLD, {.inference = true});
   CHECK(weights_of(reader).equal(weights_of(unbroken)));
   CHECK(has(refusal([&] { reader.step(); }), "inference"));
+
+  const RuntimeOptions another{.optimizer = Optimizer{{"sum"}, [](const ParameterUpdate&) {}}};
+  CHECK(has(refusal([&] { Runtime(topology, MPI_COMM_WORLD, another); }), "kept no \"sum\""));
 }
 
 TEST_CASE("a callback on one rank stops train() on all, which can then go on") {
@@ -164,16 +167,18 @@ TEST_CASE("each generation starts afresh, and leaves the training alone") {
 }
 
 TEST_CASE("a user's optimizer and rebalancer take the place of ours") {
-  Runtime ours(tiny(), MPI_COMM_WORLD);
+  Runtime ours(tiny({"optimizer.momentum=0.5"}), MPI_COMM_WORLD);
   ours.train();
 
   RuntimeOptions options;
-  options.optimizer = Optimizer{
-      .update = [](const ParameterUpdate& part) { part.weight.add_(part.gradient, -2 * part.lr); }};
+  options.optimizer = Optimizer{.state = {"average"}, .update = [](const ParameterUpdate& part) {
+                                  part.state[0].lerp_(part.gradient, 0.5);
+                                  part.weight.add_(part.state[0], -part.lr);
+                                }};
   options.rebalancer = [](const std::vector<int>& blocks, const StepEvent& step) {
     return step.step == 2 ? std::vector{3, 1} : blocks;
   };
-  Runtime runtime(tiny({"optimizer.lr=0.05"}), MPI_COMM_WORLD, options);
+  Runtime runtime(tiny({"optimizer.lr=0.2", "parallel.zero=1"}), MPI_COMM_WORLD, options);
   std::vector<std::vector<int>> moves;
   runtime.on_event([&](const Event& event) {
     if (const auto* move = std::get_if<RebalanceEvent>(&event)) moves.push_back(move->to);
