@@ -167,9 +167,6 @@ def test_every_format_version_still_opens_and_resumes(workspace, version):
         ("gpt2", layout(2, layers=[1, 9, 1, 1], schedule="interleaved"), 2),
         ("gpt2", layout(2, layers=[11, 1], schedule="zb-h2"), 2),
         ("t5", layout(3, layers=[10, 1, 1], schedule="gpipe"), 3),
-        ("qwen2", layout(2, 2, layers=[11, 1], tensor=3, sequence_mode="ring", zero=3), 2),
-        ("gpt2", layout(2, layers=[1, 11], sequence=2, sequence_mode="all_to_all", zero=2), None),
-        ("t5", layout(2, 2, layers=[11, 1], tensor=2, zero=1, offload="all"), None),
     ],
 )
 def test_rebalancing_changes_no_bit(workspace, family, where, ranks):

@@ -7,10 +7,7 @@ import pytest
 from layouts import layout
 from long_runs import (
     assert_identical,
-    assert_resumes_exactly,
     settings_for,
-    start_endless,
-    wait_until,
 )
 from program import TINY
 from samples import POISON_TOKEN, decoder_sample
@@ -141,28 +138,6 @@ def test_a_checkpoint_resumes_at_any_other_stage(workspace):
         run = workspace.train(settings | where | {"train.steps": 2 * index + 2})
     assert [event["step"] for event in run.events("resume")] == [2, 4, 6]
     assert run.losses == pytest.approx(workspace.train(settings, name="unbroken").losses, rel=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("where", "ranks"),
-    [
-        (layout(2, 3, layers=[11, 1], zero=1) | {"train.precision": "bf16"}, None),
-        (layout(2, 2, layers=[1, 11], zero=2, schedule="zb-h1") | LORA, None),
-        (layout(2, 2, layers=[11, 1], zero=3) | offload(0.5, 0.25), 2),
-    ],
-)
-def test_rebalancing_changes_no_bit(workspace, where, ranks):
-    # Blocks that take longer than their messages, or no move would pay.
-    sizes = {"num_hidden_layers": 12, "hidden_size": 96, "intermediate_size": 384}
-    settings = settings_for(workspace, "qwen2", **sizes, vocab_size=2000) | where
-    moving = settings | {"supervisor.rebalance": True}
-    run, process, _ = start_endless(workspace, moving, ranks=ranks)
-    move = wait_until(lambda: run.events("rebalance"), process)[0]
-    wait_until(lambda: run.steps[-1]["step"] >= move["step"] + 2, process)
-    process.terminate()
-    workspace.finish(process, 75)
-    assert move["from"] != move["to"]
-    assert_resumes_exactly(workspace, settings, run, None)
 
 
 # A block is 2% of this model, and the embedding and the head are 17% each.

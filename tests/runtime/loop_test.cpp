@@ -188,6 +188,34 @@ TEST_CASE("a user's optimizer and rebalancer take the place of ours") {
   CHECK(weights_of(runtime).allclose(weights_of(ours), 1e-5, 1e-7));
 }
 
+TEST_CASE("moves change no bit on any axis") {
+  const Rebalancer there_and_back = [](const std::vector<int>& blocks, const StepEvent& step) {
+    return step.step == 1 ? std::vector{4, 0} : step.step == 2 ? std::vector{1, 3} : blocks;
+  };
+  for (Settings layout : std::vector<Settings>{
+           {"parallel.zero=1", "train.precision=bf16"},
+           {"parallel.zero=2", "pipeline.schedule=zb-h1", "model.lora.rank=2"},
+           {"parallel.zero=3", "parallel.offload={optimizer=0.5,parameters=0.25}"},
+           {"parallel.zero=3", "parallel.tensor=2", "parallel.sequence_mode=ring"},
+           {"parallel.zero=1", "parallel.tensor=2", "train.precision=fp8",
+            "model.config.hidden_size=32", "model.config.intermediate_size=32"},
+           {"parallel.zero=2", "parallel.sequence=2", "parallel.sequence_mode=all_to_all"},
+           {"parallel.sequence=2", "parallel.sequence_mode=ring_attn", "parallel.offload=all"}}) {
+    layout.emplace_back("optimizer.name=adamw");
+    CAPTURE(layout[0] + layout[1]);
+    Runtime still(tiny(layout), MPI_COMM_WORLD,
+                  {.rebalancer = [](auto& now, auto&) { return now; }});
+    still.train();
+    Runtime moving(tiny(layout), MPI_COMM_WORLD, {.rebalancer = there_and_back});
+    int moves = 0;
+    moving.on_event(
+        [&](const Event& event) { moves += std::holds_alternative<RebalanceEvent>(event); });
+    moving.train();
+    CHECK(moves == 2);
+    CHECK(weights_of(moving).equal(weights_of(still)));
+  }
+}
+
 TEST_CASE("a rebalancer's bad answer is named") {
   for (const std::vector<int>& answer : {std::vector{4}, {5, -1}, {3, 3}}) {
     Runtime runtime(tiny(), {.rebalancer = [&](const auto&, const auto&) { return answer; }});
