@@ -22,7 +22,7 @@ TEST_CASE_FIXTURE(DataFixture, "a decoder's labels are shifted, and its samples 
 TEST_CASE_FIXTURE(DataFixture, "an encoder-decoder reads its labels shifted right") {
   model.encoder_decoder = true;
   model.decoder_start_token = 11;
-  model.config_json = R"({"pad_token_id": 12})";
+  model.decoder_pad_token = 12;
   use("a.jsonl",
       R"({"input_ids": [1], "labels": [5, -100, 6]} {"prompt": "ab", "completion": "c"})");
   const Values values = epoch();

@@ -47,6 +47,10 @@ device_map = ["cpu", "cpu"]
 offload = { optimizer = 0.5, parameters = 0.25 }
 replicas = 5
 transport = "mpi"
+tensor = 2
+sequence = 3
+sequence_mode = "ring_attn"
+zero = 2
 [train]
 epochs = 1.5
 batch_size = 6
@@ -83,6 +87,7 @@ dir = "out/"
 export = false
 trace = [2, 3]
 ignore_steps = 12
+tensorboard = true
 )";
 
 TEST_CASE("an empty topology has the defaults") {
