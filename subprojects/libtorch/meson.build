@@ -30,9 +30,13 @@ if version.version_compare('<2.11')
 endif
 
 library_files = [root / 'lib/libtorch_cpu.so', root / 'lib/libc10.so']
+# conda's LibTorch needs the libstdc++ beside it, which may be newer than the compiler's.
+own_cpp_library = fs.exists(root / 'lib/libstdc++.so') ? [root / 'lib/libstdc++.so'] : []
+library_files += own_cpp_library
 meson.override_dependency('libtorch', declare_dependency(
   # Searched last, because the wheel bundles the headers of another fmt than the one we link.
   compile_args: ['-idirafter', root / 'include'],
+  link_args: own_cpp_library,
   dependencies: [
     cpp.find_library('torch_cpu', dirs: root / 'lib'),
     cpp.find_library('c10', dirs: root / 'lib'),
