@@ -86,9 +86,9 @@ def show_activations(workload: str, tokens: int) -> None:
         row(name_of(axes), f"{size / MEGABYTE:.0f} MB", f"{size / whole:.2f}")
 
 
-def show_time(workload: str, repeats: int) -> None:
+def show_time(workload: str, stages: list[int], repeats: int) -> None:
     settings = ONE_STAGE | {"pipeline.chunks": 2, "train.steps": 3}
-    seconds: dict[int, list[float]] = {zero: [] for zero in range(4)}
+    seconds: dict[int, list[float]] = {zero: [] for zero in stages}
     for _ in range(repeats):
         for zero, times in seconds.items():
             run = run_on_workers(workload, settings, {"replicas": 2, "zero": zero})
@@ -110,13 +110,14 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--tokens", type=int, default=1024, help="in the activations' one sample")
     parser.add_argument("--repeats", type=int, default=2, help="of the timed runs, taken in turn")
+    parser.add_argument("--zero", type=int, nargs="+", default=[1, 2, 3], help="stages to time")
     args = parser.parse_args()
     if "state" in args.tables:
         show_state(args.workload)
     if "activations" in args.tables:
         show_activations(args.workload, args.tokens)
     if "time" in args.tables:
-        show_time(args.workload, args.repeats)
+        show_time(args.workload, [0, *args.zero], args.repeats)
 
 
 if __name__ == "__main__":

@@ -150,7 +150,8 @@ std::vector<ByAxis<Exchange>> stage_traffic(const ModelSpec& model, const Layout
       costs.paid(layer, {piece.recomputes(model, layer), fused}, &once);
     }
     for (const Axis axis : all_axes) stages[stage][axis].add(once[axis], microbatches);
-    if (++index == stage_of.size() || stage_of[index] == stage) continue;
+    ++index;
+    if (index == stage_of.size() || stage_of[index] == stage) continue;
     // The output goes on, and as much comes back.
     const Exchange carried{costs.samples * model.layers[piece.end - 1].load.sent_bytes};
     for (const int end : {stage, stage_of[index]}) {

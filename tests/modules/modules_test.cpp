@@ -250,7 +250,7 @@ TEST_CASE("a bad model gets an error that says what to change") {
   refused("did you mean \"a.weight\"?");
   model.weights["a.bias"] = at::ones({4});
   refused("a.bias has shape [4], and its layer needs [3]");
-  const nn::Linear shared(3, 3);
+  nn::Linear shared(3, 3);
   model.layers[0] = {"a", [&] { return shared; }};
   refused("a.weight: outlives its module");
   std::atomic<int> made = 0;
