@@ -42,10 +42,7 @@ class Directory {
   Transport::Listener listener() const {
     return [this](Parcel parcel) {
       protocol::Envelope envelope = router::open(*transport_, std::move(parcel));
-      const protocol::Address to = envelope.to;
-      if (to.role == protocol::Role::Group || to.role == protocol::Role::Inbox) {
-        ledger(to.index).note_arrival(envelope);
-      }
+      note_arrival(envelope);
       forward(std::move(envelope));
     };
   }
@@ -54,7 +51,13 @@ class Directory {
   void post(protocol::Envelope envelope) const {
     // What a device has yet to compute is not on its way, so waiting for it is no transfer time.
     const auto* cargo = static_cast<const Cargo*>(envelope.payload.get());
-    envelope.sent_at = cargo != nullptr && cargo->ready ? HUGE_VAL : now();
+    const bool on_gpu = cargo != nullptr && cargo->ready;
+    envelope.sent_at = on_gpu ? HUGE_VAL : now();
+    if (on_gpu && rank_of(envelope.to) == transport_->rank()) {
+      const protocol::Payload sent = envelope.payload;
+      envelope.payload = prefetched(sent, device_of(envelope.to));
+      if (envelope.payload != sent) note_arrival(envelope);
+    }
     forward(std::move(envelope));
   }
   void forward(protocol::Envelope envelope) const {
@@ -91,6 +94,13 @@ class Directory {
   double now() const { return transport_->now(); }
 
  private:
+  void note_arrival(const protocol::Envelope& envelope) const {
+    const protocol::Address to = envelope.to;
+    if (to.role == protocol::Role::Group || to.role == protocol::Role::Inbox) {
+      ledger(to.index).note_arrival(envelope);
+    }
+  }
+
   const Layout* layout_;
   Transport* transport_;
   HostMailbox* host_;

@@ -17,7 +17,8 @@ class GroupActor final : public caf::event_based_actor {
                ", reducing gradients"),
         stream_(device_of(directory->device_of({protocol::Role::Group, worker}))
                     .make_stream(Device::Priority::Transfer)),
-        arithmetic_(make_tensor_arithmetic(*stream_)),
+        arithmetic_(make_tensor_arithmetic(directory->device_of({protocol::Role::Group, worker}),
+                                           *stream_)),
         machine_(worker, setup->placement, *arithmetic_) {}
 
   caf::behavior make_behavior() override {

@@ -12,6 +12,9 @@ test('sim', executable('sim-tests', sim_tests,
   timeout: 600)
 
 if not get_option('sim_only')
+  if cuda_deps.length() > 0
+    subdir('emulator')
+  endif
   runtime_tests = []
   rank_tests = []
   foreach room : ['comm', 'ops', 'store', 'data', 'models', 'engine', 'report', 'actors']
@@ -26,20 +29,32 @@ if not get_option('sim_only')
   rank_tests += files('runtime/host_test.cpp', 'runtime/loop_test.cpp')
   # One suite for every transport. MPICH takes each rank for a host of its own under NOLOCAL.
   on_ranks = executable('rank-tests', rank_tests,
-    'support/caf_ordering.cpp', 'support/ranks.cpp', 'support/strict_gpu.cpp',
+    'support/caf_ordering.cpp', 'support/ranks.cpp',
     dependencies: [actorpp_dep, doctest_dep],
     cpp_pch: '../src/pch/runtime.hpp', override_options: ['optimization=0'], build_by_default: false)
   mpirun = find_program(get_option('mpi') != '' ? get_option('mpi') / 'bin/mpirun' :
     [venv / 'bin/mpirun', 'mpirun.mpich', 'mpirun'])
   test('one process', on_ranks, timeout: 300)
   test('one host', mpirun, args: ['-n', '4', on_ranks], timeout: 300)
-  foreach transport : ['strict-nccl', 'strict-staged']
-    test(transport, mpirun, args: ['-n', '4', on_ranks], timeout: 300, env: {'TRANSPORT': transport})
-  endforeach
   test('two hosts', mpirun, args: ['-n', '2', on_ranks], timeout: 300,
     env: {'MPIR_CVAR_NOLOCAL': '1', 'UCX_TLS': 'tcp,self', 'UCX_NET_DEVICES': 'lo'})
   subdir('runtime')
   subdir('modules')
+  if cuda_deps.length() > 0
+    emulate_gpu = find_program('../scripts/emulate-gpu')
+    on_gpus = ['--gpus', '3', mpirun.full_path(), '-n']
+    foreach name, run : {
+      'NCCL': ['nccl', ['3', on_ranks, '--source-file=*comm/*']],
+      'jobs': ['nccl', ['2', on_ranks, '--source-file=*actors/*', '--test-case-exclude=live*']],
+      'host memory': ['staged', ['3', on_ranks, '--source-file=*transport_test*']],
+      'operations': ['staged', ['1', on_ranks, '--source-file=*cuda_test*']],
+      # That subcase is a device-side assertion, which ends the process.
+      'modules': ['', ['1', module_tests, '--subcase-exclude=a counter*']],
+    }
+      test('emulated GPU, ' + name, emulate_gpu, args: on_gpus + run[1], depends: emulator,
+        env: {'TRANSPORT': run[0], 'TEST_DEVICE': 'cuda', 'ACTORPP_TEST_LAYOUTS': '8'}, timeout: 300)
+    endforeach
+  endif
 endif
 
 # install/ is a project of its own. These targets give clang-tidy its files' flags.

@@ -18,6 +18,12 @@
 namespace actorpp::cli {
 namespace {
 
+/// The workers of one rank need no NCCL.
+double overhead_bytes(const Layout& layout, const MemoryModel& memory, double tensor_bytes) {
+  return layout.ranks > 1 ? memory.overhead_bytes(layout, layout.stages(), tensor_bytes)
+                          : memory.overhead_bytes(Layout(), 1, tensor_bytes);
+}
+
 Json check_json(const Study& study, const Layout& layout, const MemoryModel& memory) {
   const std::vector<WorkerMemory> workers = memory.workers(layout);
   const auto layers = stage_layers(study.model, layout);
@@ -37,6 +43,7 @@ Json check_json(const Study& study, const Layout& layout, const MemoryModel& mem
          {"layers", describe_layers(layout, stage)},
          {"parameters", held_elements(memory.parts().of(worker), layers[stage]).weights},
          {"memory_bytes", bytes_json(workers[worker].total())},
+         {"overhead_bytes", bytes_json(overhead_bytes(layout, memory, workers[worker].total()))},
          {"host_memory_bytes", bytes_json(workers[worker].host)}});
   }
   return object;
@@ -52,18 +59,23 @@ std::string breakdown(const std::vector<WorkerMemory>& stages) {
       fullest->checkpoint > 0 ? ", checkpoint's copy " + bytes_text(fullest->checkpoint) : "");
 }
 
-std::string device_verdict(const Layout& layout, const std::vector<WorkerMemory>& workers) {
+std::string device_verdict(const Layout& layout, const MemoryModel& memory) {
+  const std::vector<WorkerMemory> workers = memory.workers(layout);
   std::map<std::string, double> by_device;
   for (int worker = 0; worker < layout.workers(); ++worker) {
     by_device[layout.devices[worker]] += workers[worker].total();
   }
   const auto& [device, held] =
       *std::ranges::max_element(by_device, {}, [](const auto& entry) { return entry.second; });
-  const double bytes = held + process_bytes;
+  const double overhead = overhead_bytes(layout, memory, held);
+  const double bytes = held + overhead;
   const char* verdict = bytes <= 40e9   ? "fits a 40 GB device"
                         : bytes <= 80e9 ? "fits an 80 GB device, and does not fit a 40 GB one"
                                         : "does not fit a 40 GB or an 80 GB device";
-  return fmt::format("Fit:      {} needs {}, which {}\n", device, bytes_text(bytes), verdict);
+  return fmt::format(
+      "Overhead: {} for CUDA's context, NCCL's buffers and fragmentation, by estimate\n"
+      "Fit:      {} needs {}, which {}\n",
+      bytes_text(overhead), device, bytes_text(bytes), verdict);
 }
 
 std::string offload_line(const Topology& topology, const std::vector<WorkerMemory>& stages) {
@@ -104,8 +116,7 @@ int check_command(const TopologyOptions& options) {
   const std::vector<WorkerMemory> stages = memory.stages(layout);
   std::cout << describe_layout(topology, study.model, layout) << breakdown(stages)
             << offload_line(topology, stages)
-            << (accelerators ? device_verdict(layout, memory.workers(layout))
-                             : host_verdict(memory.ranks(layout)));
+            << (accelerators ? device_verdict(layout, memory) : host_verdict(memory.ranks(layout)));
   return 0;
 }
 

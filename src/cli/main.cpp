@@ -13,6 +13,7 @@
 #include "cli/init.hpp"
 #include "cli/session.hpp"
 #include "cli/version.hpp"
+#include "device/cuda_module.hpp"
 #include "device/failure.hpp"
 #include "dsl/nearest.hpp"
 #include "dsl/schema.hpp"
@@ -276,6 +277,9 @@ class CommandLine {
 
 }  // namespace
 }  // namespace actorpp::cli
+
+// Most commands need no GPU, and start sooner without the CUDA module.
+const bool actorpp_loads_cuda_on_demand = true;
 
 int main(int count, char** arguments) {
   using namespace actorpp;

@@ -62,6 +62,7 @@ Json plan_json(const Plan& plan, const std::string& reason) {
                  {"step_seconds", plan.step.seconds()},
                  {"bubble", plan.step.timing.bubble},
                  {"peak_memory_bytes", bytes_json(plan.peak_bytes)},
+                 {"overhead_bytes", bytes_json(plan.overhead_bytes)},
                  {"host_memory_bytes", bytes_json(plan.host_bytes)},
                  {"reason", reason}});
   return object;
@@ -76,14 +77,14 @@ Json plan_json(const Plan& plan, const std::string& reason) {
                 {"plans", Json::array()}});
   }
   const std::string cure =
-      smallest
-          ? fmt::format("{} would, with {} on the fullest: {}",
-                        counted(smallest->layout.ranks, "device"), bytes_text(smallest->peak_bytes),
-                        describe_mode(smallest->topology, smallest->layout))
-          : fmt::format(
-                "No number of such devices would: divided along every axis, the fullest still "
-                "needs {}. Use larger devices, a shorter data.seq_len, or [model.lora]",
-                bytes_text(least_rank_bytes(study.topology, study.model, cluster)));
+      smallest ? fmt::format("{} would, with {} on the fullest: {}",
+                             counted(smallest->layout.ranks, "device"),
+                             bytes_text(smallest->peak_bytes + smallest->overhead_bytes),
+                             describe_mode(smallest->topology, smallest->layout))
+               : fmt::format(
+                     "No number of such devices would: divided along every axis, the fullest still "
+                     "needs {}. Use larger devices, a shorter data.seq_len, or [model.lora]",
+                     bytes_text(least_rank_bytes(study.topology, study.model, cluster)));
   throw InputError(fmt::format("{}: no layout fits {} of {} in {}. {}",
                                options.topology.file.string(), counted(cluster.ranks, "device"),
                                bytes_text(cluster.rank_bytes),
@@ -173,6 +174,11 @@ int plan_command(const PlanOptions& options) {
       plans_for_this_machine(options, study.topology) ? " on this machine" : "",
       cluster.hardware.name);
   print_plans(plans, reasons);
+  if (const double overhead = plans.front().overhead_bytes; overhead > 0) {
+    std::cout << fmt::format(
+        "\nPlan 1 leaves {} more for CUDA's context, NCCL's buffers and fragmentation.\n",
+        bytes_text(overhead));
+  }
   std::cout << (options.output ? fmt::format("\nWrote plan 1 to {}\n", options.output->string())
                                : "\nAdd -o FILE to write plan 1 as a topology.\n");
   return 0;

@@ -72,6 +72,11 @@ int with_ranks(double timeout_seconds, const std::function<void()>& prepare,
                const std::function<int()>& command) {
   // Without it, a GPU need not start different communicators' kernels in the order of the calls.
   setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*overwrite=*/0);
+  setenv("NCCL_COMM_BLOCKING", "0", /*overwrite=*/0);  // or an nccl.conf could override our config
+  // Otherwise a small tensor can split the logits' cached block, and the next ones find no room.
+  if (std::getenv("PYTORCH_ALLOC_CONF") == nullptr) {
+    setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", /*overwrite=*/0);
+  }
   std::optional<Deadline> deadline(std::in_place, std::max(timeout_seconds, least_start_seconds),
                                    "starting MPI", exit_now);
   int provided = 0;

@@ -24,9 +24,10 @@ struct Link {
 
 /// How tensors on devices travel between ranks.
 struct DeviceSetup {
-  std::vector<Link> links;  // the whole job's, the same on every rank
-  Nccl* nccl = nullptr;     // needed only with links
-  std::function<Device&(at::Device)> device = device_of;
+  std::vector<Link> links;       // the whole job's, the same on every rank
+  Nccl* nccl = nullptr;          // needed only with links
+  double opening_seconds = 60;   // for all of a rank's links to open, and again to close
+  double transfer_seconds = 60;  // for a transfer to end, once those before it have
   /// Called when the job cannot end in order. It should end the process.
   std::function<void(const std::string& text)> fatal;
 };

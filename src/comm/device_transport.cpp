@@ -122,8 +122,10 @@ class DeviceTransport final : public Transport {
         advance(outboxes_, &DeviceTransport::depart);
         while (const std::optional<Handle> item = next_transfer()) launch(*item);
         advance(inboxes_, &DeviceTransport::deliver);
-        unfinished_ -= static_cast<int>(
-            on_device_.remove_if([](const Handle& item) { return reached(item->parcel.ready); }));
+        const size_t ended =
+            on_device_.remove_if([](const Handle& item) { return reached(item->parcel.ready); });
+        links_.note_progress();
+        unfinished_ -= static_cast<int>(ended);
       }
     } catch (const std::exception& error) {
       links_.fail("cannot carry tensors: " + text_of(error));
@@ -169,9 +171,7 @@ class DeviceTransport final : public Transport {
   void describe(Consignment& item) {
     Parcel& parcel = item.parcel;
     Waybill& waybill = item.waybill;
-    const auto on_device = [&](const Value& value) {
-      return setup_.device(value.tensor.device()).holds(value.tensor);
-    };
+    const auto on_device = [](const Value& value) { return !value.tensor.is_cpu(); };
     const auto first = std::ranges::find_if(parcel.values, on_device);
     if (first == parcel.values.end()) return;
     const at::Device source = first->tensor.device();
@@ -248,7 +248,7 @@ class DeviceTransport final : public Transport {
 
   Stream& copy_stream(at::Device device) {
     std::unique_ptr<Stream>& stream = copy_streams_[device.index()];
-    if (!stream) stream = setup_.device(device).make_stream(Device::Priority::Transfer);
+    if (!stream) stream = device_of(device).make_stream(Device::Priority::Transfer);
     return *stream;
   }
 

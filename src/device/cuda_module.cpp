@@ -1,11 +1,13 @@
 #include "device/cuda_module.hpp"
 
+#include <ATen/Context.h>
 #include <dlfcn.h>
 #include <fmt/format.h>
 
 #include <filesystem>
 
 #include "actorpp/error.hpp"
+#include "device/caught.hpp"
 #include "site/site.hpp"
 
 namespace actorpp {
@@ -21,7 +23,22 @@ Function* function_in(void* library, const char* name) {
 CudaModule& load_module() {
   void* const library = dlopen(site::cuda_module().c_str(), RTLD_NOW);
   if (library == nullptr) throw InputError(fmt::format("CUDA cannot be loaded: {}", dlerror()));
+  if (!at::globalContext().hasCUDA()) {
+    throw InputError(
+        "LibTorch looked for CUDA before actorpp was loaded, and it looks only once; link "
+        "libtorch_cuda into the program, or load actorpp before the first call to LibTorch");
+  }
   return *function_in<decltype(actorpp_cuda_module)>(library, "actorpp_cuda_module")();
+}
+
+// LibTorch looks for its CUDA half once, at the first call that asks: torch::manual_seed, a
+// backward or torch::cuda::is_available. So where there is a driver, that half is loaded before any
+// of the program's code runs. CUDA itself is not started, so the program may still choose its GPUs.
+[[gnu::constructor(101)]] void load_before_libtorch_asks() {
+  if (&actorpp_loads_cuda_on_demand != nullptr) return;
+  // A failure is reported when a GPU is asked for.
+  if (dlopen("libcuda.so.1", RTLD_NOW) == nullptr) return;
+  failure_in([] { dlopen(site::cuda_module().c_str(), RTLD_NOW); });
 }
 
 }  // namespace

@@ -28,5 +28,9 @@ CudaModule& cuda_module();
 
 }  // namespace actorpp
 
+/// A program defines this if it opens its GPUs before any other use of LibTorch. The module is then
+/// not loaded at its start.
+extern "C" [[gnu::weak]] const bool actorpp_loads_cuda_on_demand;
+
 /// The one name that the module exports.
 extern "C" [[gnu::visibility("default")]] actorpp::CudaModule* actorpp_cuda_module();

@@ -1,5 +1,6 @@
 #include "device/device.hpp"
 
+#include <ATen/ops/empty.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -24,9 +25,12 @@ class Cpu final : public Device {
   std::unique_ptr<Stream> make_stream(Priority /*priority*/) override {
     return std::make_unique<CpuStream>();
   }
-  bool holds(const at::Tensor& /*tensor*/) const override { return false; }
+  Mark prefetch(std::span<at::Tensor> /*tensors*/, const Mark& ready) override { return ready; }
+  at::Tensor host_buffer(int64_t elements, at::ScalarType type) override {
+    return at::empty({elements}, type);
+  }
   std::string identity() const override { return "cpu"; }
-  bool has_flash_attention() const override { return false; }
+  int compute_capability() const override { return 0; }
   int64_t memory_bytes() const override { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
 
   // getrusage would include the peak of the program that started this one.

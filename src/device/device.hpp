@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 
 // What differs between the CPU and a GPU, apart from the operations. A GPU does its work some time
@@ -54,11 +55,17 @@ class Device {
   virtual ~Device() = default;
   virtual std::unique_ptr<Stream> make_stream(Priority priority) = 0;
 
-  /// False for a tensor in the host's memory.
-  virtual bool holds(const at::Tensor& tensor) const = 0;
+  /// Starts copying `tensors`, of another GPU of this process, to this one once `ready` is reached.
+  /// It replaces them by their copies, and returns when those are written.
+  virtual Mark prefetch(std::span<at::Tensor> tensors, const Mark& ready) = 0;
+  /// Flat host memory of just this size, pinned for a GPU. Allocating and freeing it are slow, and
+  /// no copy may be in flight when it is freed, so it is for buffers that last.
+  virtual at::Tensor host_buffer(int64_t elements, at::ScalarType type) = 0;
+
   /// The same in every process that uses this device.
   virtual std::string identity() const = 0;
-  virtual bool has_flash_attention() const = 0;
+  /// As 89 for 8.9, and 0 for the CPU.
+  virtual int compute_capability() const = 0;
   virtual int64_t memory_bytes() const = 0;
   /// This process's.
   virtual int64_t peak_memory_bytes() const = 0;

@@ -1,36 +1,38 @@
 #pragma once
 
-#include <cstddef>
-#include <optional>
+#include <span>
 #include <string>
 
 #include "device/device.hpp"
 
 namespace actorpp {
 
-/// The calls that we make of NCCL, so that a test can stand in for it. A communicator has two
-/// ranks, and tensors go one way. Errors are thrown.
+/// The calls that we make of NCCL. A communicator has two ranks, and tensors go one way. It is
+/// non-blocking, the only kind that NCCL can abort safely: `open`, `transfer` and `finalize` only
+/// begin, and it takes no further call but `abort` until it is `ready`. Errors are thrown.
 class Nccl {
  public:
   using Communicator = void*;
   enum class End : uint8_t { Sender, Receiver };
 
   virtual ~Nccl() = default;
+  /// Of the library that is loaded, as 22809 for 2.28.9.
+  virtual int version() = 0;
   virtual std::string unique_id() = 0;
-  /// Binds to the device of the stream last entered, and blocks until the other end calls it too.
+  /// Binds to the device of the stream last entered. It is ready once the other end has opened.
   virtual Communicator open(const std::string& id, End end) = 0;
+  /// Sends or receives contiguous tensors. Once it is ready, `stream` has a kernel that ends only
+  /// when its match runs at the other end.
+  virtual void transfer(Communicator communicator, End end, std::span<const at::Tensor> tensors,
+                        Stream& stream) = 0;
+  /// Throws what has gone wrong in the background.
+  virtual bool ready(Communicator communicator) = 0;
 
-  /// These queue a kernel that ends only when its match runs at the other end. A communicator's
-  /// first also blocks the calling thread, until the other end makes its first.
-  virtual void send(Communicator communicator, const void* data, size_t bytes, Stream& stream) = 0;
-  virtual void receive(Communicator communicator, void* data, size_t bytes, Stream& stream) = 0;
-
-  /// What has gone wrong in the background. Only this call may overlap the others.
-  virtual std::optional<std::string> error(Communicator communicator) = 0;
-  /// Ends its kernels. It may hang, as when a peer has died.
+  /// Both ends call these, once all its transfers have ended.
+  virtual void finalize(Communicator communicator) = 0;
+  virtual void destroy(Communicator communicator) = 0;
+  /// Ends its kernels, and destroys it. It may hang, as when a peer has died.
   virtual void abort(Communicator communicator) = 0;
-  /// Both ends call it, once all its transfers have ended.
-  virtual void close(Communicator communicator) = 0;
 };
 
 }  // namespace actorpp

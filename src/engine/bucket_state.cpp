@@ -46,11 +46,12 @@ void BucketState::allocate(Segment& segment) const {
   const auto [first, count] = segment.range;
   const Kind weights = unless_offloaded(Kind::Parameters, segment.weights_offloaded);
   segment.readable = whole_.defined() ? whole_.narrow(0, first, count)
-                                      : memory_.make(weights, count, readable_type());
+                                      : memory_.make_lasting(weights, count, readable_type());
   if (!segment.own) return;
   const Kind state = unless_offloaded(Kind::Optimizer, segment.state_offloaded);
-  segment.slots[weight_slot] = rounds_ ? memory_.make(state, count) : segment.readable;
-  for (const std::string_view slot : state_slots_) segment.slots[slot] = memory_.make(state, count);
+  segment.slots[weight_slot] = rounds_ ? memory_.make_lasting(state, count) : segment.readable;
+  for (const std::string_view slot : state_slots_)
+    segment.slots[slot] = memory_.make_lasting(state, count);
 }
 
 void BucketState::load() {
@@ -86,7 +87,11 @@ void BucketState::publish() {
 Values BucketState::give() const {
   Values values;
   for (const Segment& segment : segments_) {
-    for (const auto& [slot, flat] : segment.slots) values.set(handover_name(segment, slot), flat);
+    for (const auto& [slot, flat] : segment.slots) {
+      // Freeing pinned memory waits for the GPU, so MPI's thread must not be the last to hold it.
+      const bool pinned = flat.device() != memory_.device;
+      values.set(handover_name(segment, slot), pinned ? flat.clone() : flat);
+    }
   }
   return values;
 }

@@ -73,7 +73,11 @@ void GradientSender::finish() {
 }
 
 at::Tensor GradientSender::zeroed_tile(const Use& use, int tile) {
-  while (queue_.full()) outlet_->inbox->take(queue_.oldest());
+  while (queue_.full()) {
+    // A GPU's allocator can reuse the oldest term's memory only once the device has added it.
+    const Mark added = cargo_of(outlet_->inbox->take(queue_.oldest())).ready;
+    if (!reached(added)) added->wait();
+  }
   return memory_.make(Ledger::Kind::Gradients, use.state->holding().tiles[tile].count).zero_();
 }
 

@@ -49,6 +49,13 @@ at::Tensor Memory::make(Ledger::Kind kind, int64_t elements, at::ScalarType type
   return buffer;
 }
 
+at::Tensor Memory::make_lasting(Ledger::Kind kind, int64_t elements, at::ScalarType type) const {
+  if (kind != Ledger::Kind::Offloaded) return make(kind, elements, type);
+  at::Tensor buffer = device_of(device).host_buffer(elements, type);
+  if (ledger != nullptr) ledger->note(kind, buffer);
+  return buffer;
+}
+
 at::Tensor Memory::copy(Ledger::Kind kind, const at::Tensor& flat) const {
   at::Tensor buffer = make(kind, flat.numel(), flat.scalar_type());
   copy_across(buffer, flat);

@@ -19,7 +19,7 @@ class Ledger {
 
   /// Once for each buffer.
   void note(Kind kind, const at::Tensor& buffer);
-  /// Notes the weights or gradients that a message from another rank has brought.
+  /// Notes the weights or gradients that a message from another rank or GPU has brought.
   void note_arrival(const protocol::Envelope& envelope);
   HeldBytes peaks() const;
 
@@ -45,6 +45,9 @@ struct Memory {
   /// Flat and undefined. An offloaded one is in the host's memory, pinned if there is a GPU.
   at::Tensor make(Ledger::Kind kind, int64_t elements, at::ScalarType type = at::kFloat) const;
   at::Tensor copy(Ledger::Kind kind, const at::Tensor& flat) const;
+  /// As `make`, for a buffer that lasts as long as its bucket.
+  at::Tensor make_lasting(Ledger::Kind kind, int64_t elements,
+                          at::ScalarType type = at::kFloat) const;
 };
 
 /// A copy to the host has ended when this returns. One to a device joins the current stream.

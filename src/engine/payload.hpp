@@ -26,9 +26,13 @@ inline Cargo cargo_of(const protocol::Payload& payload) {
 /// The values, for use on `stream`, which this thread has entered.
 Values unload(const protocol::Payload& payload, Stream& stream);
 
+/// Starts copying to `device` whatever is on another GPU of this process, so that the copy overlaps
+/// the receiver's work. Returns `payload` itself if there is nothing to copy.
+protocol::Payload prefetched(const protocol::Payload& payload, at::Device device);
+
 protocol::Payload gradient_payload(at::Tensor flat, Mark ready);
 
 /// On payloads that `gradient_payload` made. It works on `stream`, which its caller enters.
-std::unique_ptr<protocol::Arithmetic> make_tensor_arithmetic(Stream& stream);
+std::unique_ptr<protocol::Arithmetic> make_tensor_arithmetic(at::Device device, Stream& stream);
 
 }  // namespace actorpp

@@ -89,7 +89,10 @@ void WeightLender::take_back(int layer) {
   }
   for (const Request& unused : fetcher_.end_visit()) {
     receive(unused);
-    uploads_.erase(unused.number);
+    // The upload reads the host's weights, which the update will overwrite.
+    if (const auto upload = uploads_.extract(unused.number)) {
+      stream_->await(cargo_of(upload.mapped()).ready);
+    }
   }
 }
 
@@ -113,6 +116,9 @@ void WeightLender::start_upload(const Request& request) {
 at::Tensor WeightLender::gather(Tile tile) {
   const BucketState& state = *buckets_.at(tile.bucket);
   const Share range = state.holding().tiles[tile.index];
+  // Like FSDP's limit_all_gathers: a host that ran ahead would fill the GPU with gathered shards.
+  const Mark earlier = std::exchange(last_gather_, stream_->mark());
+  if (!reached(earlier)) earlier->wait();
   const Request request = fetcher_.take(tile);
   at::Tensor buffer;
   {

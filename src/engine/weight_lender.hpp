@@ -53,6 +53,7 @@ class WeightLender {
   const Outlet* outlet_;
   Stream* stream_;
   std::unique_ptr<Stream> upload_stream_;
+  Mark last_gather_;  // the work before it
   Memory memory_;
   protocol::WeightFetcher fetcher_;
   std::map<int, const BucketState*> buckets_;

@@ -6,7 +6,7 @@
 
 #include "actorpp/error.hpp"
 #include "data/value_names.hpp"
-#include "device/failure.hpp"
+#include "device/caught.hpp"
 #include "engine/excerpt.hpp"
 #include "engine/fp8_carry.hpp"
 #include "engine/message_team.hpp"
@@ -39,6 +39,11 @@ Worker::Worker(const Assignment& assignment, std::shared_ptr<const Placement> pl
       timesheet_(*stream_, outlet_.now),
       machine_(index, std::move(placement)),
       engine_(assignment, *machine_.placement(), index, outlet_, *stream_, timesheet_) {}
+
+// No order waits for an update, so the device may still be at the last one.
+Worker::~Worker() {
+  if (std::holds_alternative<Update>(order_)) failure_in([&] { stream_->finish(); });
+}
 
 bool Worker::work() {
   std::optional<Task> task = failed_ ? std::nullopt : machine_.next();

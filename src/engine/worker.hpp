@@ -17,6 +17,7 @@ class Worker {
  public:
   Worker(const Assignment& assignment, std::shared_ptr<const Placement> placement, int index,
          Outlet outlet);
+  ~Worker();
 
   void receive(protocol::Envelope envelope) { machine_.receive(std::move(envelope)); }
   /// Runs one task, if one is ready, and says whether it did. A failure goes to the supervisor,

@@ -10,6 +10,7 @@
 #include <numbers>
 #include <utility>
 
+#include "device/device.hpp"
 #include "models/functions.hpp"
 
 namespace actorpp::models {
@@ -78,7 +79,7 @@ void Rotary::grow_table(int64_t positions, const at::TensorOptions& options) con
       *sin++ = std::sin(angle);
     }
   }
-  const at::Tensor placed = both.to(options);
+  const at::Tensor placed = upload(both.to(options.dtype()), options.device());
   table_ = {placed[0], placed[1]};
 }
 

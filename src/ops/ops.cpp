@@ -6,6 +6,8 @@
 #include "ops/cpu/bf16.hpp"
 #include "ops/cpu/support.hpp"
 #include "ops/cpu/tuned.hpp"
+#include "ops/cuda/attention.hpp"
+#include "ops/cuda/dropout.hpp"
 #include "ops/cuda/fused.hpp"
 #include "ops/reference/reference.hpp"
 
@@ -182,6 +184,7 @@ at::Tensor activate_backward(Activation function, bool gated, const at::Tensor& 
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, double scale) {
   expect_dimensions("the logits", logits, 2);
   expect("the targets", targets, {logits.size(0)});
+  if (fused(logits)) return cuda::cross_entropy(logits, targets, scale);
   if (bf16::takes(logits)) return bf16::cross_entropy(logits, targets, scale);
   if (!tuned_in_place(logits) || !targets.is_cpu())
     return reference::cross_entropy(logits, targets, scale);
@@ -202,6 +205,7 @@ at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const 
   if (dropout.probability == 0) return x;
   expect_dimensions("the input", x, 2);
   expect_packed("the input", x, lengths, dropout);
+  if (fused(x)) return cuda::dropout(x, lengths, dropout);
   if (bf16::takes(x)) return bf16::dropout(x, lengths, dropout);
   if (!tuned(x)) return reference::dropout(x, lengths, dropout);
   return cpu::dropout(kernels(), dense(x), lengths, dropout);
@@ -209,7 +213,7 @@ at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const 
 
 Attended attention(const AttentionOperands& operands, const AttentionShape& shape) {
   check_attention(operands, shape);
-  if (cuda::takes_attention(operands, shape)) return cuda::attention(operands, shape);
+  if (cuda::takes_attention(operands)) return cuda::attention(operands, shape);
   if (bf16::takes(operands.query)) return bf16::attention(operands, shape);
   if (!tuned_attention(operands)) return reference::attention(operands, shape);
   return cpu::attention(kernels(), operands, shape);
@@ -227,7 +231,7 @@ void attention_backward(const at::Tensor& gradient, const AttentionOperands& ope
   expect("the key's gradient", gradients.key, operands.key.sizes());
   expect("the value's gradient", gradients.value, operands.key.sizes());
   expect_if_defined("the bias's gradient", gradients.bias, operands.bias.sizes());
-  if (cuda::takes_attention(operands, shape))
+  if (cuda::takes_attention(operands))
     return cuda::attention_backward(gradient, operands, attended, shape, gradients);
   if (bf16::takes(query))
     return bf16::attention_backward(gradient, operands, attended, shape, gradients);

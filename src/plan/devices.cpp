@@ -104,7 +104,8 @@ bool asks_for_accelerators(const Topology& topology) {
 }
 
 Hardware assumed_hardware(const Topology& topology) {
-  return asks_for_accelerators(topology) ? load_hardware("a100") : Hardware{};
+  if (!asks_for_accelerators(topology)) return {};
+  return load_hardware(topology.train.precision == Topology::Precision::Fp8 ? "h100" : "a100");
 }
 
 }  // namespace actorpp

@@ -38,8 +38,10 @@ void add_holders(const Placement& placement, Groups& groups) {
     const std::vector<BucketSpec>& buckets = placement.part_of(worker).buckets;
     for (int bucket = 0; bucket < std::ssize(buckets); ++bucket) {
       if (!buckets[bucket].is_reduced() && layout.zero < 3) continue;
+      // Statistics are a few numbers, so they go through the host where nothing else needs a link.
+      if (buckets[bucket].is_statistics()) continue;
       // ZeRO sums over the copies first, and then within each copy.
-      const bool sharded = layout.zero > 0 && !buckets[bucket].is_statistics();
+      const bool sharded = layout.zero > 0;
       std::map<int, std::set<int>> by_copy;
       std::map<std::pair<int, int>, std::set<int>> by_place;
       for (int index = 0; index < placement.holders(bucket, worker); ++index) {

@@ -1,6 +1,9 @@
 #include "plan/memory.hpp"
 
 #include <algorithm>
+#include <array>
+#include <map>
+#include <string_view>
 #include <utility>
 
 #include "spec/precision.hpp"
@@ -8,7 +11,14 @@
 namespace actorpp {
 namespace {
 
-/// What one sample takes in a piece, in each phase of its life.
+// Estimates of what a GPU needs beside the allocator's tensors.
+constexpr double context_bytes = 1.5e9;      // CUDA's context, and the kernels that it loads
+constexpr double communicator_bytes = 64e6;  // NCCL's buffers for a link
+constexpr double fragmentation = 0.05;       // as a share of the tensors
+
+constexpr double cublas_workspace_bytes = 33 << 20;  // LibTorch's, for each stream
+
+/// What a microbatch takes in a piece, in each phase of its life.
 struct PieceBytes {
   double saved = 0;       // from F to B
   double queued = 0;      // from B to W
@@ -16,20 +26,47 @@ struct PieceBytes {
   double peak_split = 0;  // during B
 };
 
-PieceBytes piece_bytes(const ModelSpec& model, const PieceLayers& piece) {
+/// `head_room` is counted elsewhere, but is free while the loss is computed.
+PieceBytes piece_bytes(const MemoryModel& memory, const ModelSpec& model, const PieceLayers& piece,
+                       double samples, double head_room) {
   PieceBytes bytes;
   for (int layer = piece.first; layer < piece.end; ++layer) {
-    bytes.saved += held_bytes(model, layer, piece.recomputes(model, layer));
+    bytes.saved += samples * held_bytes(model, layer, piece.recomputes(model, layer));
   }
   double earlier = bytes.saved;
   for (int layer = piece.end - 1; layer >= piece.first; --layer) {
-    earlier -= held_bytes(model, layer, piece.recomputes(model, layer));
-    const double working = earlier + backward_bytes(model, layer);
+    earlier -= samples * held_bytes(model, layer, piece.recomputes(model, layer));
+    double working = earlier + memory.working_bytes(model, layer, samples);
+    if (model.layers[layer].kind == LayerKind::Head)
+      working = std::max(bytes.saved, working - head_room);
     bytes.peak_fused = std::max(bytes.peak_fused, working);
     bytes.peak_split = std::max(bytes.peak_split, working + bytes.queued);
-    bytes.queued += model.layers[layer].load.queued_bytes;
+    bytes.queued += samples * static_cast<double>(model.layers[layer].load.queued_bytes);
   }
   return bytes;
+}
+
+/// What arrives while a piece's gradients are summed: the others' shards of its largest bucket, and
+/// of one more. Under ZeRO `in_transit` covers that.
+double arriving_bytes(const ModelSpec& part, const Layout& layout, const PieceLayers& piece) {
+  std::array<double, 2> largest{};
+  for (int layer = piece.first; layout.zero == 0 && layer < piece.end; ++layer) {
+    for (const int index : part.layers[layer].buckets) {
+      const BucketSpec& bucket = part.buckets[index];
+      if (!bucket.trainable) continue;
+      const double holders =
+          static_cast<double>(layout.copies() * bucket.sharers.count * std::ssize(bucket.layers));
+      largest[0] = std::max(largest[0], (1 - 1 / holders) * element_bytes * bucket.elements);
+      if (largest[0] > largest[1]) std::swap(largest[0], largest[1]);
+    }
+  }
+  return largest[0] + largest[1];
+}
+
+/// The most that a rank has: one each way to each worker that it talks to.
+int communicators(const Layout& frame, int stages) {
+  const int lanes = frame.zero > 0 ? frame.copies() + frame.tensor - 1 : frame.lanes();
+  return 2 * (lanes - 1 + std::min(stages - 1, 2));
 }
 
 int optimizer_copies(const Topology::Optimizer& optimizer) {
@@ -46,7 +83,8 @@ MemoryModel::MemoryModel(const Topology& topology, WorkerParts parts, bool accel
       zero_(topology.parallel.zero),
       offload_(topology.parallel.offload),
       saves_checkpoints_(topology.checkpoint.every > 0),
-      accelerator_(accelerator) {
+      accelerator_(accelerator),
+      uses_nccl_(topology.parallel.transport != Topology::Transport::Mpi) {
   const ModelSpec& part = parts_.busiest();
   for (int layer = 0; layer < std::ssize(part.layers); ++layer) {
     if (part.layers[layer].kind != LayerKind::Block) continue;
@@ -87,6 +125,29 @@ WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& l
   return memory;
 }
 
+double MemoryModel::working_bytes(const ModelSpec& part, int layer, double samples) const {
+  if (!accelerator_) return samples * backward_bytes(part, layer);
+  const LayerLoad& load = part.layers[layer].load;
+  double most = samples * static_cast<double>(std::max(load.saved_bytes, load.queued_bytes));
+  for (const Temporaries& each : load.temporaries) {
+    most = std::max(most, samples * static_cast<double>(load.saved_bytes + each.sample_bytes) +
+                              static_cast<double>(each.fixed_bytes) +
+                              std::min<double>(samples * each.blocked_bytes, each.block_bytes));
+  }
+  return most + cublas_workspace_bytes;
+}
+
+double MemoryModel::overhead_bytes(const Layout& frame, int stages, double tensor_bytes) const {
+  if (!accelerator_) return 0;
+  const int links = uses_nccl_ ? communicators(frame, stages) : 0;
+  return context_bytes + communicator_bytes * links + fragmentation * tensor_bytes;
+}
+
+double MemoryModel::tensor_room(const Layout& frame, int stages, double device_bytes) const {
+  if (!accelerator_) return device_bytes - process_bytes;
+  return (device_bytes - overhead_bytes(frame, stages, 0)) / (1 + fragmentation);
+}
+
 // Blocks that are in use, leaving or arriving. A table over the vocabulary goes in such pieces too.
 WorkerMemory MemoryModel::in_transit(int copies) const {
   const int zero = copies > 1 ? zero_ : 0;
@@ -99,28 +160,38 @@ WorkerMemory MemoryModel::in_transit(int copies) const {
 WorkerMemory MemoryModel::worker(const ModelSpec& part, const Layout& layout,
                                  const std::vector<PieceLayers>& pieces, int stage) const {
   std::vector<int> layers;
-  std::vector<PieceBytes> bytes(pieces.size());
+  const WorkerMemory lent = in_transit(layout.copies());
+  const double head_room = accelerator_ ? lent.gradients : 0;
+  // Microbatches differ by one sample at most.
+  const int64_t all_samples = (batch_size_ + layout.replicas - 1) / layout.replicas;
+  const int64_t fewest = all_samples / layout.schedule.chunks;
+  std::vector<std::array<PieceBytes, 2>> bytes(pieces.size());
   for (size_t piece = 0; piece < pieces.size(); ++piece) {
     if (layout.schedule.stage_of_piece[piece] != stage) continue;
-    bytes[piece] = piece_bytes(part, pieces[piece]);
+    if (fewest > 0) bytes[piece][0] = piece_bytes(*this, part, pieces[piece], fewest, head_room);
+    if (all_samples % layout.schedule.chunks != 0) {
+      bytes[piece][1] = piece_bytes(*this, part, pieces[piece], fewest + 1, head_room);
+    }
     for (int layer = pieces[piece].first; layer < pieces[piece].end; ++layer) {
       layers.push_back(layer);
     }
   }
   WorkerMemory memory = state(part, layers, layout.copies());
-  const WorkerMemory lent = in_transit(layout.copies());
   memory.weights += lent.weights;
   memory.gradients += lent.gradients;
 
-  const int64_t all_samples = (batch_size_ + layout.replicas - 1) / layout.replicas;
   double held = 0;
   for (const Action& action : layout.schedule.actions[stage]) {
-    const double samples = samples_in(action.microbatch, all_samples, layout.schedule.chunks);
-    const PieceBytes& piece = bytes[action.piece];
+    const int64_t samples = samples_in(action.microbatch, all_samples, layout.schedule.chunks);
+    const PieceBytes& piece = bytes[action.piece][samples - fewest];
     const auto pass = [&](double before, double during, double after) {
-      memory.activations = std::max(memory.activations, held + samples * (during - before));
-      held += samples * (after - before);
+      memory.activations = std::max(memory.activations, held + during - before);
+      held += after - before;
     };
+    if (accelerator_ && action.microbatch == layout.schedule.chunks - 1 &&
+        (action.kind == ActionKind::Backward || action.kind == ActionKind::BackwardWeight)) {
+      pass(0, arriving_bytes(part, layout, pieces[action.piece]), 0);
+    }
     switch (action.kind) {
       case ActionKind::Forward:
         pass(0, piece.saved, piece.saved);
@@ -179,9 +250,15 @@ std::vector<WorkerMemory> MemoryModel::workers(const Layout& layout) const {
 }
 
 std::vector<double> MemoryModel::ranks(const Layout& layout) const {
-  std::vector<double> bytes(layout.ranks, process_bytes);
-  for (int index = 0; const WorkerMemory& memory : workers(layout)) {
-    bytes[layout.rank_of(index++)] += memory.total();
+  const std::vector<WorkerMemory> memory = workers(layout);
+  std::vector<double> bytes(layout.ranks);
+  std::map<std::string_view, double> by_device;  // of one rank
+  for (int worker = 0; worker < layout.workers(); ++worker) {
+    if (worker % layout.workers_per_rank() == 0) by_device.clear();
+    const auto device = layout.devices.empty() ? std::string_view() : layout.devices[worker];
+    double& held = by_device.try_emplace(device, accelerator_ ? 0 : process_bytes).first->second;
+    held += memory[worker].total();
+    bytes[layout.rank_of(worker)] = std::max(bytes[layout.rank_of(worker)], held);
   }
   return bytes;
 }

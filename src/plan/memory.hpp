@@ -48,11 +48,20 @@ class MemoryModel {
   /// The whole weights and gradients that ZeRO and offload lend its running layers.
   WorkerMemory in_transit(int copies) const;
 
+  /// The most that a microbatch takes in a layer of `part` while it runs.
+  double working_bytes(const ModelSpec& part, int layer, double samples) const;
+
+  /// What a GPU that holds `tensor_bytes` needs beside them: CUDA's context, NCCL's buffers and the
+  /// allocator's fragmentation. Only the axes of `frame` count. It is 0 on the CPU.
+  double overhead_bytes(const Layout& frame, int stages, double tensor_bytes) const;
+  /// What is left for a rank's workers of the `device_bytes` that it has.
+  double tensor_room(const Layout& frame, int stages, double device_bytes) const;
+
   /// Of the stage's fullest worker.
   WorkerMemory stage(const Layout& layout, int stage) const;
   std::vector<WorkerMemory> stages(const Layout& layout) const;
   std::vector<WorkerMemory> workers(const Layout& layout) const;
-  /// Each rank's process and workers.
+  /// What a run reports for each rank: its process on the CPU, or its fullest GPU.
   std::vector<double> ranks(const Layout& layout) const;
 
   /// Sets the least recomputing that keeps every worker within the limits; false if none does.
@@ -76,6 +85,7 @@ class MemoryModel {
   Topology::Offload offload_;
   bool saves_checkpoints_;
   bool accelerator_;
+  bool uses_nccl_;
 };
 
 }  // namespace actorpp

@@ -233,10 +233,12 @@ double least_rank_bytes(const Topology& topology, const ModelSpec& model, const 
     Layout layout = layout_frame(parallel, 1, teams / stages);
     layout.schedule = make_schedule("1f1b", {.stages = stages});
     set_blocks(layout, even_split(model.blocks(), stages), true);
-    const std::vector<WorkerMemory> memory = fitter->memory().stages(layout);
-    least = std::min(least, std::ranges::max(memory, {}, &WorkerMemory::total).total());
+    const MemoryModel& memory = fitter->memory();
+    const double bytes = std::ranges::max(memory.stages(layout), {}, &WorkerMemory::total).total();
+    // It is a lower bound, so it counts no links.
+    least = std::min(least, bytes + memory.overhead_bytes(Layout(), 1, bytes));
   }
-  return process_bytes + least;
+  return least + (cluster.hardware.accelerator ? 0 : process_bytes);
 }
 
 }  // namespace actorpp

@@ -25,8 +25,9 @@ struct Plan {
   Topology topology;
   Layout layout;  // what the topology resolves to
   StepTime step;
-  double peak_bytes = 0;  // of the fullest rank
-  double host_bytes = 0;  // the most that a rank on an accelerator keeps in its host's memory
+  double peak_bytes = 0;      // of the fullest rank
+  double overhead_bytes = 0;  // what its GPU needs beside that
+  double host_bytes = 0;      // the most that a rank on an accelerator keeps in its host's memory
 };
 
 /// The fastest layouts that fit, fastest first, no two with the same stages, teams and schedule. Of

@@ -1,9 +1,21 @@
 #include "plan/resplit.hpp"
 
+#include <algorithm>
+
 #include "plan/split.hpp"
 #include "plan/step_time.hpp"
 
 namespace actorpp {
+namespace {
+
+/// Within the first rank.
+double workers_per_device(const Layout& layout) {
+  if (layout.devices.empty()) return layout.workers_per_rank();
+  const auto first = layout.devices.begin();
+  return static_cast<double>(std::count(first, first + layout.workers_per_rank(), *first));
+}
+
+}  // namespace
 
 Layout resplit(const Topology& topology, const MemoryModel& memory, const Layout& current,
                const Costs& costs, double rank_bytes) {
@@ -16,7 +28,8 @@ Layout resplit(const Topology& topology, const MemoryModel& memory, const Layout
     set_blocks(layout, blocks, recompute);
     const std::vector<double> bytes = memory.ranks(layout);
     for (int rank = 0; rank < layout.ranks; ++rank) {
-      if (bytes[rank] > std::max(rank_bytes, bytes_now[rank])) {
+      if (bytes[rank] > bytes_now[rank] &&
+          bytes[rank] + memory.overhead_bytes(layout, layout.stages(), bytes[rank]) > rank_bytes) {
         return std::numeric_limits<double>::infinity();
       }
     }
@@ -26,8 +39,9 @@ Layout resplit(const Topology& topology, const MemoryModel& memory, const Layout
   const bool recomputed = current.recompute == current.blocks;
   PartitionProblem problem =
       split_problem(model, current.schedule.stage_of_piece, costs, recomputed);
-  limit_memory(problem, topology, memory, current, recomputed,
-               (rank_bytes - process_bytes) / current.workers_per_rank());
+  limit_memory(
+      problem, topology, memory, current, recomputed,
+      memory.tensor_room(current, current.stages(), rank_bytes) / workers_per_device(current));
   std::vector<int> start = partition(problem, max_dead_ends).value_or(current.blocks);
   if (start != current.blocks && seconds(start) >= seconds(current.blocks)) start = current.blocks;
   const std::vector<int> least = least_blocks(current.schedule.pieces(), false);

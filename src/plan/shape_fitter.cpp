@@ -21,8 +21,7 @@ ShapeFitter::ShapeFitter(Topology topology, const ModelSpec& model, const Worker
     : topology_(std::move(topology)),
       model_(model),
       cluster_(cluster),
-      memory_(topology_, parts, cluster.hardware.accelerator),
-      worker_bytes_(cluster.rank_bytes - process_bytes) {
+      memory_(topology_, parts, cluster.hardware.accelerator) {
   const Hardware& hardware = cluster.hardware;
   const Topology::Offload& offload = topology_.parallel.offload;
   if (hardware.host_memory_bytes && offload.optimizer + offload.parameters > 0) {
@@ -34,6 +33,10 @@ Layout ShapeFitter::frame(const Extent& extent) const {
   Layout layout = layout_frame(topology_.parallel, 1, extent.replicas);
   layout.ranks = extent.stages * layout.lanes();
   return layout;
+}
+
+double ShapeFitter::worker_bytes(const Extent& extent) const {
+  return memory_.tensor_room(frame(extent), extent.stages, cluster_.rank_bytes);
 }
 
 Costs ShapeFitter::costs(const Extent& extent) const {
@@ -48,8 +51,8 @@ double ShapeFitter::seconds(const Layout& layout) const {
 
 std::optional<Sketch> ShapeFitter::sketch(const Extent& extent) const {
   Sketch sketch(topology_, memory_, frame(extent), extent);
-  if (!sketch.may_fit(worker_bytes_, host_bytes_)) return std::nullopt;
-  sketch.price(costs(extent), worker_bytes_);
+  if (!sketch.may_fit(worker_bytes(extent), host_bytes_)) return std::nullopt;
+  sketch.price(costs(extent), worker_bytes(extent));
   return sketch;
 }
 
@@ -63,7 +66,7 @@ std::optional<double> ShapeFitter::least_seconds(const Shape& shape) const {
       .actions = std::vector<std::vector<Action>>(shape.stages)};
   PartitionProblem problem =
       split_problem(part(), idle.schedule.stage_of_piece, costs(shape), false);
-  limit_memory(problem, topology_, memory_, idle, true, worker_bytes_);
+  limit_memory(problem, topology_, memory_, idle, true, worker_bytes(shape));
   const std::optional<std::vector<int>> blocks = partition(problem, dead_ends_a_shape);
   if (!blocks) return std::nullopt;
   return shape.chunks * bottleneck_seconds(problem, *blocks).value();
@@ -72,7 +75,7 @@ std::optional<double> ShapeFitter::least_seconds(const Shape& shape) const {
 double ShapeFitter::fitted_seconds(Layout& layout, std::vector<int> blocks,
                                    const Costs& costs) const {
   layout.blocks = std::move(blocks);
-  if (!memory_.fit_recompute(layout, worker_bytes_, host_bytes_)) return never;
+  if (!memory_.fit_recompute(layout, worker_bytes(extent_of(layout)), host_bytes_)) return never;
   return predict_step(part(), layout, costs).seconds();
 }
 
@@ -87,7 +90,7 @@ std::optional<Layout> ShapeFitter::fit(const Shape& shape) const {
   // Memory can be saved by moving blocks or by recomputing them: try each alone.
   for (const bool recomputed : {false, true}) {
     PartitionProblem problem = split_problem(part(), layout.schedule.stage_of_piece, costs, false);
-    limit_memory(problem, topology_, memory_, layout, recomputed, worker_bytes_);
+    limit_memory(problem, topology_, memory_, layout, recomputed, worker_bytes(shape));
     const std::optional<std::vector<int>> blocks = partition(problem, dead_ends_a_shape);
     if (!blocks || *blocks == layout.blocks) continue;
     if (const double time = fitted_seconds(layout, *blocks, costs); time < shortest) {
@@ -122,13 +125,15 @@ std::optional<Plan> ShapeFitter::plan(const Layout& layout, const std::string& s
 
   Layout resolved = resolve_layout(topology, model_, layout.ranks);
   const double peak_bytes = std::ranges::max(memory_.ranks(resolved));
-  if (peak_bytes > cluster_.rank_bytes) return std::nullopt;
+  const double overhead_bytes = memory_.overhead_bytes(resolved, resolved.stages(), peak_bytes);
+  if (peak_bytes + overhead_bytes > cluster_.rank_bytes) return std::nullopt;
   const Costs costs = this->costs(extent_of(layout));
   return Plan{
       .topology = std::move(topology),
       .layout = resolved,
       .step = predict_step(part(), resolved, costs),
       .peak_bytes = peak_bytes,
+      .overhead_bytes = overhead_bytes,
       .host_bytes = std::ranges::max(memory_.stages(resolved), {}, &WorkerMemory::host).host};
 }
 

@@ -49,6 +49,7 @@ class ShapeFitter {
  private:
   const ModelSpec& part() const { return memory_.parts().busiest(); }
   Layout frame(const Extent& extent) const;
+  double worker_bytes(const Extent& extent) const;
   Costs costs(const Extent& extent) const;
   double fitted_seconds(Layout& layout, std::vector<int> blocks, const Costs& costs) const;
 
@@ -56,7 +57,6 @@ class ShapeFitter {
   const ModelSpec& model_;
   const Cluster& cluster_;
   MemoryModel memory_;
-  double worker_bytes_;
   double host_bytes_ = std::numeric_limits<double>::infinity();  // a worker's share, for offload
 };
 

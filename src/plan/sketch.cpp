@@ -17,7 +17,8 @@ Sketch::Sketch(const Topology& topology, const MemoryModel& memory, Layout frame
     saved_bytes_ += samples * held_bytes(part, layer, false);
     if (part.layers[layer].kind != LayerKind::Block) continue;
     recomputed_bytes_ += samples * held_bytes(part, layer, true);
-    const double bytes = samples * (backward_bytes(part, layer) - held_bytes(part, layer, true));
+    const double bytes =
+        memory.working_bytes(part, layer, samples) - samples * held_bytes(part, layer, true);
     working_bytes_ = working_bytes_ == 0 ? bytes : std::min(working_bytes_, bytes);
   }
   working_bytes_ += memory.in_transit(frame_.copies()).total();

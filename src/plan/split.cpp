@@ -119,8 +119,8 @@ void limit_memory(PartitionProblem& problem, const Topology& topology, const Mem
     if (model.layers[layer].kind != LayerKind::Block) continue;
     block->state_bytes = memory.state(std::exchange(layers, {}), layout.copies()).total();
     block->activation_bytes = samples * held_bytes(model, layer, recomputed);
-    working_bytes =
-        std::max(working_bytes, samples * backward_bytes(model, layer) - block->activation_bytes);
+    working_bytes = std::max(working_bytes,
+                             memory.working_bytes(model, layer, samples) - block->activation_bytes);
     ++block;
   }
 

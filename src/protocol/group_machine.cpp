@@ -3,6 +3,15 @@
 #include "protocol/overloaded.hpp"
 
 namespace actorpp::protocol {
+namespace {
+
+constexpr size_t most_requested_buckets = 2;  // one is summed while the next arrives
+
+bool is_on_gpu(const Layout& layout, int worker) {
+  return !layout.devices.empty() && layout.devices[worker] != "cpu";
+}
+
+}  // namespace
 
 GroupMachine::GroupMachine(int worker, std::shared_ptr<const Placement> placement,
                            const Arithmetic& arithmetic)
@@ -10,7 +19,8 @@ GroupMachine::GroupMachine(int worker, std::shared_ptr<const Placement> placemen
       placement_(std::move(placement)),
       arithmetic_(&arithmetic),
       sharding_(*placement_, worker),
-      terms_(worker, arithmetic) {}
+      terms_(worker, arithmetic),
+      waits_for_requests_(is_on_gpu(placement_->layout(), worker)) {}
 
 std::vector<Envelope> GroupMachine::receive(Envelope envelope) {
   std::visit(
@@ -25,6 +35,11 @@ std::vector<Envelope> GroupMachine::receive(Envelope envelope) {
                  },
                  [&](const GradientReady& ready) {
                    scatter({ready.bucket, ready.tile, ready.holder}, std::move(envelope.payload));
+                 },
+                 [&](const ContributionRequest& request) {
+                   const Key key{request.bucket, request.tile, request.holder};
+                   reductions_[key].unanswered.push_back(request.from);
+                   contribute(key);
                  },
                  [&](const Contribution& part) {
                    const Key key{part.bucket, part.tile, part.holder};
@@ -42,7 +57,8 @@ std::vector<Envelope> GroupMachine::receive(Envelope envelope) {
                  }},
       envelope.message);
 
-  server_.serve(sharding_.copy(), outbox_);
+  request_contributions();
+  server_.serve(sharding_, *arithmetic_, outbox_);
   if (ordered_ && unfinished_ == 0 && terms_.idle()) report();
   return std::exchange(outbox_, {});
 }
@@ -64,16 +80,45 @@ void GroupMachine::report() {
 }
 
 void GroupMachine::scatter(Key key, Payload gradient) {
-  const auto [bucket, tile, holder] = key;
-  const int holders = sharding_.holders(*placement_, bucket);
-  for (int other = 0; other < holders; ++other) {
-    if (other == holder) continue;
-    outbox_.push_back({member(bucket, other), Contribution{bucket, holder, other, tile},
-                       arithmetic_->shard(gradient, other, holders)});
+  const int holders = sharding_.holders(*placement_, key.bucket);
+  Reduction& reduction = reductions_[key];
+  reduction.gradient = std::move(gradient);
+  reduction.ready = true;
+  for (int other = 0; !waits_for_requests_ && other < holders; ++other) {
+    if (other != key.holder) reduction.unanswered.push_back(other);
   }
-  reductions_[key].gradient = std::move(gradient);
-  reductions_[key].ready = true;
+  if (waits_for_requests_ && holders > 1) unrequested_.push_back(key);
+  contribute(key);
   sum_if_complete(key);
+}
+
+void GroupMachine::contribute(Key key) {
+  const auto [bucket, tile, holder] = key;
+  Reduction& reduction = reductions_.at(key);
+  if (!reduction.ready) return;
+  const int holders = sharding_.holders(*placement_, bucket);
+  for (const int other : std::exchange(reduction.unanswered, {})) {
+    outbox_.push_back({member(bucket, other), Contribution{bucket, holder, other, tile},
+                       arithmetic_->shard(reduction.gradient, other, holders)});
+  }
+}
+
+// A request leaves the rank once the device has done the sums before it, which frees their memory.
+void GroupMachine::request_contributions() {
+  for (; !unrequested_.empty() && requested_.size() < most_requested_buckets;
+       unrequested_.pop_front()) {
+    const auto [bucket, tile, holder] = unrequested_.front();
+    // A tied weight waits for its last use, and would hold up every other bucket until then.
+    if (placement_->part_of(worker_).buckets[bucket].layers.size() == 1) {
+      requested_.insert(unrequested_.front());
+    }
+    const Payload room = arithmetic_->completion();
+    for (int other = 0; other < sharding_.holders(*placement_, bucket); ++other) {
+      if (other == holder) continue;
+      outbox_.push_back(
+          {member(bucket, other), ContributionRequest{bucket, holder, other, tile}, room});
+    }
+  }
 }
 
 void GroupMachine::sum_if_complete(Key key) {
@@ -90,6 +135,7 @@ void GroupMachine::sum_if_complete(Key key) {
     outbox_.push_back({member(bucket, other), Reduced{bucket, holder, other, tile}, sum});
   }
   squares_[key] = arithmetic_->sum_of_squares(sum);
+  requested_.erase(key);
   shard_done(key);
 }
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -18,6 +20,9 @@ namespace actorpp::protocol {
 ///
 /// Under ZeRO the copies first reduce-scatter each tile, and only a shard's sum over the bucket's
 /// uses and sharers is left to do in this way.
+///
+/// On GPUs a member requests the contributions to two buckets at a time. Otherwise a faster replica
+/// could put a second copy of all its gradients in this GPU's memory.
 class GroupMachine {
  public:
   GroupMachine(int worker, std::shared_ptr<const Placement> placement,
@@ -30,6 +35,7 @@ class GroupMachine {
   struct Reduction {
     Payload gradient;
     bool ready = false;
+    std::vector<int> unanswered;  // holders that are owed a contribution once it is ready
     std::map<int, Payload> contributions;
     int shards_done = 0;
   };
@@ -42,6 +48,8 @@ class GroupMachine {
   };
 
   void scatter(Key key, Payload gradient);
+  void contribute(Key key);
+  void request_contributions();
   void sum_if_complete(Key key);
   void gather(const Reduced& reduced, const Payload& shard);
   void shard_done(Key key);
@@ -55,10 +63,13 @@ class GroupMachine {
   Sharding sharding_;
   TermScatter terms_;
   ShardServer server_;
+  bool waits_for_requests_;
 
   bool ordered_ = false;
   int unfinished_ = 0;  // below zero while gradients outrun the order
   std::map<Key, Reduction> reductions_;
+  std::deque<Key> unrequested_;
+  std::set<Key> requested_;  // and not yet summed
   std::map<Key, Arithmetic::Reading> squares_;
   std::vector<Envelope> outbox_;
 };

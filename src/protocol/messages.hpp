@@ -96,6 +96,13 @@ struct GradientReady {
   int holder = 0;
   int tile = 0;
 };
+/// On GPUs a holder sends its contribution only once `from` has room for it.
+struct ContributionRequest {
+  int bucket = 0;
+  int from = 0;
+  int holder = 0;
+  int tile = 0;
+};
 struct Contribution {
   int bucket = 0;
   int from = 0;
@@ -248,9 +255,9 @@ struct Stop {
 };
 
 using Message =
-    std::variant<Order, Carry, Handover, Awaited, GradientReady, Contribution, Reduced, Term,
-                 TermSum, TermShard, ShardAdded, Offer, Fetch, Done, GroupDone, Saved, Published,
-                 Failure, Call, Heard, Interrupt, Leave, News, Reply, Stop>;
+    std::variant<Order, Carry, Handover, Awaited, GradientReady, ContributionRequest, Contribution,
+                 Reduced, Term, TermSum, TermShard, ShardAdded, Offer, Fetch, Done, GroupDone,
+                 Saved, Published, Failure, Call, Heard, Interrupt, Leave, News, Reply, Stop>;
 
 struct Envelope {
   Address to;

@@ -3,6 +3,7 @@
 #include <map>
 #include <vector>
 
+#include "protocol/arithmetic.hpp"
 #include "protocol/messages.hpp"
 #include "protocol/sharding.hpp"
 
@@ -18,14 +19,18 @@ class ShardServer {
   }
   void ask(const Fetch& fetch) { waiting_.push_back(fetch); }
 
-  /// Answers every fetch that it can.
-  void serve(int copy, std::vector<Envelope>& outbox) {
+  /// Answers every fetch that it can. ZeRO 3 gathers on the device, so an offloaded shard goes up
+  /// to this worker's, and on from there over NCCL.
+  void serve(const Sharding& sharding, const Arithmetic& arithmetic,
+             std::vector<Envelope>& outbox) {
     std::erase_if(waiting_, [&](const Fetch& fetch) {
       const auto shelf = shelves_.find(fetch.tile);
       if (shelf == shelves_.end() || shelf->second.version != fetch.version) return false;
-      outbox.push_back({{Role::Inbox, fetch.worker},
-                        Awaited{Awaited::Channel::ReplicaGroup, copy, fetch.number},
-                        shelf->second.shard});
+      const Payload& shard = shelf->second.shard;
+      outbox.push_back(
+          {{Role::Inbox, fetch.worker},
+           Awaited{Awaited::Channel::ReplicaGroup, sharding.copy(), fetch.number},
+           sharding.of(fetch.tile.bucket).zero == 3 ? arithmetic.on_device(shard) : shard});
       return true;
     });
   }

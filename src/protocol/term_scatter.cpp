@@ -20,7 +20,10 @@ std::vector<TermScatter::Total> TermScatter::receive(Envelope envelope, const Sh
             open_[shard.number].shards[shard.from] =
                 shard.empty ? nullptr : std::move(envelope.payload);
           },
-          [&](const ShardAdded& added) { ++open_.at(added.number).added_elsewhere; },
+          [&](const ShardAdded& added) {
+            ++open_.at(added.number).added_elsewhere;
+            arithmetic_->await(envelope.payload);
+          },
           [](const auto&) { throw std::logic_error("a replica group got another's message"); }},
       envelope.message);
   std::vector<Total> totals;
@@ -68,7 +71,9 @@ bool TermScatter::sum_next(const Sharding& sharding, std::vector<Envelope>& outb
     const auto shard = open.shards.extract(open.next_copy);
     if (shard.empty()) return false;
     if (shard.mapped()) arithmetic_->add(*open.sum, shard.mapped());
-    outbox.push_back({{Role::Group, sharding.peer(open.next_copy)}, ShardAdded{summed_}});
+    outbox.push_back({{Role::Group, sharding.peer(open.next_copy)},
+                      ShardAdded{summed_},
+                      arithmetic_->completion()});
   }
   if (open.term->last) totals.push_back({*open.term, *open.sum});
   ++summed_;
@@ -82,8 +87,9 @@ bool TermScatter::close_next(const Sharding& sharding, std::vector<Envelope>& ou
   if (open.added_elsewhere < holding.copies - 1) return false;
   elements_under_way_ -= holding.tiles[open.term->tile.index].count;
   if (holding.lends_gradient()) {
-    outbox.push_back(
-        {{Role::Inbox, worker_}, Awaited{Awaited::Channel::ReplicaGroup, holding.copy, closed_}});
+    outbox.push_back({{Role::Inbox, worker_},
+                      Awaited{Awaited::Channel::ReplicaGroup, holding.copy, closed_},
+                      arithmetic_->completion()});
   }
   open_.erase(closed_++);
   return true;

@@ -6,14 +6,17 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <map>
+#include <ranges>
 #include <set>
 #include <tuple>
 
-#include "device/capability.hpp"
 #include "device/cuda_module.hpp"
 #include "device/failure.hpp"
+#include "ops/cuda/attention.hpp"
 #include "plan/devices.hpp"
 #include "protocol/bytes.hpp"
+#include "spec/precision.hpp"
 
 namespace actorpp {
 namespace {
@@ -38,9 +41,12 @@ struct WorkerGpu {
   std::string identity;
   std::string nccl_host;  // NCCL takes ranks with different NCCL_HOSTIDs for different machines
   int64_t memory_bytes = 0;
+  int capability = 0;
 };
 
-auto fields(WorkerGpu& gpu) { return std::tie(gpu.identity, gpu.nccl_host, gpu.memory_bytes); }
+auto fields(WorkerGpu& gpu) {
+  return std::tie(gpu.identity, gpu.nccl_host, gpu.memory_bytes, gpu.capability);
+}
 
 const Device& open_gpu(const Topology& topology, const std::string& name) {
   try {
@@ -51,15 +57,68 @@ const Device& open_gpu(const Topology& topology, const std::string& name) {
   }
 }
 
-void check_precision(const Topology& topology, const std::string& name) {
-  constexpr int least_for_fp8 = 89;
-  const at::Device device(name);
-  if (topology.train.precision != Topology::Precision::Fp8 || !device.is_cuda()) return;
-  const int capability = compute_capability(device.index()).value_or(least_for_fp8);
-  if (capability >= least_for_fp8) return;
-  topology.refuse("train.precision",
-                  fmt::format(R"("fp8" needs compute capability 8.9, and {} has {}.{}; use "bf16")",
-                              name, capability / 10, capability % 10));
+void check_precision(const Topology& topology, const std::string& name, int capability) {
+  const Topology::Precision precision = topology.train.precision;
+  if (precision == Topology::Precision::Fp32) return;
+  constexpr int least_for_bf16 = 80;
+  const int least = precision == Topology::Precision::Fp8 ? 89 : least_for_bf16;
+  if (capability >= least) return;
+  topology.refuse(
+      "train.precision",
+      fmt::format(R"("{}" needs compute capability {}.{}, and {} has {}.{}; use "{}")",
+                  precision_name(precision), least / 10, least % 10, name, capability / 10,
+                  capability % 10, capability >= least_for_bf16 ? "bf16" : "fp32"));
+}
+
+void warn_of_plain_attention(const Session& session, const ModelSpec& model,
+                             const std::vector<WorkerGpu>& gpus) {
+  const auto lacking =
+      std::ranges::find_if_not(gpus, ops::cuda::has_fused_attention, &WorkerGpu::capability);
+  if (!model.architecture || lacking == gpus.end()) return;
+  session.notify()(fmt::format(
+      "LibTorch has no fused attention for compute capability {}.{}, so attention holds each "
+      "sample's full scores. That is slower, and takes more memory than `check` says",
+      lacking->capability / 10, lacking->capability % 10));
+}
+
+/// The links rely on non-blocking communicators, whose kernels start in the order of the calls.
+void check_nccl(const Topology& topology, Nccl& nccl) {
+  constexpr int least_version = 22600;  // the first with NCCL_LAUNCH_ORDER_IMPLICIT
+  const auto refuse = [&](const std::string& problem) {
+    topology.refuse("parallel.transport", problem + R"(, or use "mpi")");
+  };
+  if (const int version = nccl.version(); version < least_version) {
+    refuse(
+        fmt::format("NCCL {}.{}.{} is loaded, which may start transfers out of order and hang; use "
+                    "2.26 or later",
+                    version / 10000, version / 100 % 100, version % 100));
+  }
+  const char* order = std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+  if (order == nullptr || order != std::string_view("1")) {
+    refuse(
+        fmt::format("NCCL_LAUNCH_ORDER_IMPLICIT is {}, so NCCL may start transfers out of order "
+                    "and hang; set it to 1",
+                    order == nullptr ? "not set" : fmt::format("{:?}", order)));
+  }
+  const char* blocking = std::getenv("NCCL_COMM_BLOCKING");
+  if (blocking != nullptr && blocking != std::string_view("0")) {
+    refuse(
+        fmt::format("NCCL_COMM_BLOCKING is {:?}, and a blocking communicator that hangs cannot "
+                    "be aborted; unset it",
+                    blocking));
+  }
+}
+
+/// A rank may have to wait while the one with the most links opens all of its others.
+double opening_seconds(const Topology& topology, const std::vector<Link>& links) {
+  constexpr double least_seconds = 20;
+  constexpr double seconds_a_link = 2;
+  std::map<int, int> by_rank;
+  int most = 0;
+  for (const Link& link : links) {
+    most = std::max({most, ++by_rank[link.from.rank], ++by_rank[link.to.rank]});
+  }
+  return std::max(topology.supervisor.timeout_seconds, least_seconds) + seconds_a_link * most;
 }
 
 std::vector<WorkerGpu> gather_gpus(const Session& session, const Topology& topology,
@@ -70,9 +129,9 @@ std::vector<WorkerGpu> gather_gpus(const Session& session, const Topology& topol
     for (int worker = 0; worker < layout.workers(); ++worker) {
       if (layout.rank_of(worker) != session.transport().rank()) continue;
       const Device& gpu = open_gpu(topology, layout.devices[worker]);
-      check_precision(topology, layout.devices[worker]);
+      check_precision(topology, layout.devices[worker], gpu.compute_capability());
       write_bytes(mine, WorkerGpu{gpu.identity(), nccl_host != nullptr ? nccl_host : "",
-                                  gpu.memory_bytes()});
+                                  gpu.memory_bytes(), gpu.compute_capability()});
     }
   });
   std::vector<WorkerGpu> gpus;
@@ -103,12 +162,10 @@ void connect(Session& session, const Topology& topology, const Placement& placem
     }
   }
   session.together([&] {
-    // Without it, a GPU need not start different communicators' kernels in the order of the calls.
-    if (setup.links.empty() || std::getenv("NCCL_LAUNCH_ORDER_IMPLICIT") != nullptr) return;
-    topology.refuse(
-        "parallel.transport",
-        "NCCL needs NCCL_LAUNCH_ORDER_IMPLICIT=1 in the environment; set it, or use \"mpi\"");
+    if (!setup.links.empty()) check_nccl(topology, *setup.nccl);
   });
+  setup.opening_seconds = opening_seconds(topology, setup.links);
+  setup.transfer_seconds = topology.supervisor.timeout_seconds;
   session.notify()(fmt::format("links between ranks: {} over NCCL, {} through host memory",
                                setup.links.size(), seen.size() - setup.links.size()));
   session.carry_device_tensors(std::move(setup));
@@ -151,15 +208,17 @@ std::vector<GpuSeat> find_gpus(const Session& session, Topology& topology) {
 int64_t open_gpus(Session& session, const Topology& topology, const Placement& placement) {
   const Layout& layout = placement.layout();
   const std::vector<WorkerGpu> gpus = gather_gpus(session, topology, layout);
+  warn_of_plain_attention(session, placement.model(), gpus);
   if (layout.ranks > 1) connect(session, topology, placement, gpus);
 
-  int64_t bytes = 0;
+  std::map<std::string, int64_t> shares;  // by GPU
   for (int worker = 0; worker < layout.workers(); ++worker) {
     if (layout.rank_of(worker) != session.transport().rank()) continue;
-    bytes += gpus[worker].memory_bytes /
-             std::ranges::count(gpus, gpus[worker].identity, &WorkerGpu::identity);
+    const WorkerGpu& gpu = gpus[worker];
+    shares[gpu.identity] +=
+        gpu.memory_bytes / std::ranges::count(gpus, gpu.identity, &WorkerGpu::identity);
   }
-  return bytes;
+  return std::ranges::min(shares | std::views::values);
 }
 
 }  // namespace actorpp

@@ -13,7 +13,7 @@ namespace actorpp {
 std::vector<GpuSeat> find_gpus(const Session& session, Topology& topology);
 
 /// Sets up this rank's GPUs, and makes the session's transport carry their tensors. Returns this
-/// rank's share of their memory, in bytes.
+/// rank's least share of any one's memory, in bytes.
 int64_t open_gpus(Session& session, const Topology& topology, const Placement& placement);
 
 }  // namespace actorpp

@@ -2,6 +2,7 @@
 
 #include "dsl/parallel.hpp"
 #include "spec/architecture.hpp"
+#include "spec/gpu_blocks.hpp"
 #include "spec/layers.hpp"
 #include "spec/lora.hpp"
 #include "spec/precision.hpp"
@@ -22,6 +23,8 @@ class LoadCounter {
         lora_(spec.lora),
         seq_len_(seq_len),
         tokens_((seq_len + parallel.sequence - 1) / parallel.sequence),
+        key_rows_(parallel.sequence_mode == Topology::SequenceMode::RingAttention ? tokens_ / 4
+                                                                                  : seq_len),
         residual_workers_(dsl::is_within_tensor_group(parallel.sequence_mode) ? parallel.tensor
                                                                               : 1),
         key_heads_(parallel.sequence_mode == Topology::SequenceMode::AllToAll
@@ -39,6 +42,7 @@ class LoadCounter {
     if (place.kind == LayerKind::Embedding || place.kind == LayerKind::Bridge) embedding();
     if (place.kind == LayerKind::Head) head();
     if (place.kind != LayerKind::Head) output(place);
+    for (Temporaries& each : load_.temporaries) each.sample_bytes -= load_.saved_bytes;
     return load_;
   }
 
@@ -51,6 +55,13 @@ class LoadCounter {
   }
   double flops(double per_token) const { return static_cast<double>(tokens_) * per_token; }
   bool trained() const { return !lora_; }
+
+  /// Notes a moment of the backward. What the layer saves from here on has been freed by then, so
+  /// `count` takes that off at the layer's end.
+  void temporaries(Temporaries taken) {
+    taken.sample_bytes += load_.saved_bytes + own_rows(bytes(model_.width));
+    load_.temporaries.push_back(taken);
+  }
 
   void elementwise(int64_t width, bool flows) {
     load_.forward_flops += flops(elementwise_flops * static_cast<double>(width));
@@ -70,6 +81,7 @@ class LoadCounter {
     if (!trained()) return;
     load_.backward_weight_flops += flops(static_cast<double>(model_.width));
     load_.queued_bytes += bytes(model_.width);
+    temporaries({.sample_bytes = fp32_bytes(model_.width)});
   }
 
   void norm() {
@@ -86,6 +98,10 @@ class LoadCounter {
     if (in_fp8) {
       load_.fp8_weights += shape.inputs * shape.outputs();
       load_.fp8_flops += flops(2.0 * static_cast<double>(shape.inputs * shape.outputs()));
+      // A gradient is scaled, cast and transposed, and the weights' gradient comes in fp32.
+      temporaries(
+          {.sample_bytes = 2 * bytes(shape.outputs()) + tokens_ * (shape.outputs() + shape.inputs),
+           .fixed_bytes = (trained() ? 4 : 2) * shape.inputs * shape.outputs()});
     }
     // Delayed scaling peaks in its first step, which is in bf16.
     if (in_fp8 && trained() && spec_.fp8.recipe == Topology::Fp8::Recipe::Current) {
@@ -117,6 +133,25 @@ class LoadCounter {
     return true;
   }
 
+  /// As src/ops/cuda/ calls LibTorch's operators.
+  Temporaries attention_temporaries(bool to_itself) const {
+    const int64_t queries = model_.heads * model_.head_width;
+    // The gradients twice, with a key head for each query head, and the queries' in fp32.
+    Temporaries taken{.sample_bytes = bytes(5 * queries + 4 * key_heads_ * model_.head_width) +
+                                      fp32_bytes(queries)};
+    const bool biased = to_itself && model_.relative_positions;
+    const bool drops = model_.dropout.attention > 0;
+    if (!biased && !drops) return taken;
+    // For each score: the mask and its gradient, or two int32 numbers while dropout is drawn.
+    const int64_t value = activation_bytes(spec_);
+    const int64_t mask = (drops ? 2 : 1) * value;
+    const int64_t score =
+        std::max<int64_t>({drops ? 8 : 0, drops ? 1 + mask : 0, biased ? 2 * mask : 0});
+    taken.blocked_bytes = score * model_.heads * tokens_ * key_rows_;
+    taken.block_bytes = score * attention_block_scores;
+    return taken;
+  }
+
   void attention(const std::string& prefix, const SublayerShape& shape, bool causal) {
     norm();
     bool flows = linear(prefix, shape.input, hidden_flows_);
@@ -131,6 +166,7 @@ class LoadCounter {
       load_.saved_bytes +=
           bytes(2 * queries + 2 * key_heads_ * model_.head_width) + fp32_bytes(model_.heads);
     }
+    temporaries(attention_temporaries(!shape.memory));
     if (linear(prefix, shape.output, flows, flows)) hidden_flows_ = true;
   }
 
@@ -139,6 +175,11 @@ class LoadCounter {
     const bool flows = linear(prefix, shape.input, hidden_flows_);
     elementwise(shape.input.outputs(), flows);
     if (flows) load_.saved_bytes += bytes(shape.input.outputs());
+    // The activation's gradient, and if it is gated four products and their concatenation.
+    const int64_t inner = shape.output.inputs;
+    temporaries({.sample_bytes = bytes((model_.gated ? 7 : 2) * inner)});
+    if (model_.dropout.activation > 0)
+      temporaries({.sample_bytes = bytes(inner) + 2 * fp32_bytes(inner)});
     hidden_flows_ = linear(prefix, shape.output, flows);
   }
 
@@ -155,6 +196,10 @@ class LoadCounter {
     const bool flows = linear("", model_.head_shape(), hidden_flows_);
     elementwise(model_.vocabulary, false);
     if (flows) load_.saved_bytes += bytes(model_.vocabulary);
+    // The log-probabilities, and the logits in fp32 unless they are so already.
+    const int64_t copies = spec_.precision == Topology::Precision::Fp32 ? 1 : 2;
+    temporaries({.blocked_bytes = copies * fp32_bytes(model_.vocabulary),
+                 .block_bytes = copies * loss_block_logits * int64_t{sizeof(float)}});
   }
 
   void output(const LayerPlace& place) {
@@ -175,7 +220,8 @@ class LoadCounter {
   const Architecture& model_;
   const std::optional<Topology::Lora>& lora_;
   int64_t seq_len_;
-  int64_t tokens_;  // those of a sample that this worker computes
+  int64_t tokens_;    // those of a sample that this worker computes
+  int64_t key_rows_;  // for each of those, in one call of attention; a ring pairs halves
   int64_t residual_workers_;
   int64_t key_heads_;  // each member of an all-to-all needs one at least
   bool in_block_ = false;

@@ -70,17 +70,28 @@ struct BucketSpec {
   }
 };
 
+/// What a GPU's operators take for a moment in a layer, beyond what the layer holds.
+struct Temporaries {
+  int64_t sample_bytes = 0;   // for each sample
+  int64_t fixed_bytes = 0;    // whatever the samples
+  int64_t blocked_bytes = 0;  // for each sample, of work that goes in blocks of at most:
+  int64_t block_bytes = 0;
+
+  bool operator==(const Temporaries&) const = default;
+};
+
 /// What one sample of `data.seq_len` tokens costs in a layer, in the run's precision.
 struct LayerLoad {
   double forward_flops = 0;
   double backward_input_flops = 0;
   double backward_weight_flops = 0;
-  int64_t saved_bytes = 0;   // held from F to B
-  int64_t queued_bytes = 0;  // held from B to W, when the backward is split
-  int64_t output_bytes = 0;  // handed to the next layer
-  int64_t sent_bytes = 0;    // the same, on its way to another stage
-  double fp8_flops = 0;      // the part of the forward that is in fp8
-  int64_t fp8_weights = 0;   // elements, whatever the samples
+  int64_t saved_bytes = 0;               // held from F to B
+  int64_t queued_bytes = 0;              // held from B to W, when the backward is split
+  int64_t output_bytes = 0;              // handed to the next layer
+  int64_t sent_bytes = 0;                // the same, on its way to another stage
+  double fp8_flops = 0;                  // the part of the forward that is in fp8
+  int64_t fp8_weights = 0;               // elements, whatever the samples
+  std::vector<Temporaries> temporaries;  // at each moment that may be its peak
 
   bool operator==(const LayerLoad&) const = default;
 };

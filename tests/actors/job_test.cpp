@@ -70,14 +70,20 @@ struct TinyJob {
   explicit TinyJob(const std::vector<std::string>& overrides = {})
       : topology(Topology::parse(tiny_topology, "tiny.toml", overrides)),
         model(describe_model(topology, {})) {
-    setup.placement =
-        std::make_shared<Placement>(model, resolve_layout(topology, model, transport->ranks()));
+    place_on(transport->ranks());
     setup.assignment.topology = topology;
     setup.assignment.train_data = std::make_shared<Batches>(
         topology, DataUse::Train, model,
         prepare_data(topology, DataUse::Train, model, {}, [](const std::string&) {}));
   }
 
+  void place_on(int ranks) {
+    Layout layout = resolve_layout(topology, model, ranks);
+    for (int worker = 0; worker < layout.workers(); ++worker) {
+      layout.devices[worker] = testing::device_of_rank(layout.rank_of(worker)).str();
+    }
+    setup.placement = std::make_shared<Placement>(model, std::move(layout));
+  }
   void watch(int watched, const WatchedLayer::After& after) {
     setup.assignment.layer_factory = [=](const ModelSpec& spec, int layer, const auto& buckets) {
       std::unique_ptr<LayerInstance> made = make_layer(spec, layer, buckets);
@@ -144,8 +150,7 @@ TEST_CASE("the transport changes no bit of a training") {
   if (job.transport->rank() != 0) return;
 
   const std::vector<double> on_ranks = std::exchange(figures, {});
-  job.setup.placement =
-      std::make_shared<Placement>(job.model, resolve_layout(job.topology, job.model, 1));
+  job.place_on(1);
   LocalTransport alone;
   CHECK(run_job(job.setup, alone).empty());
   CHECK(figures.size() == 8);
@@ -188,7 +193,7 @@ TEST_CASE("the copies of a tied weight stay bit-identical") {
   CHECK(std::ssize(copies) == 4 / job.transport->ranks());
   for (const at::Tensor& copy : copies) {
     CHECK_FALSE(copy.equal(initial));
-    const std::string bytes(static_cast<const char*>(copy.data_ptr()), copy.nbytes());
+    const std::string bytes(static_cast<const char*>(copy.cpu().data_ptr()), copy.nbytes());
     for (const std::string& other : job.transport->all_gather(bytes)) CHECK((other == bytes));
     CHECK(copy.equal(copies.front()));
   }

@@ -57,7 +57,7 @@ TEST_CASE("a late device's times come from its events, after one wait") {
 
 TEST_CASE("a reduction is ordered by events, and waits only when its norm is read") {
   LateStream stream;
-  const auto arithmetic = make_tensor_arithmetic(stream);
+  const auto arithmetic = make_tensor_arithmetic(at::kCPU, stream);
   const Mark ours = stream.mark();
   const Mark theirs = stream.mark();
   const auto sum = arithmetic->shard(gradient_payload(at::ones({6}), ours), 0, 2);

@@ -67,7 +67,8 @@ inline Model awkward_model(double dropout = 0) {
   model.layers = {
       {"opening", [] { return std::make_shared<Opening>(); }},
       {"twice", [] { return std::make_shared<Twice>(); }},
-      {"norm", [] { return torch::nn::BatchNorm1d(width); }},
+      // With the usual epsilon, a microbatch of little variance magnifies rounding many times over.
+      {"norm", [] { return torch::nn::BatchNorm1d(torch::nn::BatchNormOptions(width).eps(0.1)); }},
       {"in_place", [](Values& values) { values.at("x").tanh_(); }},
       {"attend", [] { return std::make_shared<Attend>(); }},
       {"frozen",

@@ -97,6 +97,14 @@ TEST_CASE("random layouts train what plain LibTorch trains") {
   }
 }
 
+// main has seeded LibTorch, and run a backward.
+TEST_CASE("a program that has used LibTorch before its Runtime still gets the GPUs") {
+  const char* device = std::getenv("TEST_DEVICE");
+  Runtime runtime(topology_with({}), linear_model(), linear_data());
+  CHECK(std::isfinite(runtime.step().loss));
+  if (device != nullptr) CHECK(runtime.topology().pipeline.device == device);
+}
+
 TEST_CASE("the check against plain LibTorch notices a rate that is 1% off") {
   Runtime runtime(topology_with({}), linear_model(), linear_data());
   runtime.step();
@@ -310,9 +318,12 @@ TEST_CASE("what goes wrong only in a later step reaches the caller") {
   CHECK_THROWS_WITH_AS(runtime.step(), doctest::Contains(expected.c_str()), RunError);
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): an exception here fails the tests, as it should
 int main(int count, char** arguments) {
   int provided = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
+  at::manual_seed(1);
+  at::ones({1}).requires_grad_().square().sum().backward();
   const int status = doctest::Context(count, arguments).run();
   MPI_Finalize();
   return status;

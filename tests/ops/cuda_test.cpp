@@ -1,3 +1,7 @@
+#include <ATen/ops/tensor.h>
+
+#include "ops/cuda/attention.hpp"
+#include "ops/cuda/dropout.hpp"
 #include "ops/cuda/fused.hpp"
 #include "tests/support/ranks.hpp"
 // Last, for doctest's sake.
@@ -13,7 +17,40 @@ at::Tensor placed(const at::Tensor& x, at::ScalarType type = at::kFloat) {
   return x.to(actorpp::testing::device_of_rank(0), type, /*non_blocking=*/false, /*copy=*/true);
 }
 
-at::Tensor exact(const at::Tensor& x) { return wide(x.cpu()); }
+at::Tensor exact(const at::Tensor& x) { return x.defined() ? wide(x.cpu()) : x; }
+
+const bool without_gpu = std::getenv("TRANSPORT") == nullptr;
+
+void check_attention(const AttentionCase& given, at::ScalarType type, int64_t block_scores) {
+  const double tolerance = type == at::kFloat ? 1e-5 : 2e-2;
+  const auto each = [](const AttentionOperands& x, const auto& change) {
+    return AttentionOperands{change(x.query), change(x.key), change(x.value),
+                             x.bias.defined() ? change(x.bias) : x.bias};
+  };
+  // With the views' strides and offsets, which the kernels may not take as they are.
+  const AttentionOperands ours = each(given.operands(1), [&](const at::Tensor& x) {
+    const at::Tensor all = x.as_strided({static_cast<int64_t>(x.storage().nbytes() / 4)}, {1}, 0);
+    return placed(all, type).as_strided(x.sizes(), x.strides(), x.storage_offset());
+  });
+  const AttentionOperands theirs = each(ours, exact);
+  REQUIRE(cuda::takes_attention(ours));
+
+  const Attended attended = cuda::attention(ours, given.shape, block_scores);
+  const Attended expected = reference::attention(theirs, given.shape);
+  CHECK(error(attended.output.cpu(), expected.output) < tolerance);
+  CHECK(error(attended.statistics.cpu(), expected.statistics) < tolerance);
+
+  const auto unwritten = [](const at::Tensor& x) { return x.new_empty(x.sizes()); };
+  const at::Tensor gradient = placed(normal(expected.output.sizes(), 5), type);
+  const AttentionOperands of_ours = each(ours, unwritten);
+  const AttentionOperands of_theirs = each(theirs, unwritten);
+  cuda::attention_backward(gradient, ours, attended, given.shape, of_ours, block_scores);
+  reference::attention_backward(exact(gradient), theirs, expected, given.shape, of_theirs);
+  CHECK(error(of_ours.query.cpu(), of_theirs.query) < tolerance);
+  CHECK(error(of_ours.key.cpu(), of_theirs.key) < tolerance);
+  CHECK(error(of_ours.value.cpu(), of_theirs.value) < tolerance);
+  if (given.biased) CHECK(error(of_ours.bias.cpu(), of_theirs.bias) < tolerance);
+}
 
 }  // namespace
 
@@ -57,33 +94,65 @@ TEST_CASE("fused AdamW and the fused sum of squares match the reference") {
   }
 }
 
-TEST_CASE("attention in bf16 matches the reference, with grouped heads and ragged lengths") {
-  const AttentionShape shapes[] = {{{130, 1, 17}, {130, 1, 17}, true, 0.2},
-                                   {{5, 40}, {33, 7}, false, 0.2},
-                                   {{3}, {20}, true, 0.2}};
-  for (const AttentionShape& shape : shapes) {
-    const AttentionOperands plain = AttentionCase{shape, 4, 2, 32}.operands(1);
-    const auto rounded = [](const at::Tensor& x) { return placed(x.contiguous(), at::kBFloat16); };
-    const auto like = [](const AttentionOperands& x) {
-      return AttentionOperands{x.query.clone(), x.key.clone(), x.value.clone()};
-    };
-    const AttentionOperands ours{rounded(plain.query), rounded(plain.key), rounded(plain.value)};
-    const AttentionOperands theirs{exact(ours.query), exact(ours.key), exact(ours.value)};
-    CHECK(cuda::takes_attention(ours, shape) ==
-          actorpp::device_of(ours.query.device()).has_flash_attention());
+TEST_CASE("dropout on a GPU keeps just the elements that the CPU keeps") {
+  const std::vector<int64_t> lengths = {70, 0, 1, 300};
+  const at::Tensor x = normal({371, 129}, 1);
+  for (const double probability : {1e-9, 0.1, 0.5, 0.93, 1.0}) {
+    CAPTURE(probability);
+    const Dropout mask{probability, {random_key({1}), 0, 7, ~uint64_t{5}}};
+    CHECK(cuda::dropout(placed(x), lengths, mask).cpu().equal(dropout(x, lengths, mask)));
+  }
+}
 
-    const Attended attended = attention(ours, shape);
-    const Attended expected = reference::attention(theirs, shape);
-    CHECK(error(attended.output.cpu(), expected.output) < 2e-2);
-    CHECK(error(attended.statistics.cpu(), expected.statistics) < 2e-2);
+TEST_CASE("the loss in blocks of rows matches the reference") {
+  constexpr int64_t block = 3 * 50 + 7;  // the last has one row
+  const at::Tensor logits = normal({7, 50}, 1);
+  const at::Tensor targets = at::tensor({0, 49, 3, 3, 20, 7, 41}, at::kLong);
+  const at::Tensor ours = placed(logits);
+  const at::Tensor theirs = exact(logits);
+  CHECK(error(cuda::cross_entropy(ours, placed(targets, at::kLong), 0.5, block).cpu(),
+              reference::cross_entropy(theirs, targets, 0.5)) < 1e-5);
+  CHECK(error(ours.cpu(), theirs) < 1e-5);
 
-    const at::Tensor gradient = rounded(normal(expected.output.sizes(), 5));
-    const AttentionOperands of_ours = like(ours);
-    const AttentionOperands of_theirs = like(theirs);
-    attention_backward(gradient, ours, attended, shape, of_ours);
-    reference::attention_backward(exact(gradient), theirs, expected, shape, of_theirs);
-    CHECK(error(of_ours.query.cpu(), of_theirs.query) < 2e-2);
-    CHECK(error(of_ours.key.cpu(), of_theirs.key) < 2e-2);
-    CHECK(error(of_ours.value.cpu(), of_theirs.value) < 2e-2);
+  const at::Tensor halves = placed(logits);
+  const at::Tensor sums = cuda::log_sum_exp(halves, block);
+  cuda::exponentiate(halves, sums, 0.5, block);
+  CHECK(error(sums.cpu(), exact(logits).logsumexp(1)) < 1e-5);
+  CHECK(error(halves.cpu(), exact(logits).softmax(1).mul(0.5)) < 1e-5);
+}
+
+TEST_CASE("fused attention matches the reference" * doctest::skip(without_gpu)) {
+  const AttentionShape shapes[] = {
+      {{130, 1, 17}, {130, 1, 17}, true, 0.2},
+      {{32, 32}, {32, 32}, true, 0.2},  // needs no padding
+      {{5, 40}, {33, 7}, false, 0.2},   // to an encoder's output
+      {{1}, {20}, true, 0.2},           // decoding
+      {{3, 4}, {20, 9}, true, 0.2},
+      {{0, 9, 0, 2, 3}, {1, 10, 0, 2, 0}, false, 0.2},  // a ring with short samples
+      {{0, 0}, {1, 0}, false, 0.2},
+  };
+  for (int index = 0; index < std::ssize(shapes); ++index) {
+    for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+      CAPTURE(index);
+      CAPTURE(type);
+      AttentionShape shape = shapes[index];
+      for (const int64_t width : {5, 32, 264}) {
+        CAPTURE(width);
+        check_attention({shape, 4, 2, width}, type, actorpp::attention_block_scores);
+      }
+      for (const int64_t length : shape.query_lengths) {
+        shape.dropout.keys.push_back(random_key({shape.dropout.keys.size()}));
+        shape.whole_query_lengths.push_back(2 * length);
+      }
+      for (const auto& [probability, biased] : {std::pair(0.3, false), {0.0, true}, {0.3, true}}) {
+        shape.dropout.probability = probability;
+        for (const int64_t block_scores : {actorpp::attention_block_scores, int64_t{3000}}) {
+          CAPTURE(probability);
+          CAPTURE(block_scores);
+          check_attention({shape, 4, index % 2 == 0 ? 2 : 4, index % 2 == 0 ? 5 : 16, biased}, type,
+                          block_scores);
+        }
+      }
+    }
   }
 }

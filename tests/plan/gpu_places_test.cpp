@@ -85,6 +85,11 @@ TEST_CASE("a step's traffic joins every lane, both teams and each part's holders
   CHECK(step_traffic(GpuJob(4, {"parallel.tensor=2"}).placement).size() == 12);
   CHECK(step_traffic(GpuJob(4, {"parallel.tensor=2", "parallel.zero=1"}).placement).size() == 8);
 
+  // Delayed fp8's statistics are held by all, and go through the host where there is no link.
+  CHECK(step_traffic(
+            GpuJob(4, {"parallel.tensor=2", "parallel.zero=1", "train.precision=fp8"}).placement)
+            .size() == 8);
+
   // With LoRA the first stage holds only a frozen embedding.
   const auto frozen_pair_talks = [](int ranks, std::vector<std::string> settings) {
     settings.insert(settings.end(),

@@ -81,7 +81,22 @@ TEST_CASE("what is offloaded leaves an accelerator, and stays in a CPU worker's 
   CHECK(gpu.optimizer == 0.5 * bytes);
   CHECK(gpu.host >= 1.5 * bytes);
   CHECK(cpu.host == 0);
-  CHECK(cpu.total() == gpu.total() + gpu.host);
+  CHECK(cpu.total() - cpu.activations == gpu.total() - gpu.activations + gpu.host);
+}
+
+TEST_CASE("a GPU keeps room for its context, and for more links in a larger job") {
+  const Case given({});
+  const MemoryModel gpu(given.topology, given.model, true);
+  const double room = gpu.tensor_room({}, 1, 80e9);
+  CHECK(room < 76e9);
+  CHECK(room + gpu.overhead_bytes({}, 1, room) == doctest::Approx(80e9));
+  CHECK(gpu.tensor_room({.replicas = 32, .tensor = 8}, 4, 80e9) <
+        gpu.tensor_room({.replicas = 32, .tensor = 8, .zero = 1}, 4, 80e9));
+  CHECK(gpu.tensor_room({.replicas = 32, .tensor = 8, .zero = 1}, 4, 80e9) < room);
+  const Case over_mpi({"parallel.transport=mpi"});
+  CHECK(MemoryModel(over_mpi.topology, given.model, true).tensor_room({.replicas = 32}, 4, 80e9) ==
+        room);
+  CHECK(MemoryModel(given.topology, given.model, false).overhead_bytes({}, 1, 80e9) == 0);
 }
 
 TEST_CASE("a tied weight is held once a worker, with a gradient for each use") {

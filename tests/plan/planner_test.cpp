@@ -119,8 +119,10 @@ TEST_CASE("the planner keeps the axes that --set gives, and replaces the file's"
 
 TEST_CASE("the planner offloads only to a host that has room") {
   const Case given({});
-  Cluster cluster = cluster_of(1, 75e6);  // the state alone is 110 MB
-  cluster.hardware = load_hardware("a100");
+  constexpr double room = 110e6;  // the state alone takes as much
+  const double overhead =
+      MemoryModel(given.topology, given.model, true).overhead_bytes({}, 1, room);
+  Cluster cluster{.hardware = load_hardware("a100"), .rank_bytes = room + overhead};
   const Plan plan = best_plans(given.topology, given.model, cluster, 1).at(0);
   CHECK(plan.topology.parallel.offload.optimizer == 1);
   CHECK(plan.host_bytes > 8.0 * given.model.parameters());

@@ -32,6 +32,7 @@ ToySetup random_setup(Dice& dice, const ModelSpec& model) {
                        .reorder = !dice.one_in(4),
                        .blocking_sends = dice.one_in(2)};
   setup.random_moves = dice.one_in(2);
+  if (dice.one_in(2)) setup.layout.devices.assign(setup.layout.workers(), "cuda:0");
   return setup;
 }
 

@@ -9,15 +9,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 ACTORPP = Path(os.environ.get("ACTORPP", ROOT / "build/actorpp")).resolve()
 MPIRUN = shutil.which("mpirun", path=ROOT / ".venv/bin") or "mpirun"
 # scripts/test-gpu sets it to "cuda". Otherwise GPUs are hidden, so that "auto" is the CPU.
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
-HIDDEN_GPUS = {"CUDA_VISIBLE_DEVICES": ""} if DEVICE == "cpu" else {}
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+EMULATE_GPU = ROOT / "scripts/emulate-gpu"
+# A bundle has no emulator, and neither has a build with a CPU-only LibTorch.
+CAN_EMULATE = EMULATE_GPU.exists() and (ROOT / "build/libactorpp-cuda.so").exists()
+needs_emulator = pytest.mark.skipif(not CAN_EMULATE, reason="this build has no emulated GPU")
 # Only there to turn a hang into a failure.
-TIME_LIMIT_SECONDS = 120
+TIME_LIMIT_SECONDS = 360 if "EMULATED_GPUS" in os.environ else 120
 
 # A new model that needs no folder, on tokens that need no file.
 TINY = {
@@ -108,7 +113,29 @@ class Workspace:
 
     def __init__(self, folder):
         self.folder = folder
+        self.device = DEVICE
+        self._wrapper = []
         self._processes = []
+
+    def emulate(self, gpus, *options):
+        """From now on, commands run on that many emulated GPUs."""
+        if not CAN_EMULATE:
+            pytest.skip("this build has no emulated GPU")
+        self.device = "cuda"
+        counts = ["--counts", self.folder / "counts.jsonl"]
+        self._wrapper = [EMULATE_GPU, "--gpus", str(gpus), *counts, *map(str, options)]
+
+    def use_gpus(self, gpus, *options):
+        """Those that scripts/test-gpu has, or else that many emulated ones."""
+        if DEVICE == "cpu":
+            self.emulate(gpus, *options)
+
+    def take_counts(self):
+        """The emulator's figures for each process since the last call."""
+        path = self.folder / "counts.jsonl"
+        counts = [json.loads(line) for line in path.read_text().splitlines()]
+        path.unlink()
+        return counts
 
     def write_jsonl(self, name, records):
         path = self.folder / name
@@ -118,7 +145,7 @@ class Workspace:
     def prepare(self, settings, name="run"):
         """Writes NAME.toml, whose output goes to runs/NAME."""
         topology = self.folder / f"{name}.toml"
-        where = {} if DEVICE == "cpu" else {"pipeline.device": DEVICE}
+        where = {} if self.device == "cpu" else {"pipeline.device": self.device}
         topology.write_text(to_toml(where | settings))
         return Run(topology, self.folder / (settings.get("output.dir") or f"runs/{name}"))
 
@@ -129,9 +156,9 @@ class Workspace:
         # Files, since a pipe that nobody reads would stall a long run.
         with open(f"{log}.out", "w") as stdout, open(f"{log}.err", "w") as stderr:
             process = subprocess.Popen(
-                [*launcher, ACTORPP, *map(str, arguments)],
+                [*self._wrapper, *launcher, ACTORPP, *map(str, arguments)],
                 cwd=self.folder,
-                env=os.environ | HIDDEN_GPUS | (env or {}),
+                env=os.environ | (NO_GPU if self.device == "cpu" else {}) | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,

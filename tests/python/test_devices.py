@@ -1,4 +1,4 @@
-"""Devices and transports. scripts/test-gpu runs these on a GPU, where no bit is promised."""
+"""Devices and transports. On a GPU no bit is promised."""
 
 import json
 import shlex
@@ -8,10 +8,7 @@ import pytest
 import program
 from layouts import layout
 from long_runs import settings_for, start_endless, wait_until
-from program import DEVICE, ROOT, TINY
-
-NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="scripts/test-gpu runs it")
+from program import NO_GPU, ROOT, TINY
 
 
 @pytest.mark.parametrize(
@@ -34,7 +31,6 @@ def test_nccl_on_the_cpu_is_refused(workspace):
     assert "parallel.transport: NCCL joins GPUs" in run.outcome.stderr
 
 
-@needs_gpu
 @pytest.mark.parametrize("transport", ["nccl", "mpi"])
 @pytest.mark.parametrize(
     ("model", "where"),
@@ -42,6 +38,7 @@ def test_nccl_on_the_cpu_is_refused(workspace):
     ids=["stages", "replicas"],
 )
 def test_two_ranks(oracle, workspace, monkeypatch, transport, model, where):
+    workspace.use_gpus(1)
     wrapper = workspace.folder / "apart"
     command = shlex.join(map(str, [ROOT / "tests/support/nccl-apart", program.ACTORPP]))
     wrapper.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
@@ -51,8 +48,8 @@ def test_two_ranks(oracle, workspace, monkeypatch, transport, model, where):
     assert f"{2 if transport == 'nccl' else 0} over NCCL" in run.outcome.stderr
 
 
-@needs_gpu
 def test_out_of_memory_names_the_stage(workspace):
+    workspace.use_gpus(1, "--no-values")
     logits_of_a_terabyte = {"model.config.vocab_size": 2**20, "train.batch_size": 2**14}
     run = workspace.train(TINY | layout(2, chunks=1) | logits_of_a_terabyte, status=1)
     assert "stage 1" in run.outcome.stderr
@@ -61,6 +58,7 @@ def test_out_of_memory_names_the_stage(workspace):
 
 
 def test_spans_and_memory_are_measured(workspace):
+    workspace.use_gpus(1)
     run = workspace.train(TINY | layout(2, chunks=2) | {"output.trace": [2, 2]})
     events = json.loads((run.dir / "trace.json").read_text())["traceEvents"]
     assert sum(event.get("dur", 0) > 0 for event in events) >= 2 * 2 * 2

@@ -3,6 +3,7 @@
 import pytest
 
 from layouts import layout, on_ranks
+from program import DEVICE
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_device_map_of_ranges_sets_stages_and_layers(oracle, workspace):
 
 
 def test_device_map_of_devices(oracle, workspace):
-    oracle.check(workspace, "llama", layout(2, device_map=["cpu", "cpu"]), ranks=2)
+    oracle.check(workspace, "llama", layout(2, device_map=[DEVICE, DEVICE]), ranks=2)
 
 
 def test_several_threads_a_worker(oracle, workspace):

@@ -9,6 +9,7 @@ import tomllib
 import pytest
 
 from layouts import SCHEDULES, layout
+from program import CAN_EMULATE
 from tiny_models import FP8_MODELS, RECIPES
 
 FIRST, LAST = map(int, os.environ.get("ACTORPP_TEST_SEEDS", "1-40").split("-"))
@@ -26,7 +27,9 @@ PRECISIONS = [
     {"train.precision": "fp8", "fp8.recipe": "current", "fp8.format": "e4m3"},
 ]
 OFFLOADS = ["none", "none", "optimizer", "all", {"optimizer": 0.4, "parameters": 0.7}]
+GPUS = [0] * 20 + [1, 2, 3, 8]  # an emulated run takes several times as long
 MAX_WORKERS = 24
+MAX_EMULATED_WORKERS = 9
 
 
 def draw_split(draw, blocks, pieces):
@@ -74,12 +77,16 @@ def draw_axes(draw, config):
     }
 
 
+def workers_in(where):
+    axes = ["pipeline.stages", "parallel.replicas", "parallel.tensor", "parallel.sequence"]
+    return math.prod(where[axis] for axis in axes)
+
+
 def draw_workers(draw, oracle, model):
     """A layout on every axis, and ranks that can host it."""
     while True:
         where = draw_layout(draw, oracle.blocks(model)) | draw_axes(draw, RECIPES[model].config)
-        axes = ["pipeline.stages", "parallel.replicas", "parallel.tensor", "parallel.sequence"]
-        workers = math.prod(where[axis] for axis in axes)
+        workers = workers_in(where)
         if workers <= MAX_WORKERS:
             return where, draw.choice([None, *(n for n in range(2, 7) if workers % n == 0)])
 
@@ -99,7 +106,13 @@ def test_random_layout(oracle, workspace, seed):
         "supervisor.rebalance": draw.choice([False, True, "auto"]),
         "output.trace": draw.choice([False, True]),
     }
-    print(f"ACTORPP_TEST_SEEDS={seed}-{seed}: {model} on {ranks} ranks with {settings}")
+    # From draws of their own, so that a seed's layout is the same with and without an emulator.
+    devices = random.Random(f"devices {seed}")
+    gpus = devices.choice(GPUS) if CAN_EMULATE and workers_in(where) <= MAX_EMULATED_WORKERS else 0
+    if gpus:
+        workspace.use_gpus(gpus)
+        settings |= {"parallel.transport": devices.choice(["auto", "auto", "mpi"])}
+    print(f"ACTORPP_TEST_SEEDS={seed}-{seed}: {model} on {ranks} ranks, {gpus} GPUs, {settings}")
     if seed % 3 == 0:
         earlier, earlier_ranks = draw_workers(draw, oracle, model)
         print(f"after two steps on {earlier_ranks} ranks with {earlier}")

@@ -10,7 +10,6 @@
 #include "comm/local_transport.hpp"
 #include "comm/mpi_transport.hpp"
 #include "device/cuda_module.hpp"
-#include "tests/support/strict_gpu.hpp"
 #include "tests/support/tensor_test.hpp"
 
 namespace actorpp::testing {
@@ -21,14 +20,14 @@ std::string chosen() {
   return name != nullptr ? name : "";
 }
 
-bool on_real_gpus() { return chosen() == "nccl" || chosen() == "staged"; }
-
 void abort_ranks(const std::string& text) {
   std::cerr << text << '\n';
   MPI_Abort(MPI_COMM_WORLD, 1);
 }
 
 }  // namespace
+
+bool uses_nccl() { return chosen() == "nccl"; }
 
 std::unique_ptr<Transport> connect_hosts() {
   int ranks = 0;
@@ -40,25 +39,16 @@ std::unique_ptr<Transport> connect_hosts() {
 std::unique_ptr<Transport> connect_ranks() {
   std::unique_ptr<Transport> hosts = connect_hosts();
   if (chosen().empty()) return hosts;
-  DeviceSetup setup{.fatal = abort_ranks};
-  if (chosen().ends_with("nccl")) setup.links = every_link(hosts->ranks());
-  if (on_real_gpus()) {
-    setup.nccl = &cuda_module().nccl();
-  } else {
-    const auto gpu = std::make_shared<StrictGpu>(connect_hosts());
-    setup.nccl = gpu.get();
-    setup.device = [gpu](at::Device) -> Device& { return *gpu; };
-  }
+  DeviceSetup setup{.nccl = &cuda_module().nccl(), .fatal = abort_ranks};
+  if (uses_nccl()) setup.links = every_link(hosts->ranks());
   return make_device_transport(std::move(hosts), std::move(setup));
 }
 
 at::Device device_of_rank(int rank) {
-  if (!on_real_gpus()) return at::kCPU;
+  if (chosen().empty()) return at::kCPU;
   static const GpuCount gpus = count_gpus();
   if (gpus.count == 0) abort_ranks(gpus.why_none);
-  const at::Device device(at::kCUDA, static_cast<at::DeviceIndex>(rank % gpus.count));
-  cuda_module();
-  return device;
+  return {at::kCUDA, static_cast<at::DeviceIndex>(rank % gpus.count)};
 }
 
 std::vector<Link> every_link(int ranks) {
@@ -76,7 +66,6 @@ std::vector<Link> every_link(int ranks) {
 int main(int count, char** arguments) {
   int provided = 0;
   MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
-  actorpp::testing::device_of_rank(0);  // LibTorch looks for CUDA only once
   const int status = doctest::Context(count, arguments).run();
   MPI_Finalize();
   return status;

@@ -6,11 +6,12 @@
 #include "comm/transport.hpp"
 
 // The environment's TRANSPORT picks what this test program's ranks talk through:
-//   unset          `local` for one rank, else `mpi`
-//   strict-nccl    NCCL's links, against a strict stand-in
-//   strict-staged  that stand-in's tensors through host memory
-//   nccl, staged   the same on real GPUs
+//   unset   `local` for one rank, else `mpi`
+//   nccl    tensors on GPUs, real or emulated, over NCCL's links
+//   staged  those tensors through host memory
 namespace actorpp::testing {
+
+bool uses_nccl();
 
 /// All ranks call these.
 std::unique_ptr<Transport> connect_ranks();

@@ -1,10 +1,15 @@
 #include "device/cuda/gpu.hpp"
 
+#include <ATen/ops/from_blob.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAEvent.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <nvtx3/nvToolsExt.h>
 
+#include <algorithm>
+#include <array>
+#include <list>
+#include <map>
 #include <mutex>
 
 // The runtime has these, but the wheel lacks their header.
@@ -66,6 +71,19 @@ class GpuStream final : public Stream {
   CUDAStream stream_;
 };
 
+// Not from LibTorch's pool, which hands out the same 32 again and again. It is never destroyed,
+// because the allocator records events on it whenever a tensor that it used is freed.
+CUDAStream new_stream(c10::DeviceIndex ordinal, Device::Priority priority) {
+  const CUDAGuard guard(ordinal);
+  int lowest = 0;
+  int highest = 0;
+  C10_CUDA_CHECK(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
+  cudaStream_t stream = nullptr;
+  C10_CUDA_CHECK(cudaStreamCreateWithPriority(
+      &stream, cudaStreamNonBlocking, priority == Device::Priority::Transfer ? highest : lowest));
+  return c10::cuda::getStreamFromExternal(stream, ordinal);
+}
+
 /// The profiler is the process's, whichever GPUs its workers use.
 Device::Range shared_capture() {
   static std::mutex mutex;
@@ -87,24 +105,40 @@ class Gpu final : public Device {
     C10_CUDA_CHECK(cudaGetDeviceProperties(&properties_, ordinal));
   }
 
-  // Not from LibTorch's pool, which hands out the same 32 again and again. It is never destroyed,
-  // because the allocator records events on it whenever a tensor that it used is freed.
   std::unique_ptr<Stream> make_stream(Priority priority) override {
-    const CUDAGuard guard(ordinal_);
-    int lowest = 0;
-    int highest = 0;
-    C10_CUDA_CHECK(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
-    cudaStream_t stream = nullptr;
-    C10_CUDA_CHECK(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking,
-                                                priority == Priority::Transfer ? highest : lowest));
-    return std::make_unique<GpuStream>(c10::cuda::getStreamFromExternal(stream, ordinal_));
+    return std::make_unique<GpuStream>(new_stream(ordinal_, priority));
   }
 
-  bool holds(const at::Tensor& tensor) const override { return tensor.is_cuda(); }
+  // LibTorch copies on the source's current stream, between events on the destination's.
+  Mark prefetch(std::span<at::Tensor> tensors, const Mark& ready) override {
+    const std::scoped_lock lock(prefetching_);
+    const CopyStreams& streams = copy_streams(tensors.front().device().index());
+    const c10::cuda::CUDAMultiStreamGuard guard(streams);
+    for (const CUDAStream& stream : streams) GpuStream(stream).await(ready);
+    GpuStream destination(streams.back());
+    for (at::Tensor& tensor : tensors) tensor = destination.adopt(tensor);
+    return destination.mark();
+  }
+
+  // LibTorch's pinned allocator would round the size up to a power of two.
+  at::Tensor host_buffer(int64_t elements, at::ScalarType type) override {
+    const CUDAGuard guard(ordinal_);
+    void* data = nullptr;
+    const size_t bytes = std::max<size_t>(1, elements * c10::elementSize(type));
+    const cudaError_t status = cudaHostAlloc(&data, bytes, cudaHostAllocPortable);
+    TORCH_CHECK(status == cudaSuccess, "cannot pin ", bytes, " more bytes of host memory (",
+                cudaGetErrorString(status), "); offload less, or run fewer ranks on a host");
+    const auto release = [ordinal = ordinal_](void* pinned) {
+      const CUDAGuard on_device(ordinal);
+      C10_CUDA_CHECK_WARN(cudaFreeHost(pinned));
+    };
+    return at::from_blob(data, {elements}, release, type);
+  }
+
   std::string identity() const override {
     return {properties_.uuid.bytes, sizeof properties_.uuid.bytes};
   }
-  bool has_flash_attention() const override { return properties_.major >= 8; }
+  int compute_capability() const override { return 10 * properties_.major + properties_.minor; }
   int64_t memory_bytes() const override { return static_cast<int64_t>(properties_.totalGlobalMem); }
   int64_t peak_memory_bytes() const override {
     constexpr auto all_pools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
@@ -120,8 +154,27 @@ class Gpu final : public Device {
   Range capture_range() override { return shared_capture(); }
 
  private:
+  using CopyStreams = std::array<CUDAStream, 2>;  // on the source, and here
+
+  /// Idle ones if it can, so that weights that are ready do not queue behind a gradient that is
+  /// not.
+  const CopyStreams& copy_streams(c10::DeviceIndex source) {
+    constexpr size_t most = 4;
+    std::list<CopyStreams>& all = copy_streams_[source];  // the least recently used first
+    auto chosen =
+        std::ranges::find_if(all, [](const CopyStreams& each) { return each.back().query(); });
+    if (chosen == all.end() && all.size() < most) {
+      return all.emplace_back(CopyStreams{new_stream(source, Priority::Transfer),
+                                          new_stream(ordinal_, Priority::Transfer)});
+    }
+    all.splice(all.end(), all, chosen != all.end() ? chosen : all.begin());
+    return all.back();
+  }
+
   c10::DeviceIndex ordinal_;
   cudaDeviceProp properties_{};
+  std::mutex prefetching_;
+  std::map<int, std::list<CopyStreams>> copy_streams_;  // by source
 };
 
 }  // namespace

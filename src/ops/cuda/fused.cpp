@@ -1,7 +1,5 @@
 #include "ops/cuda/fused.hpp"
 
-#include <ATen/ops/_flash_attention_backward.h>
-#include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/_fused_rms_norm.h>
 #include <ATen/ops/_fused_rms_norm_backward.h>
@@ -9,34 +7,23 @@
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/native_layer_norm.h>
 #include <ATen/ops/native_layer_norm_backward.h>
-#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
 
-#include "device/device.hpp"
+#include "ops/reference/reference.hpp"
 
 namespace actorpp::ops::cuda {
 namespace {
 
-/// Where each sequence's rows start, and where the last ends.
-struct Boundaries {
-  Boundaries(const std::vector<int64_t>& lengths, at::Device device)
-      : longest(std::ranges::max(lengths)) {
-    std::vector<int32_t> rows = {0};
-    for (const int64_t length : lengths) rows.push_back(rows.back() + static_cast<int32_t>(length));
-    starts = upload(at::tensor(rows, at::kInt), device);
+/// Calls `use` with blocks of the logits' rows, and the same rows of `by_row`.
+template <class Use>
+void in_blocks(const at::Tensor& logits, const at::Tensor& by_row, int64_t block_logits,
+               const Use& use) {
+  const int64_t rows = std::max<int64_t>(1, block_logits / logits.size(1));
+  for (int64_t first = 0; first < logits.size(0); first += rows) {
+    use(logits.slice(0, first, first + rows), by_row.slice(0, first, first + rows));
   }
-
-  int64_t longest;
-  at::Tensor starts;
-};
-
-std::pair<Boundaries, Boundaries> boundaries_of(const AttentionShape& shape, at::Device device) {
-  const Boundaries queries(shape.query_lengths, device);
-  return {queries, shape.key_lengths == shape.query_lengths
-                       ? queries
-                       : Boundaries(shape.key_lengths, device)};
 }
 
 }  // namespace
@@ -76,40 +63,31 @@ NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at:
   return result;
 }
 
-bool takes_attention(const AttentionOperands& operands, const AttentionShape& shape) {
-  const at::Tensor& query = operands.query;
-  if (query.scalar_type() != at::kBFloat16 || !device_of(query.device()).has_flash_attention()) {
-    return false;
-  }
-  // With one query in every sequence, the kernel lays its statistics out differently.
-  return !operands.bias.defined() && shape.dropout.probability == 0 && query.size(2) % 8 == 0 &&
-         query.size(2) <= 256 && query.size(0) > std::ssize(shape.query_lengths) &&
-         std::ranges::min(shape.query_lengths) > 0 && std::ranges::min(shape.key_lengths) > 0;
+at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, double scale,
+                         int64_t block_logits) {
+  at::Tensor loss;
+  in_blocks(logits, targets, block_logits,
+            [&](const at::Tensor& block, const at::Tensor& its_targets) {
+              const at::Tensor term = reference::cross_entropy(block, its_targets, scale);
+              loss = loss.defined() ? loss.add_(term) : term;
+            });
+  return loss;
 }
 
-// It takes grouped heads and strided rows as they are, and its causal mask ends at the last key.
-Attended attention(const AttentionOperands& operands, const AttentionShape& shape) {
-  const auto [queries, keys] = boundaries_of(shape, operands.query.device());
-  const auto result = at::_flash_attention_forward(
-      operands.query, operands.key, operands.value, queries.starts, keys.starts, queries.longest,
-      keys.longest, /*dropout_p=*/0, shape.causal, /*return_debug_mask=*/false, shape.scale);
-  return {std::get<0>(result).flatten(1), std::get<1>(result)};
+at::Tensor log_sum_exp(const at::Tensor& logits, int64_t block_logits) {
+  at::Tensor result = logits.new_empty({logits.size(0)}, at::kDouble);
+  in_blocks(logits, result, block_logits, [](const at::Tensor& block, const at::Tensor& into) {
+    into.copy_(reference::log_sum_exp(block));
+  });
+  return result;
 }
 
-void attention_backward(const at::Tensor& gradient, const AttentionOperands& operands,
-                        const Attended& attended, const AttentionShape& shape,
-                        const AttentionOperands& gradients) {
-  const at::Tensor& query = operands.query;
-  const auto [queries, keys] = boundaries_of(shape, query.device());
-  const at::Tensor unread_seed = query.new_empty({2}, query.options().dtype(at::kUInt64));
-  const auto [of_query, of_key, of_value] = at::_flash_attention_backward(
-      gradient.reshape(query.sizes()), query, operands.key, operands.value,
-      attended.output.view(query.sizes()), attended.statistics, queries.starts, keys.starts,
-      queries.longest, keys.longest, /*dropout_p=*/0, shape.causal, unread_seed, unread_seed,
-      shape.scale);
-  gradients.query.copy_(of_query);
-  gradients.key.copy_(of_key);
-  gradients.value.copy_(of_value);
+void exponentiate(const at::Tensor& logits, const at::Tensor& shifts, double scale,
+                  int64_t block_logits) {
+  in_blocks(logits, shifts, block_logits,
+            [&](const at::Tensor& block, const at::Tensor& its_shifts) {
+              reference::exponentiate(block, its_shifts, scale);
+            });
 }
 
 void adamw(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& average,

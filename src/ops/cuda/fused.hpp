@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/ops.hpp"
+#include "spec/gpu_blocks.hpp"
 
 // ops.hpp through ATen's fused CUDA operations. They are reached by ATen's dispatcher, so nothing
 // here links CUDA. Shapes have been checked, and nothing waits for the device.
@@ -13,13 +14,12 @@ NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at:
                             const at::Tensor& weight, const at::Tensor& statistics,
                             const at::Tensor& addend);
 
-/// Flash attention takes bf16 on a recent GPU, with no bias and no dropout: its own dropout would
-/// depend on the layout.
-bool takes_attention(const AttentionOperands& operands, const AttentionShape& shape);
-Attended attention(const AttentionOperands& operands, const AttentionShape& shape);
-void attention_backward(const at::Tensor& gradient, const AttentionOperands& operands,
-                        const Attended& attended, const AttentionShape& shape,
-                        const AttentionOperands& gradients);
+/// The reference in blocks of rows, so that its fp32 copies of the logits stay small.
+at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, double scale,
+                         int64_t block_logits = loss_block_logits);
+at::Tensor log_sum_exp(const at::Tensor& logits, int64_t block_logits = loss_block_logits);
+void exponentiate(const at::Tensor& logits, const at::Tensor& shifts, double scale,
+                  int64_t block_logits = loss_block_logits);
 
 void adamw(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& average,
            const at::Tensor& square_average, const UpdateRule& rule, const AdamRule& adam);

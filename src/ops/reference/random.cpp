@@ -43,7 +43,7 @@ at::Tensor fractions(const at::Tensor& rows, int64_t columns, uint64_t key) {
 /// Fills a few rows at a time, since the integers behind them take several times their memory.
 template <class MakeRows>
 void fill_rows(const at::Tensor& out, const MakeRows& make_rows) {
-  constexpr int64_t block = 64 * fill_row_length;
+  const int64_t block = (out.is_cpu() ? 64 : 1024) * fill_row_length;  // a GPU pays for each launch
   const at::Tensor flat = out.view(-1);
   for (int64_t start = 0; start < flat.numel(); start += block) {
     const int64_t count = std::min(block, flat.numel() - start);
