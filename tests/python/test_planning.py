@@ -158,6 +158,6 @@ def test_plan_for_a_large_model_fits_by_check(workspace, name, ranks):
 def test_plan_says_how_many_devices_would_fit(workspace):
     command = ["plan", example("t5-11b"), "--memory", "10GB", "--json", "-n"]
     outcome = workspace.actorpp(*command, 4, status=2)
-    assert outcome.json() == {"fits": False, "devices_needed": 6, "plans": []}
-    assert "6 devices would" in outcome.stderr
-    assert workspace.actorpp(*command, 6).json()["fits"]
+    assert outcome.json() == {"fits": False, "devices_needed": 7, "plans": []}
+    assert "7 devices would" in outcome.stderr
+    assert workspace.actorpp(*command, 7).json()["fits"]
