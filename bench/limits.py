@@ -1,12 +1,17 @@
 """What needs no peer: the machine's ceiling, the runtime's own cost, and growth."""
 
+import importlib.metadata
 import json
 import os
+import platform
 import random
+import re
 import subprocess
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
+
+import torch
 
 from runner import ACTORPP, Effort, Record, mpirun, read_topology, run_actorpp
 
@@ -21,6 +26,16 @@ RECORDS = 10_000
 def build_programs() -> None:
     targets = [ACTORPP.name, KERNEL_BENCH, OVERHEAD_BENCH]
     subprocess.run(["ninja", "--quiet", "-C", BUILD, *targets], stdout=2, check=True)
+
+
+def machine(record: Record) -> None:
+    names = re.findall(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    record(
+        cpu=names[0] if names else platform.machine(),
+        vectors=torch.backends.cpu.get_cpu_capability(),
+        torch=torch.__version__.partition("+")[0],
+        transformers=importlib.metadata.version("transformers"),
+    )
 
 
 def ceiling(record: Record) -> None:

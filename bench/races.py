@@ -1,4 +1,4 @@
-"""actorpp and each peer in turn. A brief search finds a peer's fastest setting first."""
+"""Our default layout and each peer in turn. A brief search finds a peer's fastest setting."""
 
 import json
 import subprocess
@@ -36,6 +36,7 @@ class Pipeline:
     schedule: str
     split: str
     compiled: bool = False
+    ranks = 2
 
     def __str__(self) -> str:
         return f"{self.schedule} {self.split} {'compiled' if self.compiled else 'eager'}"
@@ -67,6 +68,7 @@ class Plain:
     passes: int
     compiled: bool = False
     compiles = True
+    ranks = 1
 
     def __str__(self) -> str:
         passes = f"{self.passes} pass{'es' if self.passes > 1 else ''}"
@@ -114,8 +116,9 @@ def search(eager: Sequence[Peer], effort: Effort, record: Record, turns: Turns) 
     takers.sort(key=seconds.__getitem__)
     # 1F1B's stages are the largest, so they may gain most.
     largest = [peer for peer in takers if isinstance(peer, Pipeline) and peer.schedule == "1f1b"]
-    chosen = takers[:1] + largest[:1]
-    for taker in dict.fromkeys(chosen):
+    # Compiling keeps activations in the cache, which changes the best number of passes.
+    plain = [peer for peer in takers if isinstance(peer, Plain)]
+    for taker in dict.fromkeys([*takers[:1], *largest[:1], *plain]):
         attempt(replace(taker, compiled=True))
     if not seconds:
         sys.exit(f"every setting of the peer failed on {eager[0].workload}")
@@ -132,12 +135,10 @@ def race_peer(eager: Sequence[Peer], effort: Effort, record: Record) -> None:
         peer = search(eager, effort, record, Turns(warmup, search_steps))
 
     def our_turn() -> None:
-        for schedule in effort.schedules:
-            settings = {"pipeline.schedule": schedule, "train.steps": warmup + steps}
-            run = run_actorpp(workload, settings)
-            seconds = run.step_seconds(warmup)
-            figures = {"memory_mib": run.memory_mib(), "flops": run.step_flops()}
-            record(side="ours", setting=schedule, step_seconds=seconds, **figures)
+        settings = {"train.steps": warmup + steps}
+        run = run_actorpp(workload, settings, ranks=peer.ranks, stated_layout=False)
+        figures = {"memory_mib": run.memory_mib(), "flops": run.step_flops()}
+        record(side="ours", setting=run.layout(), step_seconds=run.step_seconds(warmup), **figures)
 
     result = peer.run(Turns(warmup, steps, effort.repeats, our_turn))
     memory_mib = result["rss_sum_mib"]
@@ -156,7 +157,7 @@ def race(workload: str) -> Callable[[Effort, Record], None]:
 def launch(effort: Effort, record: Record) -> None:
     """From a new process to the end of its first step. The peer is eager, which starts soonest."""
     for _ in range(effort.repeats):
-        run = run_actorpp("small", {"pipeline.schedule": "auto", "train.steps": 2})
+        run = run_actorpp("small", {"train.steps": 2}, stated_layout=False)
         record(side="ours", seconds=run.first_step_seconds)
     command = [sys.executable, torch_pipeline.__file__, *pipelines("small")[0].arguments()]
     command += ["--warmup=0", "--steps=1"]

@@ -1,6 +1,7 @@
 """Runs actorpp on a workload, and reads the figures that the benchmarks share."""
 
 import json
+import re
 import shutil
 import statistics
 import subprocess
@@ -9,7 +10,7 @@ import tempfile
 import time
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ BENCH = Path(__file__).resolve().parent
 ACTORPP = BENCH.parent / "build/actorpp"
 MPIRUN = shutil.which("mpirun", path=BENCH.parent / ".venv/bin") or "mpirun"
 POLL_SECONDS = 0.02
+# What a workload says of its layout.
+LAYOUT_LINE = re.compile(r"^(stages|chunks|threads) = .*\n", re.MULTILINE)
 
 Event = dict[str, Any]
 Record = Callable[..., None]  # takes one measurement's figures, by name
@@ -28,13 +31,13 @@ class Effort:
     repeats: int
     steps: int | None
     compile: bool
-    schedules: list[str]
 
 
 @dataclass
 class Run:
     events: list[Event]
     first_step_seconds: float  # from the launch
+    resolved: dict[str, Any] = field(default_factory=dict)  # resolved.toml
 
     def of(self, kind: str) -> list[Event]:
         return [event for event in self.events if event["event"] == kind]
@@ -54,6 +57,19 @@ class Run:
         """The ranks' peaks, summed."""
         return float(sum(self.of("end")[0]["peak_memory_bytes"]) / 2**20)
 
+    def layout(self) -> str:
+        """As in "2 replicas, ZeRO 1, 4 chunks"."""
+        pipeline, parallel = self.resolved["pipeline"], self.resolved["parallel"]
+        parts = {
+            f"{pipeline['stages']} stages, {pipeline['schedule']}": pipeline["stages"] > 1,
+            f"{parallel['replicas']} replicas": parallel["replicas"] > 1,
+            f"{parallel['tensor']} tensor": parallel["tensor"] > 1,
+            f"{self.resolved['train']['threads']} threads": self.resolved["train"]["threads"] > 1,
+            f"ZeRO {parallel['zero']}": parallel["zero"] > 0,
+            f"{pipeline['chunks']} chunk{'s' if pipeline['chunks'] > 1 else ''}": True,
+        }
+        return ", ".join(text for text, applies in parts.items() if applies)
+
 
 def topology(workload: str) -> Path:
     return BENCH / "workloads" / f"{workload}.toml"
@@ -61,6 +77,13 @@ def topology(workload: str) -> Path:
 
 def read_topology(workload: str) -> dict[str, Any]:
     return tomllib.loads(topology(workload).read_text())
+
+
+def write_without_layout(workload: str, folder: str) -> Path:
+    path = Path(folder, f"{workload}.toml")
+    text = LAYOUT_LINE.sub("", topology(workload).read_text())
+    path.write_text(text.replace('"../', f'"{BENCH}/'))
+    return path
 
 
 def read_events(metrics: Path) -> list[Event]:
@@ -81,13 +104,18 @@ def run_actorpp(
     settings: Mapping[str, object],
     *,
     ranks: int = 2,
+    stated_layout: bool = True,
     cores: Sequence[int] = (),
     after_step: tuple[int, Callable[[], None]] | None = None,
 ) -> Run:
-    """Pins rank r to cores[r], if given. `after_step` is a step, and what to do when it ends."""
+    """Pins rank r to cores[r], if given. `after_step` is a step, and what to do when it ends.
+
+    Without `stated_layout`, the workload's stages, chunks and threads are left out.
+    """
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         metrics = Path(folder, "run/metrics.jsonl")
-        program = [str(ACTORPP), "run", str(topology(workload))]
+        file = topology(workload) if stated_layout else write_without_layout(workload, folder)
+        program = [str(ACTORPP), "run", str(file)]
         for key, value in {**settings, "output.dir": str(metrics.parent)}.items():
             program += ["--set", f"{key}={json.dumps(value)}"]
 
@@ -106,4 +134,5 @@ def run_actorpp(
         if job.returncode != 0:
             log.seek(0)
             sys.exit(f"{' '.join(program)} ended with status {job.returncode}:\n{log.read()}")
-        return Run(read_events(metrics), first_step_seconds)
+        resolved = tomllib.loads(metrics.with_name("resolved.toml").read_text())
+        return Run(read_events(metrics), first_step_seconds, resolved)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from layouts import DEFAULTS
 from limits import CORES, GROWTH
 
 WORKLOADS = ["tiny", "small", "base", "gpt2", "t5", "lora"]
@@ -54,16 +55,29 @@ def races(records: Records) -> Iterator[tuple[Row, Records]]:
 
 def race_rows(records: Records, gflops: float) -> Iterator[Row]:
     for names, race in races(records):
-        runs, peer = race.where(side="ours"), race.where(side="peer")
-        for schedule in dict.fromkeys(runs.all("setting") if peer else []):
-            ours = runs.where(setting=schedule)
-            ideal_seconds = ours.median("flops") / (CORES * gflops * 1e9)
-            our_seconds, peer_seconds = ours.median("step_seconds"), peer.median("step_seconds")
-            yield [
-                *(*names, step_time(ours), step_time(peer), f"{peer_seconds / our_seconds:.2f}x"),
-                f"{ideal_seconds / our_seconds:.0%}, {ideal_seconds / peer_seconds:.0%}",
-                f"{ours.median('memory_mib'):.0f}, {peer.median('memory_mib'):.0f}",
-            ]
+        ours, peer = race.where(side="ours"), race.where(side="peer")
+        if not peer:
+            continue
+        ideal_seconds = ours.median("flops") / (CORES * gflops * 1e9)
+        our_seconds, peer_seconds = ours.median("step_seconds"), peer.median("step_seconds")
+        yield [
+            *(*names, step_time(ours), step_time(peer), f"{peer_seconds / our_seconds:.2f}x"),
+            f"{ideal_seconds / our_seconds:.0%}, {ideal_seconds / peer_seconds:.0%}",
+            f"{ours.median('memory_mib'):.0f}, {peer.median('memory_mib'):.0f}",
+        ]
+
+
+def layout_rows(records: Records) -> Iterator[Row]:
+    for workload in WORKLOADS:
+        runs = records.where(row="layouts", of=workload)
+        if not (stated := runs.where(side="stated")):
+            continue
+        defaults = [runs.where(side=side) for side in DEFAULTS]
+        excess = [
+            one.median("step_seconds") / stated.median("step_seconds") - 1 for one in defaults
+        ]
+        cells = map(step_time, [*defaults, stated])
+        yield [workload, *cells, ", ".join(f"{one:+.1%}" for one in excess)]
 
 
 def limit_rows(records: Records) -> Iterator[Row]:
@@ -93,7 +107,8 @@ def limit_rows(records: Records) -> Iterator[Row]:
 
 
 def search_rows(records: Records) -> Iterator[Row]:
-    for names, race in races(records):
+    ours = [([name, "actorpp"], records.where(row="layouts", of=name)) for name in WORKLOADS]
+    for names, race in [*races(records), *ours]:
         tried = [
             f"{one['setting']}: "
             + ("failed" if "failure" in one else f"{one['step_seconds']:#.3g}")
@@ -111,11 +126,17 @@ def markdown(entries: list[dict[str, Any]]) -> str:
     gflops = max(ours, libtorch)
     race_head = ["Workload", "Peer", "Our step", "The peer's step", "Our tokens/s over the peer's"]
     race_head += ["Share of the ceiling: ours, peer", "Peak MiB: ours, peer"]
+    layout_head = ["Workload", "Our default, in one process", "Under `mpirun -n 2`"]
+    layout_head += ["The fastest stated layout", "The defaults' step against it"]
+    machine = records.where(row="machine").entries[0]
     parts = [
+        f"Measured on {CORES} cores ({machine['cpu']}, {machine['vectors']}), with PyTorch "
+        f"{machine['torch']} and transformers {machine['transformers']}.",
         f"The GEMM ceiling is {gflops:.0f} GFLOP/s a core: our product reaches {ours:.0f} and "
         f"LibTorch's {libtorch:.0f}, where the FMA units give {fma:.0f}.",
         table(race_head, list(race_rows(records, gflops))),
+        table(layout_head, list(layout_rows(records))),
         table(["Measure", "Result"], list(limit_rows(records))),
-        table(["Workload", "Peer", "Settings tried, in s a step"], list(search_rows(records))),
+        table(["Workload", "Trainer", "Settings tried, in s a step"], list(search_rows(records))),
     ]
     return "\n\n".join(filter(None, parts))

@@ -53,7 +53,8 @@ std::string breakdown(const std::vector<WorkerMemory>& stages) {
 }  // namespace
 
 void check(const CheckOptions& options, const Output& output) {
-  const Study study(options.topology, output);
+  Study study(options.topology, output);
+  plan_default_layout(study, options.topology.ranks);
   const Topology& topology = study.topology;
   const Layout layout = resolve_layout(topology, study.model, options.topology.ranks);
   const bool may_find_gpus =

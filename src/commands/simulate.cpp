@@ -17,8 +17,10 @@
 #include "plan/explain/outlook.hpp"
 #include "plan/resolve/devices.hpp"
 #include "plan/resolve/resolve.hpp"
+#include "plan/search/default_layout.hpp"
 #include "report/files.hpp"
 #include "report/trace.hpp"
+#include "runtime/gemm_choice.hpp"
 #include "runtime/layer_timing.hpp"
 #include "sim/forecast.hpp"
 #include "sim/timeline.hpp"
@@ -162,7 +164,8 @@ Basis find_costs(const Study& study, const WorkerParts& parts, const Layout& lay
     return estimated(assumed_hardware(study.topology));
 
   const int cores = node_cores();
-  const int threads = study.topology.train.threads.value_or(std::max(1, cores / layout.workers()));
+  const int threads = worker_threads(study.topology, layout.workers(), cores);
+  use_gemms(choose_gemms(study.topology.train.precision, study.notify));
   const auto restore =
       c10::make_scope_exit([callers = at::get_num_threads()] { at::set_num_threads(callers); });
   at::set_num_threads(threads);
@@ -234,7 +237,8 @@ TopologyOptions flagged_options(const SimulateOptions& options) {
 
 void simulate(const SimulateOptions& options, const Output& output) {
   if (options.topology.file.empty()) return simulate_bare(options, output);
-  const Study study(flagged_options(options), output);
+  Study study(flagged_options(options), output);
+  plan_default_layout(study, options.topology.ranks);
   const Layout layout = resolve_layout(study.topology, study.model, options.topology.ranks);
   const WorkerParts parts(study.model, study.topology.parallel);
   const Basis basis = find_costs(study, parts, layout);

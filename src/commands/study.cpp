@@ -11,6 +11,7 @@
 #include "plan/explain/describe.hpp"
 #include "plan/resolve/axes.hpp"
 #include "plan/resolve/devices.hpp"
+#include "plan/search/default_layout.hpp"
 #include "plan/search/pins.hpp"
 
 namespace actorpp::commands {
@@ -67,6 +68,14 @@ Study::Study(Topology given, const TopologyOptions& options, const Output& outpu
       model_folder(fetch_model(topology, Fetch::Config, notify)),
       model(describe_model(topology, model_folder)) {
   check_axes(topology, model);
+}
+
+void plan_default_layout(Study& study, int ranks) {
+  if (states_layout(study.topology) || !shares_this_machine(study.topology, study.device_bytes)) {
+    return;
+  }
+  const NodeShare share{static_cast<double>(node_cores()) / ranks, host_memory_bytes() / ranks};
+  study.topology = with_default_layout(study.topology, study.model, ranks, share);
 }
 
 Json fit_json(const Topology& topology, const Fit& fit) {

@@ -40,6 +40,9 @@ struct Study {
   ModelSpec model;
 };
 
+/// Gives a topology that states no layout the one that `run` would choose on this machine.
+void plan_default_layout(Study& study, int ranks);
+
 /// The samples of `data.train`, which is checked and cached as by `run`; 0 for random tokens.
 int64_t count_samples(const Study& study);
 

@@ -1,6 +1,7 @@
 runtime_sources += files(
   'buffer_pool.cpp',
   'cpu/bf16.cpp',
+  'cpu/gemm.cpp',
   'cpu/layers.cpp',
   'cpu/parameters.cpp',
   'cpu/products.cpp',

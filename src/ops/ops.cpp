@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "ops/cpu/bf16.hpp"
+#include "ops/cpu/gemm.hpp"
 #include "ops/cpu/support.hpp"
 #include "ops/cpu/tuned.hpp"
 #include "ops/cuda/attention.hpp"
@@ -35,9 +36,6 @@ bool tuned_in_place(const auto&... tensors) {
 bool tuned_by_rows(const auto&... tensors) {
   return tuned(tensors...) &&
          ((!tensors.defined() || tensors.size(-1) <= 1 || tensors.stride(-1) == 1) && ...);
-}
-bool tuned_matrix(const at::Tensor& x) {
-  return tuned_by_rows(x) || (tuned(x) && x.stride(0) == 1);
 }
 bool tuned_logits(const at::Tensor& x) { return x.is_contiguous() && (tuned(x) || bf16::takes(x)); }
 
@@ -133,13 +131,7 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b
     TORCH_CHECK(addend.numel() == b.size(1) && addend.size(-1) == b.size(1), "an addend of shape ",
                 addend.sizes(), " does not fit a product of ", out.sizes());
   }
-  if (bf16::takes(a)) {
-    if (!bf16::takes(out)) return matmul_into(out, wide(a), wide(b), wide(addend));
-    return round_into(out, matmul(wide(a), wide(b), wide(addend)));
-  }
-  if (cpu::beats_blas() && tuned_by_rows(out, addend) && tuned_matrix(a) && tuned_matrix(b)) {
-    return cpu::matmul_into(kernels(), out, a, b, addend);
-  }
+  if (a.is_cpu()) return cpu::gemm_into(out, a, b, addend);
   reference::matmul_into(out, a, b, addend);
 }
 

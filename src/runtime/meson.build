@@ -1,4 +1,5 @@
-runtime_sources += files('checked_topology.cpp', 'client_batch.cpp', 'generation.cpp', 'gpus.cpp',
+runtime_sources += files('checked_topology.cpp', 'client_batch.cpp', 'gemm_choice.cpp',
+  'generation.cpp', 'gpus.cpp',
   'layer_timing.cpp', 'node_share.cpp', 'overwrite.cpp', 'parameters.cpp', 'recorded_run.cpp',
   'recorder.cpp', 'resume.cpp', 'run_inputs.cpp', 'runtime.cpp', 'session.cpp', 'startup.cpp',
   'state.cpp', 'stored_run.cpp', 'training.cpp', 'weights.cpp')

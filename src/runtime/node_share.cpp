@@ -36,4 +36,15 @@ NodeShare share_node(Transport& transport) {
   return {std::min(by_affinity, cgroup_limits().cores / on_node), host_memory_bytes() / on_node};
 }
 
+NodeShare least_share(Transport& transport, NodeShare share) {
+  std::string bytes;
+  write_bytes(bytes, share);
+  for (std::string_view text : transport.all_gather(bytes)) {
+    const auto theirs = read_bytes<NodeShare>(text);
+    share = {std::min(share.cores, theirs.cores),
+             std::min(share.memory_bytes, theirs.memory_bytes)};
+  }
+  return share;
+}
+
 }  // namespace actorpp

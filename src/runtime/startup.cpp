@@ -2,13 +2,17 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "data/batches.hpp"
 #include "data/hub.hpp"
 #include "device/failure.hpp"
+#include "dsl/settings.hpp"
 #include "modules/bind.hpp"
 #include "plan/resolve/axes.hpp"
 #include "plan/resolve/devices.hpp"
 #include "plan/resolve/resolve.hpp"
+#include "runtime/gemm_choice.hpp"
 #include "runtime/gpus.hpp"
 #include "runtime/overwrite.hpp"
 #include "runtime/recorded_run.hpp"
@@ -147,6 +151,28 @@ void bind_own_model(const Session& session, const Topology& topology, Startup& s
   });
 }
 
+/// Whether the checkpoint was written under each key's own default, as all were before the planner
+/// chose. Such a run keeps that layout, so that resuming it changes no bit.
+bool resumes_unplanned(const Topology& topology, const Startup& startup, int ranks) {
+  if (!startup.stored.is_checkpoint || !startup.stored.topology) return false;
+  const Topology unplanned = with_layout(topology, resolve_layout(topology, *startup.model, ranks));
+  return std::ranges::none_of(differing_keys(unplanned, *startup.stored.topology), is_layout_key);
+}
+
+void plan_default_layout(const Session& session, Topology& topology, const Startup& startup,
+                         const RuntimeOptions& options) {
+  const NodeShare share = least_share(session.transport(), startup.share);
+  // The planner times training steps. A user's layers, optimizer or rebalancer may rely on the
+  // microbatches, on whole parameters or on the stages.
+  const bool may_plan = session.from_first([&] {
+    return !options.inference && !startup.own && !options.optimizer && !options.rebalancer &&
+           !states_layout(topology) && !resumes_unplanned(topology, startup, session.ranks());
+  });
+  session.together([&] {
+    if (may_plan) topology = with_default_layout(topology, *startup.model, session.ranks(), share);
+  });
+}
+
 }  // namespace
 
 bool Startup::has_data(DataUse use) const {
@@ -170,6 +196,13 @@ Startup start_up(Session& session, Topology topology, std::optional<OwnModel> ow
   } else {
     find_model(session, topology, startup);
   }
+  startup.share = share_node(session.transport());
+  if (gpus.empty()) {
+    plan_default_layout(session, topology, startup, options);
+    const auto gemms = session.from_first(
+        [&] { return choose_gemms(topology.train.precision, session.notify()); });
+    session.together([&] { use_gemms(gemms); });
+  }
   session.together([&] {
     Layout layout = resolve_layout(topology, *startup.model, ranks);
     if (!gpus.empty()) layout.devices = place_on_gpus(topology, layout, gpus);
@@ -190,7 +223,6 @@ Startup start_up(Session& session, Topology topology, std::optional<OwnModel> ow
     }
   });
 
-  startup.share = share_node(session.transport());
   Assignment& assignment = startup.setup.assignment;
   if (!gpus.empty()) {
     const OpenGpus open = open_gpus(session, topology, *startup.setup.placement);
@@ -201,8 +233,8 @@ Startup start_up(Session& session, Topology topology, std::optional<OwnModel> ow
     assignment.mpi_groups =
         split_mpi_groups(session.transport(), startup.layout(), session.notify());
   }
-  topology.train.threads = topology.train.threads.value_or(
-      std::max(1, static_cast<int>(startup.share.cores / startup.layout().workers_per_rank())));
+  topology.train.threads =
+      worker_threads(topology, startup.layout().workers_per_rank(), startup.share.cores);
   startup.topology() = std::move(topology);
   return startup;
 }

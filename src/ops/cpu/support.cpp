@@ -25,16 +25,6 @@ std::span<const Kernels* const> supported_kernels() {
   return supported;
 }
 
-bool beats_blas() {
-  // Only AMD's have been measured, where MKL does not take its best path. bench/kernels.cpp
-  // compares.
-#ifdef __x86_64__
-  return __builtin_cpu_is("amd") && supported_kernels().front() != &baseline::kernels;
-#else
-  return false;
-#endif
-}
-
 void parallel_for(int64_t count, int64_t cost_each,
                   c10::function_ref<void(int64_t, int64_t)> body) {
   constexpr int64_t worth_a_thread = 32768;

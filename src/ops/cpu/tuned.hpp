@@ -17,9 +17,6 @@ std::span<const Kernels* const> supported_kernels();
 /// The fastest of them.
 inline const Kernels& kernels() { return *supported_kernels().front(); }
 
-/// Whether to multiply with these kernels, rather than with LibTorch's BLAS.
-bool beats_blas();
-
 template <class Operation>
 struct Tuned;
 /// An operation's signature, with the instruction set's kernels as a first argument.

@@ -16,6 +16,8 @@ bool is_pinned(const Topology& topology, const std::string& key) {
   });
 }
 
+void pin(Topology& topology, const std::string& key) { topology.origins[key] = "--set"; }
+
 std::vector<std::string> pinned_settings(const Topology& topology) {
   std::vector<std::string> settings;
   for (const char* key :
