@@ -41,17 +41,17 @@ void check_product(int64_t rows, int64_t columns, int64_t depth, int form) {
 }
 
 TEST_CASE("tuned products match in every form, and write nothing outside their output") {
-  const int64_t sizes[][3] = {{0, 5, 3},     {5, 0, 3},     {6, 5, 0},     {1, 1, 1},
-                              {1, 70, 37},   {4, 9, 130},   {9, 1, 20},    {7, 33, 1},
-                              {32, 64, 64},  {23, 113, 17}, {301, 70, 90}, {13, 150, 801},
-                              {70, 131, 390}};
+  const int64_t sizes[][3] = {{0, 5, 3},      {5, 0, 3},     {6, 5, 0},     {1, 1, 1},
+                              {1, 70, 37},    {4, 9, 130},   {9, 1, 20},    {7, 33, 1},
+                              {32, 64, 64},   {23, 113, 17}, {301, 70, 90}, {13, 150, 801},
+                              {70, 131, 390}, {48, 272, 400}};
   for (const auto& [rows, columns, depth] : sizes) {
     for (int form = 0; form < 4; ++form) check_product(rows, columns, depth, form);
   }
 }
 
 TEST_CASE("tuned products match for every height and width of tile") {
-  for (int64_t rows = 1; rows <= 9; ++rows) {
+  for (int64_t rows = 1; rows <= 25; ++rows) {
     for (const int64_t columns : {3, 7, 12, 16, 31, 47, 64}) check_product(rows, columns, 5, 0);
   }
 }

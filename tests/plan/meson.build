@@ -2,6 +2,7 @@ sim_tests += files(
   'advice_test.cpp',
   'axes_test.cpp',
   'cgroup_test.cpp',
+  'default_layout_test.cpp',
   'memory_test.cpp',
   'partition_test.cpp',
   'planner_test.cpp',

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 pytest.register_assert_rewrite("oracle", "program", "training")
@@ -9,6 +11,8 @@ from program import Workspace  # noqa: E402
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ACTORPP_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # Some tests compare the bits of runs with different caches, each of which would time anew.
+        patch.setenv("ACTORPP_CPU_GEMM", os.environ.get("ACTORPP_CPU_GEMM", "own"))
         yield
 
 

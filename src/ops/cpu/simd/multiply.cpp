@@ -29,6 +29,16 @@ Region region_of(Matrix matrix, int64_t row, int64_t column, int64_t rows, int64
 
 bool is_small(const Region& region) { return region.rows * region.start.stride <= small_floats; }
 
+/// Packing `a` pays only if it is read many times, once for each panel of a product wider than
+/// this.
+int64_t widest_in_place(Matrix a, int64_t depth) {
+  if (a.column_stride != 1) return panel_columns;
+  // Rows whose stride holds a large power of two fall into few of the cache's sets.
+  const bool crowds_sets = (a.row_stride & -a.row_stride) > depth;
+  constexpr int64_t narrow_product = 256;
+  return crowds_sets ? 2 * panel_columns : narrow_product;
+}
+
 Matrix in_place(Matrix matrix, const Region& region) {
   return {region.start.data, matrix.row_stride, matrix.column_stride};
 }
@@ -49,9 +59,7 @@ void multiply_block(const Product& whole, int64_t row, int64_t rows, int64_t fir
   const Region a_block = region_of(whole.a, row, first, rows, depth);
   // An odd number of cache lines keeps the rows in different cache sets.
   const int64_t a_stride = (divide_up(depth, cache_line_floats) | 1) * cache_line_floats;
-  // Packing pays only for an operand that is read several times, which an adapter's is not.
-  const int64_t panels_in_place = whole.a.column_stride == 1 ? 2 : 1;
-  panel.a = is_small(a_block) || whole.columns <= panels_in_place * panel_columns
+  panel.a = is_small(a_block) || whole.columns <= widest_in_place(whole.a, depth)
                 ? in_place(whole.a, a_block)
                 : packed(whole.a, a_block, {scratch + packed_b_floats, a_stride});
 

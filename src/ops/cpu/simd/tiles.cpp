@@ -8,9 +8,34 @@ namespace {
 /// As many rows as leave registers for one row of `b` and one element of `a`.
 constexpr int tallest_tile(int vectors) { return vectors == panel_vectors ? 6 : 8; }
 
+/// Shares a region's cache lines out among the tiles of a panel.
+struct Fetcher {
+  Fetcher(const Region& region, int64_t tiles)
+      : line(region.start.data),
+        row_lines(divide_up(region.columns, cache_line_floats)),
+        gap(region.start.stride - row_lines * cache_line_floats),
+        left_in_row(row_lines),
+        left(region.rows * row_lines),
+        lines_a_tile(left > 0 ? divide_up(left, tiles) : 0) {}
+
+  [[gnu::always_inline]] void fetch_line() {
+    __builtin_prefetch(line, 0, 2);
+    const bool ends_row = --left_in_row == 0;
+    line += cache_line_floats + (ends_row ? gap : 0);
+    left_in_row = ends_row ? row_lines : left_in_row;
+  }
+
+  const float* line;
+  int64_t row_lines;
+  int64_t gap;
+  int64_t left_in_row;
+  int64_t left;
+  int64_t lines_a_tile;
+};
+
 template <int Height, int Vectors>
-[[gnu::noinline]] void multiply_tile(const Product& panel, int64_t first_row,
-                                     const Region* upcoming) {
+[[gnu::always_inline]] inline void multiply_tile(const Product& panel, int64_t first_row,
+                                                 Fetcher* upcoming) {
   const int64_t a_row_stride = panel.a.row_stride;
   const int64_t a_step = panel.a.column_stride;
   const int64_t b_step = panel.b.row_stride;
@@ -36,50 +61,77 @@ template <int Height, int Vectors>
     b += b_step;
   };
 
+  float* out = panel.out.data + first_row * panel.out.stride;
   int64_t steps_left = panel.depth;
   if (upcoming != nullptr) {
     // One line a step: a burst would fill the queue of cache misses and stall the arithmetic.
-    const Region regions[] = {
-        {{panel.out.data + first_row * panel.out.stride, panel.out.stride}, Height, panel.columns},
-        *upcoming};
-    for (const Region& region : regions) {
-      const int64_t lines = divide_up(region.columns, cache_line_floats);
-      for (int64_t row = 0; row < region.rows && lines <= steps_left; ++row) {
-        const float* line = region.start.data + row * region.start.stride;
-        for (int64_t left = lines; left > 0; --left, line += cache_line_floats) {
-          __builtin_prefetch(line, 0, 2);
+    constexpr int out_lines = divide_up(Vectors * lanes, cache_line_floats);
+    if (steps_left >= Height * out_lines) {
+      const float* row = out;
+      for (int left = Height; left > 0; --left, row += panel.out.stride) {
+#pragma GCC unroll 4
+        for (int line = 0; line < out_lines; ++line) {
+          __builtin_prefetch(row + line * cache_line_floats, 0, 2);
           step();
         }
-        steps_left -= lines;
       }
+      steps_left -= Height * out_lines;
+    }
+    int64_t lines = smaller(smaller(upcoming->lines_a_tile, upcoming->left), steps_left);
+    upcoming->left -= lines;
+    steps_left -= lines;
+    for (; lines > 0; --lines) {
+      upcoming->fetch_line();
+      step();
     }
   }
+#pragma GCC unroll 4
   for (; steps_left > 0; --steps_left) step();
 
+  const auto finish = [&](int used) __attribute__((always_inline)) {
+    if (panel.addend.data != nullptr) {
+      const int64_t stride = panel.addend.stride;
+      const float* addend = panel.addend.data + first_row * stride;
+#pragma GCC unroll 8
+      for (int row = 0; row < Height; ++row, addend += stride) {
+#pragma GCC unroll 4
+        for (int vector = 0; vector < Vectors; ++vector)
+          sums[row][vector] += load(addend + vector * lanes, vector == Vectors - 1 ? used : lanes);
+      }
+    }
+    const int64_t stride = panel.out.stride;
+#pragma GCC unroll 8
+    for (int row = 0; row < Height; ++row, out += stride) {
+#pragma GCC unroll 4
+      for (int vector = 0; vector < Vectors; ++vector)
+        store(out + vector * lanes, sums[row][vector], vector == Vectors - 1 ? used : lanes);
+    }
+  };
   const int last_lanes = static_cast<int>(panel.columns) - (Vectors - 1) * lanes;
-  const Rows out = panel.out;
-  const ConstRows addend = panel.addend;
-#pragma GCC unroll 32
-  for (int index = 0; index < Height * Vectors; ++index) {
-    const int64_t row = first_row + index / Vectors;
-    const int vector = index % Vectors;
-    const int count = vector == Vectors - 1 ? last_lanes : lanes;
-    Floats sum = sums[index / Vectors][vector];
-    if (addend.data != nullptr)
-      sum += load(addend.data + row * addend.stride + vector * lanes, count);
-    store(out.data + row * out.stride + vector * lanes, sum, count);
+  if (last_lanes == lanes) {
+    finish(lanes);  // compiles without the edge's branches
+  } else {
+    finish(last_lanes);
   }
+}
+
+/// `count` tiles, one below the other. One call serves them all, as a tile may be brief.
+template <int Height, int Vectors>
+[[gnu::noinline]] void multiply_column(const Product& panel, int64_t first_row, int64_t count,
+                                       Fetcher* upcoming) {
+  for (; count > 0; --count, first_row += Height)
+    multiply_tile<Height, Vectors>(panel, first_row, upcoming);
 }
 
 template <int Vectors, int Height = tallest_tile(Vectors)>
 void multiply_tile_of_height(int64_t height, const Product& panel, int64_t first_row,
-                             const Region* upcoming) {
+                             Fetcher* upcoming) {
   if constexpr (Height > 1) {
     if (height < Height) {
       return multiply_tile_of_height<Vectors, Height - 1>(height, panel, first_row, upcoming);
     }
   }
-  multiply_tile<Height, Vectors>(panel, first_row, upcoming);
+  multiply_column<Height, Vectors>(panel, first_row, 1, upcoming);
 }
 
 template <int Vectors = panel_vectors>
@@ -87,19 +139,17 @@ void multiply_panel(const Product& panel, const Region* upcoming) {
   if constexpr (Vectors > 1) {
     if (panel.columns <= (Vectors - 1) * lanes) return multiply_panel<Vectors - 1>(panel, upcoming);
   }
-  constexpr int64_t tallest = tallest_tile(Vectors);
-  Region share = upcoming != nullptr ? *upcoming : Region{};
-  int64_t unfetched = share.rows;
-  const int64_t rows_a_share =
-      unfetched > 0 ? divide_up(unfetched, divide_up(panel.rows, tallest)) : 0;
-  for (int64_t row = 0; row < panel.rows;) {
-    // The last two tiles split their rows evenly, since a very low tile is slow.
+  constexpr int tallest = tallest_tile(Vectors);
+  const int64_t tiles = divide_up(panel.rows, tallest);
+  Fetcher lines(upcoming != nullptr ? *upcoming : Region{}, tiles);
+  Fetcher* fetcher = upcoming != nullptr ? &lines : nullptr;
+  // The last two tiles split their rows evenly, since a very low tile is slow.
+  const int64_t whole = panel.rows % tallest == 0 ? tiles : larger<int64_t>(tiles - 2, 0);
+  if (whole > 0) multiply_column<tallest, Vectors>(panel, 0, whole, fetcher);
+  for (int64_t row = whole * tallest; row < panel.rows;) {
     const int64_t left = panel.rows - row;
-    const int64_t height = left <= tallest ? left : smaller(tallest, divide_up(left, 2));
-    share.rows = smaller(rows_a_share, unfetched);
-    multiply_tile_of_height<Vectors>(height, panel, row, upcoming != nullptr ? &share : nullptr);
-    share.start.data += share.rows * share.start.stride;
-    unfetched -= share.rows;
+    const int64_t height = left <= tallest ? left : divide_up(left, 2);
+    multiply_tile_of_height<Vectors>(height, panel, row, fetcher);
     row += height;
   }
 }
