@@ -26,7 +26,7 @@ PIPELINES = {
 COMPILED_UNIT = {"tiny": "stages", "small": "stages", "base": "blocks"}
 PLAIN_PASSES = [1, 4]
 # Steps that warm up, steps that the search times, and steps that a race times.
-STEPS = {"tiny": (2, 8, 30), "small": (1, 3, 6), "base": (1, 1, 2)}
+STEPS = {"tiny": (2, 8, 30), "small": (1, 3, 6), "base": (1, 1, 3)}
 PLAIN_STEPS = (1, 1, 3)
 
 

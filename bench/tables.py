@@ -1,11 +1,12 @@
 """compare.py's records as Markdown. A row that was not measured is left out."""
 
+import itertools
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from layouts import DEFAULTS
+from layouts import LAUNCHES
 from limits import CORES, GROWTH
 
 WORKLOADS = ["tiny", "small", "base", "gpt2", "t5", "lora"]
@@ -68,16 +69,12 @@ def race_rows(records: Records, gflops: float) -> Iterator[Row]:
 
 
 def layout_rows(records: Records) -> Iterator[Row]:
-    for workload in WORKLOADS:
-        runs = records.where(row="layouts", of=workload)
-        if not (stated := runs.where(side="stated")):
-            continue
-        defaults = [runs.where(side=side) for side in DEFAULTS]
-        excess = [
-            one.median("step_seconds") / stated.median("step_seconds") - 1 for one in defaults
-        ]
-        cells = map(step_time, [*defaults, stated])
-        yield [workload, *cells, ", ".join(f"{one:+.1%}" for one in excess)]
+    for workload, (ranks, launch) in itertools.product(WORKLOADS, LAUNCHES.items()):
+        runs = records.where(row="layouts", of=workload, ranks=ranks)
+        if stated := runs.where(side="stated"):
+            default = runs.where(side="default")
+            excess = default.median("step_seconds") / stated.median("step_seconds") - 1
+            yield [workload, launch, step_time(default), step_time(stated), f"{excess:+.1%}"]
 
 
 def limit_rows(records: Records) -> Iterator[Row]:
@@ -126,8 +123,8 @@ def markdown(entries: list[dict[str, Any]]) -> str:
     gflops = max(ours, libtorch)
     race_head = ["Workload", "Peer", "Our step", "The peer's step", "Our tokens/s over the peer's"]
     race_head += ["Share of the ceiling: ours, peer", "Peak MiB: ours, peer"]
-    layout_head = ["Workload", "Our default, in one process", "Under `mpirun -n 2`"]
-    layout_head += ["The fastest stated layout", "The defaults' step against it"]
+    layout_head = ["Workload", "Launch", "Our default layout"]
+    layout_head += ["The fastest stated layout", "The default's step against it"]
     machine = records.where(row="machine").entries[0]
     parts = [
         f"Measured on {CORES} cores ({machine['cpu']}, {machine['vectors']}), with PyTorch "

@@ -15,7 +15,7 @@ namespace {
 constexpr double usable_memory = 0.75;
 /// More workers and larger microbatches both take memory, so they must be this much faster.
 constexpr double gain_for_more_workers = 0.02;
-constexpr double gain_for_fewer_chunks = 0.01;
+constexpr double gain_for_fewer_chunks = 0.03;
 
 /// Threads divide a worker's arithmetic. What it reads then comes from other cores' caches, so
 /// that part is not divided.
@@ -39,7 +39,7 @@ std::optional<Plan> first_plan_of(const Topology& topology, const ModelSpec& mod
   return std::move(plans.front());
 }
 
-/// The plan with its microbatches halved for as long as that costs next to nothing.
+/// The plan with its microbatches halved for as long as that costs little.
 Plan with_small_microbatches(Plan plan, const ModelSpec& model, const Cluster& cluster) {
   const double limit = plan.step.seconds() * (1 + gain_for_fewer_chunks);
   while (true) {
