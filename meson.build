@@ -125,7 +125,11 @@ if not get_option('sim_only')
   if cuda_deps.length() > 0
     rpath = ':'.join(torch_folder, cuda.get_variable('library_folders'),
       nccl.get_variable('library_folders'))
-    shared_module('actorpp-cuda', units['cuda'], include_directories: includes,
+    cubins = custom_target(output: 'cubins.cpp', depend_files: kernel_sources,
+      command: [find_program('python3'), files('scripts/compile_kernels.py'),
+        cuda.get_variable('libraries')['nvrtc'], '@OUTPUT@',
+        get_option('werror') and standalone ? ['--werror'] : []])
+    shared_module('actorpp-cuda', units['cuda'], cubins, include_directories: includes,
       dependencies: cuda_deps, link_args: '-Wl,--no-undefined', gnu_symbol_visibility: 'hidden',
       build_rpath: rpath, install: true, install_dir: module_folder,
       install_rpath: rpath.replace(venv, carries_venv ? '$ORIGIN' / carried_name : venv))

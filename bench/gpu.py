@@ -1,4 +1,4 @@
-"""Times a Llama of 1.2B parameters on one GPU beside PyTorch, and judges the H100's targets."""
+"""Times a Llama of 1.5B parameters on one GPU beside PyTorch, and judges the H100's targets."""
 
 import argparse
 import json
@@ -22,7 +22,7 @@ def read_workload(device: str) -> tuple[Workload, dict[str, object]]:
     """With the settings that make actorpp's the same."""
     given = tomllib.loads(topology("gpu").read_text())
     changes = SMALL if device == "cpu" else {}
-    config = json.loads((BENCH / "models/llama-1b/config.json").read_text()) | changes
+    config = json.loads((BENCH / "models/llama-1.5b/config.json").read_text()) | changes
     seq_len = 16 if device == "cpu" else given["data"]["seq_len"]
     train, chunks = given["train"], given["pipeline"]["chunks"]
     settings: dict[str, object] = {f"model.config.{key}": value for key, value in changes.items()}

@@ -47,7 +47,7 @@ if not get_option('sim_only')
       'NCCL': ['nccl', ['3', on_ranks, '--source-file=*comm/*']],
       'jobs': ['staged', ['2', on_ranks, '--source-file=*actors/*', '--test-case-exclude=live*']],
       'host memory': ['staged', ['3', on_ranks, '--source-file=*comm/*']],
-      'operations': ['staged', ['1', on_ranks, '--source-file=*cuda_test*']],
+      'operations': ['staged', ['1', on_ranks, '--source-file=*ops/cuda_*']],
       # That subcase is a device-side assertion, which ends the process.
       'modules': ['', ['1', module_tests, '--subcase-exclude=a counter*']],
     }

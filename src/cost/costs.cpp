@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "base/range.hpp"
 #include "spec/precision.hpp"
@@ -121,6 +122,13 @@ Costs estimate_costs(const Topology& topology, const ModelSpec& model, const Har
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
     costs.layers.push_back(estimate_layer(model, layer, hardware, samples));
   }
+  if (hardware.accelerator && chunks_logits(topology.parallel) &&
+      model.layers.back().load.logits.columns > 0) {
+    LayerCost& head = costs.layers.back();
+    const double left = std::min(hardware.layer_overhead_seconds, head.backward_input);
+    head.forward += std::exchange(head.backward_input, left) - left;
+    head.forward += std::exchange(head.backward_weight, 0);
+  }
   return costs;
 }
 
@@ -154,6 +162,10 @@ std::vector<PieceLayers> piece_layers(const ModelSpec& model, const Layout& layo
 double held_bytes(const ModelSpec& model, int layer, bool recomputed) {
   return recomputed ? model.layers[layer - 1].load.output_bytes
                     : model.layers[layer].load.saved_bytes;
+}
+
+bool chunks_logits(const Topology::Parallel& parallel) {
+  return parallel.zero < 2 && parallel.offload.parameters == 0;
 }
 
 double backward_bytes(const ModelSpec& model, int layer) {

@@ -135,6 +135,8 @@ std::vector<PieceLayers> piece_layers(const ModelSpec& model, const Layout& layo
 
 /// What one sample leaves in a layer from its forward to its backward.
 double held_bytes(const ModelSpec& model, int layer, bool recomputed);
+/// Whether a GPU's head computes its logits in chunks, each with its backward, within its forward.
+bool chunks_logits(const Topology::Parallel& parallel);
 
 /// The most that one sample takes in a layer while its backward runs.
 double backward_bytes(const ModelSpec& model, int layer);

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/range.hpp"
+#include "spec/loss_chunks.hpp"
 #include "spec/precision.hpp"
 
 namespace actorpp {
@@ -32,17 +33,17 @@ PieceBytes piece_bytes(const MemoryModel& memory, const ModelSpec& model, const 
                        double samples, double head_room) {
   PieceBytes bytes;
   for (int layer = piece.first; layer < piece.end; ++layer) {
-    bytes.saved += samples * held_bytes(model, layer, piece.recomputes(model, layer));
+    bytes.saved += memory.saved_bytes(model, layer, piece.recomputes(model, layer), samples);
   }
   double earlier = bytes.saved;
   for (int layer = piece.end - 1; layer >= piece.first; --layer) {
-    earlier -= samples * held_bytes(model, layer, piece.recomputes(model, layer));
+    earlier -= memory.saved_bytes(model, layer, piece.recomputes(model, layer), samples);
     double working = earlier + memory.working_bytes(model, layer, samples);
     if (model.layers[layer].kind == LayerKind::Head)
       working = std::max(bytes.saved, working - head_room);
     bytes.peak_fused = std::max(bytes.peak_fused, working);
     bytes.peak_split = std::max(bytes.peak_split, working + bytes.queued);
-    bytes.queued += samples * static_cast<double>(model.layers[layer].load.queued_bytes);
+    bytes.queued += memory.queued_bytes(model, layer, samples);
   }
   return bytes;
 }
@@ -73,7 +74,8 @@ MemoryModel::MemoryModel(const Topology& topology, WorkerParts parts, bool accel
       optimizer_slots_(optimizer_copies(topology.optimizer)),
       parallel_(topology.parallel),
       saves_checkpoints_(topology.checkpoint.every > 0),
-      accelerator_(accelerator) {
+      accelerator_(accelerator),
+ chunks_logits_(accelerator && chunks_logits(topology.parallel)) {
   const ModelSpec& part = parts_.busiest();
   for (int layer = 0; layer < std::ssize(part.layers); ++layer) {
     if (part.layers[layer].kind != LayerKind::Block) continue;
@@ -116,16 +118,28 @@ WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& l
   return memory;
 }
 
+double MemoryModel::saved_bytes(const ModelSpec& part, int layer, bool recomputed,
+                                double samples) const {
+  const Logits& logits = part.layers[layer].load.logits;
+  const int64_t freed = chunks_logits_ && logits.saved ? logits.rows * logits.columns : 0;
+  return samples * (held_bytes(part, layer, recomputed) - 1.0 * freed * activation_bytes(part));
+}
+
+double MemoryModel::queued_bytes(const ModelSpec& part, int layer, double samples) const {
+  const LayerSpec& spec = part.layers[layer];
+  return chunks_logits_ && spec.kind == LayerKind::Head ? 0 : samples * spec.load.queued_bytes;
+}
+
 double MemoryModel::working_bytes(const ModelSpec& part, int layer, double samples) const {
   if (!accelerator_) return samples * backward_bytes(part, layer);
   const LayerLoad& load = part.layers[layer].load;
-  double most = samples * static_cast<double>(std::max(load.saved_bytes, load.queued_bytes));
-  for (const Temporaries& each : load.temporaries) {
-    most = std::max(most, samples * static_cast<double>(load.saved_bytes + each.sample_bytes) +
-                              static_cast<double>(each.fixed_bytes) +
-                              std::min<double>(samples * each.blocked_bytes, each.block_bytes));
+  double most = saved_bytes(part, layer, false, samples) + samples * load.temporary_bytes;
+  if (chunks_logits_ && load.logits.columns > 0) {
+    const auto tokens = static_cast<int64_t>(std::min(samples * load.logits.rows, 1e15));
+    most += 1.0 * loss_chunk_rows(tokens, load.logits.columns) * load.logits.columns *
+            activation_bytes(part);
   }
-  return most + cublas_workspace_bytes;
+  return std::max(most, queued_bytes(part, layer, samples)) + cublas_workspace_bytes;
 }
 
 double MemoryModel::overhead_bytes(const Layout& frame, int stages, double tensor_bytes) const {

@@ -48,6 +48,9 @@ class MemoryModel {
   /// The unsharded weights and gradients that running layers have under ZeRO and offload.
   WorkerMemory in_transit(int data_parallel) const;
 
+  /// What a microbatch leaves in a layer of `part` from F to B, and from B to W.
+  double saved_bytes(const ModelSpec& part, int layer, bool recomputed, double samples) const;
+  double queued_bytes(const ModelSpec& part, int layer, double samples) const;
   /// The most that a microbatch takes in a layer of `part` while it runs.
   double working_bytes(const ModelSpec& part, int layer, double samples) const;
 
@@ -85,6 +88,7 @@ class MemoryModel {
   Topology::Parallel parallel_;
   bool saves_checkpoints_;
   bool accelerator_;
+  bool chunks_logits_;
 };
 
 }  // namespace actorpp

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "device/device.hpp"
+#include "device/launcher.hpp"
 #include "device/nccl.hpp"
 
 namespace actorpp {
@@ -12,6 +13,7 @@ class CudaModule {
   virtual ~CudaModule() = default;
   virtual Device& gpu(int ordinal) = 0;
   virtual Nccl& nccl() = 0;
+  virtual Launcher& launcher() = 0;
 };
 
 /// The GPUs that this process may use, from the driver alone. With none, `why_none` says why.

@@ -1,2 +1,2 @@
 runtime_sources += files('cuda_module.cpp', 'device.cpp')
-cuda_sources += files('cuda/gpu.cpp', 'cuda/module.cpp', 'cuda/nccl.cpp')
+cuda_sources += files('cuda/gemm.cpp', 'cuda/gpu.cpp', 'cuda/launcher.cpp', 'cuda/module.cpp', 'cuda/nccl.cpp')

@@ -43,12 +43,16 @@ auto scatter_rows(const at::Tensor& index, int64_t count) {
 }  // namespace
 
 Variable add(Pass& pass, const Variable& left, const Variable& right) {
-  Variable result = left.with(left.value.add(right.value));
+  return record_sum(pass, left, right, left.value.add(right.value));
+}
+
+Variable record_sum(Pass& pass, const Variable& left, const Variable& right, at::Tensor sum) {
+  Variable result = left.with(std::move(sum));
   if (!left.requires_grad() && !right.requires_grad()) return result;
   pass.tape().record(result,
-                     [first = left.slot, second = right.slot](Tape& tape, const at::Tensor& sum) {
-                       tape.accumulate(first, sum);
-                       tape.accumulate(second, sum);
+                     [first = left.slot, second = right.slot](Tape& tape, const at::Tensor& gradient) {
+ tape.accumulate(first, gradient);
+ tape.accumulate(second, gradient);
                      });
   return result;
 }

@@ -14,6 +14,8 @@
 namespace actorpp::nn {
 
 Variable add(Pass& pass, const Variable& left, const Variable& right);
+/// Likewise, where a kernel has computed the `sum` already.
+Variable record_sum(Pass& pass, const Variable& left, const Variable& right, at::Tensor sum);
 Variable scale(Pass& pass, const Variable& x, double factor);
 Variable transpose(Pass& pass, const Variable& x);
 /// A dense matrix of `width` columns with the elements of x.

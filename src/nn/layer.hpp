@@ -9,6 +9,7 @@
 
 #include "actorpp/values.hpp"
 #include "comm/process_group.hpp"
+#include "spec/loss_chunks.hpp"
 #include "spec/model_spec.hpp"
 
 namespace actorpp {
@@ -29,6 +30,8 @@ struct BucketView {
   /// There is memory beneath `weights` only while the layer runs, so no output may be a view of
   /// them, and nothing derived from them should be kept.
   bool resharded = false;
+  /// There is memory beneath `gradient` only while the layer adds to it in its backward.
+  bool gradient_sharded = false;
   /// If set, the bucket's first parameter is a matrix over the vocabulary that is never whole: the
   /// views give only its shape, and these its values. One W visits the gradient at most once.
   RowBlocks weight_blocks;
@@ -58,6 +61,7 @@ struct Context {
   Topology::SequenceMode sequence_mode = Topology::SequenceMode::None;
   bool recomputing = false;  // this microbatch has been through here before
   bool last_replica = true;  // the one that has samples in every step
+  int64_t chunk_logits = loss_chunk_logits;  // the most that a GPU's head computes at a time
 };
 
 /// Work that adds to weights' gradients, and owns the tensors that it needs.

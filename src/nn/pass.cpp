@@ -67,6 +67,17 @@ ops::Dropout Pass::dropout(double probability, Rows rows, int64_t first_column) 
   return result;
 }
 
+void Pass::forward_and_backward(const Variable& x,
+                                const std::function<void(const Variable&)>& forward) {
+  constexpr std::string_view name = "x";
+  std::unique_ptr<Tape> outer = std::exchange(tape_, std::make_unique<Tape>());
+  Variable inner = x;
+  if (x.requires_grad()) inner.slot = tape_->add_input(name);
+  forward(inner);
+  const Values gradients = std::exchange(tape_, std::move(outer))->run({}, nullptr);
+  if (const Value* found = gradients.find(name)) tape_->accumulate(x.slot, found->tensor);
+}
+
 ForwardResult Pass::finish() {
   if (tape_->empty()) tape_.reset();
   return {std::move(values_), std::move(tape_)};

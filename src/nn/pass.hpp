@@ -57,6 +57,10 @@ class Pass {
   /// Null unless decoding.
   DecodeCache* cache() const { return mode() == Mode::Decode ? context_.cache : nullptr; }
 
+  /// Runs the backward of `forward` at once, so that nothing of it stays saved, and adds to the
+  /// weights' gradients now. `forward` seeds the tape. The gradient of x waits in x's slot.
+  void forward_and_backward(const Variable& x, const std::function<void(const Variable&)>& forward);
+
   ForwardResult finish();
 
  private:

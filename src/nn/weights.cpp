@@ -30,6 +30,11 @@ LayerWeights::Located LayerWeights::require(const std::string& name) const {
   throw std::logic_error(spec_.layers[layer_].name + " declares no " + name);
 }
 
+bool LayerWeights::are_resident() const {
+  return std::ranges::none_of(
+      buckets_, [](const BucketView& bucket) { return bucket.resharded || bucket.gradient_sharded; });
+}
+
 Weight LayerWeights::find(const std::string& name) const {
   return locate(name).parameter == nullptr ? Weight{} : at(name);
 }

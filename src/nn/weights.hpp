@@ -29,6 +29,9 @@ class LayerWeights {
   const ModelSpec& spec() const { return spec_; }
   int layer() const { return layer_; }
 
+  /// Whether the weights and their gradients are on the device in every action.
+  bool are_resident() const;
+
   /// By name or alias; undefined if the layer has no such parameter or buffer.
   Weight find(const std::string& name) const;
   /// Neighbouring parameters as one, joined along their first dimension.

@@ -12,8 +12,8 @@ struct Scaled {
   at::Tensor scale;   // fp32: one number, or [rows, 1]
 };
 
-/// The largest magnitude in a tensor that is not empty, as an fp32 scalar.
-at::Tensor amax(const at::Tensor& x);
+/// An fp32 vector whose greatest is the largest magnitude in x, which is not empty.
+at::Tensor maxima(const at::Tensor& x);
 
 /// For each fp32 `amax`, the least power of two that brings it into the type's range. Dividing by a
 /// power of two is exact, so a scale decides only what saturates and what underflows.
@@ -23,12 +23,28 @@ at::Tensor scale_for(const at::Tensor& amax, at::ScalarType type);
 Scaled quantize(const at::Tensor& x, const at::Tensor& scale, at::ScalarType type);
 at::Tensor dequantize(const Scaled& x, at::ScalarType type);
 
-/// A contiguous copy, with zeros that fill each row up to a multiple of 16. `x` has one scale.
-Scaled transposed(const Scaled& x);
+/// What to make of a matrix.
+struct Fp8Cast {
+  at::ScalarType type = at::kFloat8_e4m3fn;
+  at::Tensor maxima;  // the scale is for the greatest of these, or for 1 if all are zero
+  bool plain = true;
+  bool transposed = false;
+  bool pads_rows = false;  // of the plain result
+  at::Tensor observed;     // if defined, an fp32 scalar that rises to the matrix's amax
+};
+/// Each is contiguous, with zeros that fill each row up to a multiple of 16. The transpose's number
+/// of rows is filled up too. Both have the same single scale.
+struct Fp8Matrix {
+  Scaled plain;
+  Scaled transposed;
+};
+/// x is not empty.
+Fp8Matrix cast_to_fp8(const at::Tensor& x, const Fp8Cast& cast);
 
-/// a @ b.T, where each is contiguous with one scale, and b's sides are multiples of 16. A GPU may
-/// sum in less than fp32 if `fast`.
-at::Tensor scaled_product(const Scaled& a, const Scaled& b, at::ScalarType result_type,
-                          bool fast = false);
+/// out = a @ b.T + addend, with the addend as in matmul_into. The factors are as `cast_to_fp8` makes
+/// them, b with its rows padded, and `out` leaves the product's padding out. A GPU may sum in less
+/// than fp32 if `fast`.
+void scaled_product_into(const at::Tensor& out, const Scaled& a, const Scaled& b,
+                         const at::Tensor& addend = {}, bool fast = false);
 
 }  // namespace actorpp::ops

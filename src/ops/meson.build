@@ -6,18 +6,30 @@ runtime_sources += files(
   'cpu/products.cpp',
   'cpu/support.cpp',
   'cuda/attention.cpp',
-  'cuda/dropout.cpp',
-  'cuda/fused.cpp',
-  'cuda/masked_attention.cpp',
+  'cuda/kernel_table.cpp',
+  'cuda/layers.cpp',
   'cuda/packed_attention.cpp',
+  'cuda/parameters.cpp',
+  'cuda/products.cpp',
+  'cuda/self_checks.cpp',
+  'cuda/tiled_attention.cpp',
   'fp8.cpp',
   'ops.cpp',
   'random_key.cpp',
   'reference/attention.cpp',
+  'reference/fp8.cpp',
   'reference/layers.cpp',
   'reference/optimizers.cpp',
   'reference/random.cpp',
 )
+
+# What NVRTC reads.
+kernel_sources = files('activation.hpp', 'random_bits.hpp', 'cuda/kernels/all.cu',
+  'cuda/kernels/arguments.hpp')
+foreach name : ['attention', 'elementwise', 'flat', 'fp8', 'memory', 'norm', 'ptx', 'random',
+                'reduce', 'softmax', 'tiles']
+  kernel_sources += files(f'cuda/kernels/@name@.cuh')
+endforeach
 
 # One source, compiled for each instruction set; cpu/support.cpp picks among them at run time.
 simd_sources = files(

@@ -8,8 +8,7 @@
 #include "ops/cpu/support.hpp"
 #include "ops/cpu/tuned.hpp"
 #include "ops/cuda/attention.hpp"
-#include "ops/cuda/dropout.hpp"
-#include "ops/cuda/fused.hpp"
+#include "ops/cuda/kernel_table.hpp"
 #include "ops/reference/reference.hpp"
 #include "ops/softmax.hpp"
 
@@ -22,6 +21,7 @@ namespace {
 namespace bf16 = cpu::bf16;
 
 using cpu::kernels;
+using cuda::kernels_for;
 
 bool is_cpu_float(const at::Tensor& x) { return x.is_cpu() && x.scalar_type() == at::kFloat; }
 
@@ -40,8 +40,6 @@ bool tuned_matrix(const at::Tensor& x) {
   return tuned_by_rows(x) || (tuned(x) && x.stride(0) == 1);
 }
 bool tuned_logits(const at::Tensor& x) { return x.is_contiguous() && (tuned(x) || bf16::takes(x)); }
-
-bool fused(const at::Tensor& x) { return x.is_cuda() && x.numel() > 0; }
 
 at::Tensor dense(const at::Tensor& x) { return x.defined() ? x.contiguous() : x; }
 
@@ -106,8 +104,34 @@ void check_attention(const AttentionOperands& operands, const AttentionShape& sh
   }
 }
 
+void check_attention_backward(const at::Tensor& gradient, const AttentionOperands& operands,
+                              const Attended& attended, const AttentionShape& shape,
+                              const AttentionOperands& gradients) {
+  check_attention(operands, shape);
+  const at::Tensor& query = operands.query;
+  expect("the output", attended.output, {query.size(0), query.size(1) * query.size(2)});
+  expect("the statistics", attended.statistics, {query.size(1), query.size(0)});
+  expect("the output's gradient", gradient, attended.output.sizes());
+  expect("the query's gradient", gradients.query, query.sizes());
+  expect("the key's gradient", gradients.key, operands.key.sizes());
+  expect("the value's gradient", gradients.value, operands.key.sizes());
+  expect_if_defined("the bias's gradient", gradients.bias, operands.bias.sizes());
+}
+
 bool tuned_attention(const AttentionOperands& x) {
   return tuned_by_rows(x.query, x.key, x.value, x.bias);
+}
+
+void expect_normalized(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
+  expect_dimensions("the input", x, 2);
+  expect("the weight", weight, {x.size(1)});
+  expect_if_defined("the bias", bias, {x.size(1)});
+}
+
+void expect_angles(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
+  expect_dimensions("the input", x, 3);
+  expect("the cosines", cos, {x.size(0), x.size(2) / 2});
+  expect("the sines", sin, cos.sizes());
 }
 
 void check_activated(bool gated, const at::Tensor& x) {
@@ -133,6 +157,7 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b
     TORCH_CHECK(addend.numel() == b.size(1) && addend.size(-1) == b.size(1), "an addend of shape ",
                 addend.sizes(), " does not fit a product of ", out.sizes());
   }
+  if (a.is_cuda()) return kernels_for(a).matmul_into(out, a, b, addend);
   if (bf16::takes(a)) {
     if (!bf16::takes(out)) return matmul_into(out, wide(a), wide(b), wide(addend));
     return round_into(out, matmul(wide(a), wide(b), wide(addend)));
@@ -154,13 +179,22 @@ at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ad
 
 Normalized norm(NormKind kind, const at::Tensor& x, const at::Tensor& weight,
                 const at::Tensor& bias, double epsilon) {
-  expect_dimensions("the input", x, 2);
-  expect("the weight", weight, {x.size(1)});
-  expect_if_defined("the bias", bias, {x.size(1)});
-  if (fused(x)) return cuda::norm(kind, x, weight, bias, epsilon);
+  expect_normalized(x, weight, bias);
+  if (x.is_cuda()) return kernels_for(x).add_norm(kind, x, {}, weight, bias, epsilon);
   if (bf16::takes(x)) return rounded(norm(kind, wide(x), wide(weight), wide(bias), epsilon));
   if (!tuned(x, weight, bias)) return reference::norm(kind, x, weight, bias, epsilon);
   return cpu::norm(kernels(), kind, dense(x), dense(weight), dense(bias), epsilon);
+}
+
+Normalized add_norm(NormKind kind, const at::Tensor& x, const at::Tensor& residual,
+                    const at::Tensor& weight, const at::Tensor& bias, double epsilon) {
+  expect_normalized(x, weight, bias);
+  expect("the residual", residual, x.sizes());
+  if (x.is_cuda()) return kernels_for(x).add_norm(kind, x, residual, weight, bias, epsilon);
+  const at::Tensor sum = x.add(residual);
+  Normalized result = norm(kind, sum, weight, bias, epsilon);
+  result.sum = sum;
+  return result;
 }
 
 NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at::Tensor& x,
@@ -171,7 +205,7 @@ NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at:
   expect("the weight", weight, {x.size(1)});
   expect("the statistics", statistics, {x.size(0), 2});
   expect_if_defined("the addend", addend, x.sizes());
-  if (fused(x)) return cuda::norm_backward(kind, gradient, x, weight, statistics, addend);
+  if (x.is_cuda()) return kernels_for(x).norm_backward(kind, gradient, x, weight, statistics, addend);
   if (bf16::takes(x))
     return rounded(
         norm_backward(kind, wide(gradient), wide(x), wide(weight), statistics, wide(addend)));
@@ -181,10 +215,14 @@ NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at:
                             dense(statistics), dense(addend));
 }
 
+void add_rows(const at::Tensor& sum, const at::Tensor& rows) {
+  expect("the sum", sum, {rows.size(-1)});
+  kernels_for(rows).add_rows(sum, rows);
+}
+
 void rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, bool inverse) {
-  expect_dimensions("the input", x, 3);
-  expect("the cosines", cos, {x.size(0), x.size(2) / 2});
-  expect("the sines", sin, cos.sizes());
+  expect_angles(x, cos, sin);
+  if (x.is_cuda()) return kernels_for(x).rotate(x, cos, sin, inverse);
   if (bf16::takes(x)) {
     const at::Tensor copy = wide(x);
     rotate(copy, cos, sin, inverse);
@@ -196,6 +234,7 @@ void rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, b
 
 at::Tensor activate(Activation function, bool gated, const at::Tensor& x) {
   check_activated(gated, x);
+  if (x.is_cuda()) return kernels_for(x).activate(function, gated, x);
   if (bf16::takes(x)) return rounded(activate(function, gated, wide(x)));
   if (!tuned(x)) return reference::activate(function, gated, x);
   return cpu::activate(kernels(), function, gated, dense(x));
@@ -205,6 +244,7 @@ at::Tensor activate_backward(Activation function, bool gated, const at::Tensor& 
                              const at::Tensor& x) {
   check_activated(gated, x);
   expect("the gradient", gradient, {x.size(0), gated ? x.size(1) / 2 : x.size(1)});
+  if (x.is_cuda()) return kernels_for(x).activate_backward(function, gated, gradient, x);
   if (bf16::takes(x)) return rounded(activate_backward(function, gated, wide(gradient), wide(x)));
   if (!tuned(gradient, x)) return reference::activate_backward(function, gated, gradient, x);
   return cpu::activate_backward(kernels(), function, gated, dense(gradient), dense(x));
@@ -213,7 +253,7 @@ at::Tensor activate_backward(Activation function, bool gated, const at::Tensor& 
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, double scale) {
   expect_dimensions("the logits", logits, 2);
   expect("the targets", targets, {logits.size(0)});
-  if (fused(logits)) return cuda::cross_entropy(logits, targets, scale);
+  if (logits.is_cuda()) return kernels_for(logits).cross_entropy(logits, targets, scale);
   if (bf16::takes(logits)) {
     const at::Tensor copy = wide(logits);
     at::Tensor loss = cross_entropy(copy, targets, scale);
@@ -227,7 +267,7 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, do
 
 at::Tensor log_sum_exp(const at::Tensor& logits) {
   TORCH_CHECK(logits.dim() == 2 && logits.size(1) > 0, "logits cannot have shape ", logits.sizes());
-  if (logits.is_cuda()) return cuda::log_sum_exp(logits);
+  if (logits.is_cuda()) return kernels_for(logits).log_sum_exp(logits);
   if (!tuned_logits(logits)) return reference::log_sum_exp(logits);
   return cpu::log_sum_exp(kernels(), wide(logits));
 }
@@ -235,7 +275,7 @@ at::Tensor log_sum_exp(const at::Tensor& logits) {
 void exponentiate(const at::Tensor& logits, const at::Tensor& shifts, double scale) {
   TORCH_CHECK(logits.dim() == 2 && shifts.numel() == logits.size(0), "shifts of shape ",
               shifts.sizes(), " do not fit logits of ", logits.sizes());
-  if (logits.is_cuda()) return cuda::exponentiate(logits, shifts, scale);
+  if (logits.is_cuda()) return kernels_for(logits).exponentiate(logits, shifts, scale);
   if (!tuned_logits(logits)) return reference::exponentiate(logits, shifts, scale);
   const at::Tensor copy = wide(logits);
   cpu::exponentiate(kernels(), copy, shifts.contiguous(), scale);
@@ -256,7 +296,7 @@ at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const 
   if (dropout.probability == 0) return x;
   expect_dimensions("the input", x, 2);
   expect_packed("the input", x, lengths, dropout);
-  if (fused(x)) return cuda::dropout(x, lengths, dropout);
+  if (x.is_cuda()) return kernels_for(x).dropout(x, lengths, dropout);
   if (bf16::takes(x)) return rounded(ops::dropout(wide(x), lengths, dropout));
   if (!tuned(x)) return reference::dropout(x, lengths, dropout);
   return cpu::dropout(kernels(), dense(x), lengths, dropout);
@@ -264,7 +304,7 @@ at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const 
 
 Attended attention(const AttentionOperands& operands, const AttentionShape& shape) {
   check_attention(operands, shape);
-  if (cuda::takes_attention(operands)) return cuda::attention(operands, shape);
+  if (operands.query.is_cuda()) return cuda::attention(operands, shape);
   if (bf16::takes(operands.query)) return rounded(attention(wide(operands), shape));
   if (!tuned_attention(operands)) return reference::attention(operands, shape);
   return cpu::attention(kernels(), operands, shape);
@@ -273,17 +313,10 @@ Attended attention(const AttentionOperands& operands, const AttentionShape& shap
 void attention_backward(const at::Tensor& gradient, const AttentionOperands& operands,
                         const Attended& attended, const AttentionShape& shape,
                         const AttentionOperands& gradients) {
-  check_attention(operands, shape);
+  check_attention_backward(gradient, operands, attended, shape, gradients);
   const at::Tensor& query = operands.query;
-  expect("the output", attended.output, {query.size(0), query.size(1) * query.size(2)});
-  expect("the statistics", attended.statistics, {query.size(1), query.size(0)});
-  expect("the output's gradient", gradient, attended.output.sizes());
-  expect("the query's gradient", gradients.query, query.sizes());
-  expect("the key's gradient", gradients.key, operands.key.sizes());
-  expect("the value's gradient", gradients.value, operands.key.sizes());
-  expect_if_defined("the bias's gradient", gradients.bias, operands.bias.sizes());
-  if (cuda::takes_attention(operands))
-    return cuda::attention_backward(gradient, operands, attended, shape, gradients);
+  if (query.is_cuda())
+    return cuda::attention_backward(gradient, operands, attended, shape, gradients, {}, {});
   if (bf16::takes(query)) {
     constexpr std::array parts = {&AttentionOperands::query, &AttentionOperands::key,
                                   &AttentionOperands::value, &AttentionOperands::bias};
@@ -306,15 +339,31 @@ void attention_backward(const at::Tensor& gradient, const AttentionOperands& ope
                           {dense(attended.output), dense(attended.statistics)}, shape, gradients);
 }
 
+void rotary_attention_backward(const at::Tensor& gradient, const AttentionOperands& operands,
+                               const Attended& attended, const AttentionShape& shape,
+                               const AttentionOperands& gradients, const at::Tensor& cos,
+                               const at::Tensor& sin) {
+  if (!gradient.is_cuda()) {
+    attention_backward(gradient, operands, attended, shape, gradients);
+    for (const at::Tensor& x : {gradients.query, gradients.key}) rotate(x, cos, sin, true);
+    return;
+  }
+  check_attention_backward(gradient, operands, attended, shape, gradients);
+  for (const at::Tensor& x : {gradients.query, gradients.key}) expect_angles(x, cos, sin);
+  cuda::attention_backward(gradient, operands, attended, shape, gradients, cos, sin);
+}
+
 void adamw(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& average,
-           const at::Tensor& square_average, const UpdateRule& rule, const AdamRule& adam) {
+           const at::Tensor& square_average, const UpdateRule& rule, const AdamRule& adam,
+           const at::Tensor& rounded) {
   expect("the gradient", gradient, weight.sizes());
   expect("the average", average, weight.sizes());
   expect("the square average", square_average, weight.sizes());
-  if (fused(weight)) return cuda::adamw(weight, gradient, average, square_average, rule, adam);
-  if (!tuned_in_place(weight, gradient, average, square_average))
-    return reference::adamw(weight, gradient, average, square_average, rule, adam);
-  cpu::adamw(kernels(), weight, gradient, average, square_average, rule, adam);
+  expect_if_defined("the rounded copy", rounded, weight.sizes());
+  if (!tuned_in_place(weight, gradient, average, square_average)) {
+    return kernels_for(weight).adamw(weight, gradient, average, square_average, rule, adam, rounded);
+  }
+  cpu::adamw(kernels(), weight, gradient, average, square_average, rule, adam, rounded);
 }
 
 void sgd(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& velocity,
@@ -327,7 +376,7 @@ void sgd(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor&
 }
 
 at::Tensor sum_of_squares(const at::Tensor& flat) {
-  if (fused(flat)) return cuda::sum_of_squares(flat);
+  if (flat.is_cuda()) return kernels_for(flat).sum_of_squares(flat);
   if (!tuned(flat)) return reference::sum_of_squares(flat);
   return cpu::sum_of_squares(kernels(), dense(flat));
 }

@@ -11,7 +11,7 @@
 #include "ops/activation.hpp"
 
 // Fused operations as forward and backward pairs, outside autograd. Each has a reference in ATen
-// for any device, and a tuned kernel for fp32 on the CPU. Sequences are packed end to end with no
+// for any device, and kernels of our own for the CPU and for GPUs. Sequences are packed end to end with no
 // padding: a row is a token. Any size may be zero. A result depends on neither the operands'
 // addresses nor earlier calls.
 //
@@ -33,7 +33,9 @@ enum class NormKind { RootMeanSquare, Layer };
 struct Normalized {
   at::Tensor output;
   at::Tensor statistics;  // for the backward
+  at::Tensor sum;         // what add_norm has normalized
 };
+/// The weights' gradients may be several rows of partial sums, for `add_rows`.
 struct NormGradients {
   at::Tensor input;
   at::Tensor weight;
@@ -41,10 +43,16 @@ struct NormGradients {
 };
 Normalized norm(NormKind kind, const at::Tensor& x, const at::Tensor& weight,
                 const at::Tensor& bias, double epsilon);
+/// The norm of x + residual.
+Normalized add_norm(NormKind kind, const at::Tensor& x, const at::Tensor& residual,
+                    const at::Tensor& weight, const at::Tensor& bias, double epsilon);
 /// `addend`, if defined, is added to the input's gradient: it is the residual's.
 NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at::Tensor& x,
                             const at::Tensor& weight, const at::Tensor& statistics,
                             const at::Tensor& addend);
+
+/// Adds all of `rows`, which may be a single vector, to the contiguous vector `sum`.
+void add_rows(const at::Tensor& sum, const at::Tensor& rows);
 
 /// Rotates the halves of each head in place. x: [tokens, heads, width], any strides but the last;
 /// cos, sin: [tokens, width / 2]. The inverse is the backward.
@@ -103,6 +111,12 @@ void attention_backward(const at::Tensor& gradient, const AttentionOperands& ope
                         const Attended& attended, const AttentionShape& shape,
                         const AttentionOperands& gradients);
 
+/// For queries and keys that were both rotated by these angles: the gradients before the rotation.
+void rotary_attention_backward(const at::Tensor& gradient, const AttentionOperands& operands,
+                               const Attended& attended, const AttentionShape& shape,
+                               const AttentionOperands& gradients, const at::Tensor& cos,
+                               const at::Tensor& sin);
+
 /// The optimizers compute what torch.optim does from `gradient_scale` times the gradient, on flat
 /// tensors, and leave the gradient zeroed.
 struct UpdateRule {
@@ -116,8 +130,10 @@ struct AdamRule {
   double epsilon = 0;
   int64_t update = 1;  // counts from 1
 };
+/// It also rounds the new weights into bf16 `rounded`, if that is defined.
 void adamw(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& average,
-           const at::Tensor& square_average, const UpdateRule& rule, const AdamRule& adam);
+           const at::Tensor& square_average, const UpdateRule& rule, const AdamRule& adam,
+           const at::Tensor& rounded = {});
 /// `velocity` starts at zero, and is undefined when `momentum` is 0.
 void sgd(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& velocity,
          const UpdateRule& rule, double momentum);

@@ -37,12 +37,15 @@ class OwnOptimizer final : public GroupOptimizer {
     return {own_.state.begin(), own_.state.end()};
   }
 
-  void update(const protocol::Update& step, ShardUpdate shard) const override {
+  void update(const protocol::Update& step, std::vector<ShardUpdate> shards) const override {
     const c10::NoGradGuard without_autograd;
-    if (step.gradient_scale != 1) shard.gradient.mul_(step.gradient_scale);
-    own_.update({shard.parameter->name, shard.parameter->whole_shape(), shard.weight,
-                 shard.gradient, std::move(shard.state), step.lr, step.update});
-    shard.gradient.zero_();
+    for (ShardUpdate& shard : shards) {
+      if (step.gradient_scale != 1) shard.gradient.mul_(step.gradient_scale);
+      own_.update({shard.parameter->name, shard.parameter->whole_shape(), shard.weight,
+                   shard.gradient, std::move(shard.state), step.lr, step.update});
+      shard.gradient.zero_();
+      if (shard.rounded.defined()) ops::round_into(shard.rounded, shard.weight);
+    }
   }
 
  private:
@@ -60,19 +63,39 @@ class BuiltInOptimizer final : public GroupOptimizer {
     return {};
   }
 
-  void update(const protocol::Update& step, ShardUpdate shard) const override {
-    const auto& [parameter, weight, gradient, state] = shard;
-    const bool decays = parameter->shape.size() >= 2 || settings_.decay_vectors;
-    const ops::UpdateRule rule{step.lr, decays ? settings_.weight_decay : 0, step.gradient_scale};
-    if (settings_.algorithm == Topology::Algorithm::AdamW) {
-      ops::adamw(weight, gradient, state[0], state[1], rule,
-                 {settings_.betas[0], settings_.betas[1], settings_.eps, step.update});
-    } else {
-      ops::sgd(weight, gradient, state.empty() ? at::Tensor() : state[0], rule, settings_.momentum);
+  // Neighbours with the same weight decay take one launch.
+  void update(const protocol::Update& step, std::vector<ShardUpdate> shards) const override {
+    for (auto first = shards.begin(), end = first; first != shards.end(); first = end) {
+      int64_t elements = 0;
+      const auto continues = [&](const ShardUpdate& next) {
+        return next.weight.storage_offset() == first->weight.storage_offset() + elements &&
+               weight_decay(next) == weight_decay(*first);
+      };
+      for (; end != shards.end() && continues(*end); ++end) elements += end->weight.numel();
+      update_from(step, *first, elements);
     }
   }
 
  private:
+  double weight_decay(const ShardUpdate& shard) const {
+    const bool decays = shard.parameter->shape.size() >= 2 || settings_.decay_vectors;
+    return decays ? settings_.weight_decay : 0;
+  }
+
+  void update_from(const protocol::Update& step, const ShardUpdate& first, int64_t elements) const {
+    const auto all = [&](const at::Tensor& x) { return x.defined() ? x.as_strided(elements, 1) : x; };
+    const auto& [parameter, weight, gradient, state, rounded] = first;
+    const ops::UpdateRule rule{step.lr, weight_decay(first), step.gradient_scale};
+    if (settings_.algorithm == Topology::Algorithm::AdamW) {
+      return ops::adamw(all(weight), all(gradient), all(state[0]), all(state[1]), rule,
+                        {settings_.betas[0], settings_.betas[1], settings_.eps, step.update},
+                        all(rounded));
+    }
+    ops::sgd(all(weight), all(gradient), state.empty() ? at::Tensor() : all(state[0]), rule,
+             settings_.momentum);
+    if (rounded.defined()) ops::round_into(all(rounded), all(weight));
+  }
+
   Topology::Optimizer settings_;
 };
 

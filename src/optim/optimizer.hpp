@@ -20,6 +20,7 @@ struct ShardUpdate {
   at::Tensor weight;
   at::Tensor gradient;
   std::vector<at::Tensor> state;  // in the order of `GroupOptimizer::state`
+  at::Tensor rounded;  // if defined, takes the new weights in bf16
 };
 
 /// The optimizer of a parameter group. It works element by element, so any shard will do.
@@ -29,8 +30,8 @@ class GroupOptimizer {
 
   /// The names of what it keeps for each element, which live as long as it does.
   virtual std::vector<std::string_view> state() const = 0;
-  /// Leaves the gradient zeroed.
-  virtual void update(const protocol::Update& step, ShardUpdate shard) const = 0;
+  /// The shards are in order, and lie in the same flat buffers. Leaves the gradients zeroed.
+  virtual void update(const protocol::Update& step, std::vector<ShardUpdate> shards) const = 0;
 };
 
 /// The user's `own`, or else the topology's. Throws InputError.

@@ -14,7 +14,7 @@
 #include "base/bytes.hpp"
 #include "device/cuda_module.hpp"
 #include "device/failure.hpp"
-#include "ops/cuda/attention.hpp"
+#include "ops/cuda/kernel_table.hpp"
 #include "plan/resolve/devices.hpp"
 #include "spec/precision.hpp"
 
@@ -38,11 +38,11 @@ struct WorkerGpu {
   std::string identity;
   std::string nccl_host;  // NCCL takes ranks with different NCCL_HOSTIDs for different machines
   int64_t memory_bytes = 0;
-  int capability = 0;
+  std::vector<std::string> kernel_notices;
 };
 
 auto fields(WorkerGpu& gpu) {
-  return std::tie(gpu.identity, gpu.nccl_host, gpu.memory_bytes, gpu.capability);
+  return std::tie(gpu.identity, gpu.nccl_host, gpu.memory_bytes, gpu.kernel_notices);
 }
 
 const Device& open_gpu(const Topology& topology, const std::string& name) {
@@ -67,15 +67,13 @@ void check_precision(const Topology& topology, const std::string& name, int capa
                   capability % 10, capability >= least_for_bf16 ? "bf16" : "fp32"));
 }
 
-void warn_of_plain_attention(const Session& session, const ModelSpec& model,
-                             const std::vector<WorkerGpu>& gpus) {
-  const auto lacking =
-      std::ranges::find_if_not(gpus, ops::cuda::has_fused_attention, &WorkerGpu::capability);
-  if (!model.architecture || lacking == gpus.end()) return;
-  session.notify()(fmt::format(
-      "LibTorch has no fused attention for compute capability {}.{}, so attention holds each "
-      "sample's full scores. That is slower, and takes more memory than `check` says",
-      lacking->capability / 10, lacking->capability % 10));
+void warn_of_unused_kernels(const Session& session, const std::vector<WorkerGpu>& gpus) {
+  std::set<std::string> said;
+  for (const WorkerGpu& gpu : gpus) {
+    for (const std::string& notice : gpu.kernel_notices) {
+      if (said.insert(notice).second) session.notify()(notice);
+    }
+  }
 }
 
 /// The programs rely on non-blocking communicators, whose kernels start in the order of the calls.
@@ -115,8 +113,10 @@ std::vector<WorkerGpu> gather_gpus(const Session& session, const Topology& topol
       if (layout.rank_of(worker) != session.transport().rank()) continue;
       const Device& gpu = open_gpu(topology, layout.devices[worker]);
       check_precision(topology, layout.devices[worker], gpu.compute_capability());
+      // Now, since a kernel that is loaded while NCCL's kernels spin may wait for them for ever.
+      const auto& kernels = ops::cuda::checked_kernels(at::Device(layout.devices[worker]));
       write_bytes(mine, WorkerGpu{gpu.identity(), nccl_host != nullptr ? nccl_host : "",
-                                  gpu.memory_bytes(), gpu.compute_capability()});
+                                  gpu.memory_bytes(), kernels.notices});
     }
   });
   std::vector<WorkerGpu> gpus;
@@ -189,7 +189,7 @@ std::vector<RankGpus> find_gpus(const Session& session, Topology& topology) {
 OpenGpus open_gpus(Session& session, const Topology& topology, const Placement& placement) {
   const Layout& layout = placement.layout();
   const std::vector<WorkerGpu> gpus = gather_gpus(session, topology, layout);
-  warn_of_plain_attention(session, placement.model(), gpus);
+  warn_of_unused_kernels(session, gpus);
   const Backend backend = choose_gpu_backend(session, topology, layout, gpus);
   if (layout.ranks > 1) session.stage_gpu_tensors();
 

@@ -81,14 +81,13 @@ struct BucketSpec {
   }
 };
 
-/// What a GPU's operators take for a moment in a layer, beyond what the layer holds.
-struct Temporaries {
-  int64_t sample_bytes = 0;   // for each sample
-  int64_t fixed_bytes = 0;    // whatever the samples
-  int64_t blocked_bytes = 0;  // for each sample, of work that goes in blocks of at most:
-  int64_t block_bytes = 0;
+/// A head's logits for one sample.
+struct Logits {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  bool saved = false;
 
-  bool operator==(const Temporaries&) const = default;
+  bool operator==(const Logits&) const = default;
 };
 
 /// A collective within a layer's forward or backward.
@@ -114,7 +113,8 @@ struct LayerLoad {
   int64_t sent_bytes = 0;                // the same, on its way to another stage
   double fp8_flops = 0;                  // the part of the forward that is in fp8
   int64_t fp8_weights = 0;               // elements, whatever the samples
-  std::vector<Temporaries> temporaries;  // at each moment that may be its peak
+  int64_t temporary_bytes = 0;  // the most that a GPU's backward takes beyond what is saved
+  Logits logits;
   std::vector<Collective> collectives;
   double attention_flops = 0;  // about the part of the forward that is attention's scores and sums
 

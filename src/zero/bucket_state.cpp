@@ -62,23 +62,30 @@ void BucketState::load(const std::function<void(const TensorSlice&)>& fill) {
       std::ranges::for_each(slices_of(slot, segment.range, values), fill);
     }
   }
+  round_and_publish();
+}
+
+void BucketState::round(const Segment& segment, const auto& write) const {
+  if (!rounds_ || segment.state_offloaded == segment.weights_offloaded) {
+    return write(rounds_ ? segment.readable : at::Tensor());
+  }
+  const at::Tensor rounded =
+      memory_.make(unless_offloaded(Kind::Parameters, segment.state_offloaded), segment.range.count,
+                   readable_type());
+  write(rounded);
+  copy_across(segment.readable, rounded);
+}
+
+void BucketState::round_and_publish() {
+  for (const Segment& segment : segments_) {
+    if (!rounds_ || !segment.own) continue;
+    round(segment,
+          [&](const at::Tensor& into) { ops::round_into(into, segment.slots.at(weight_slot)); });
+  }
   publish();
 }
 
 void BucketState::publish() {
-  for (const Segment& segment : segments_) {
-    if (!rounds_ || !segment.own) continue;
-    const at::Tensor& master = segment.slots.at(weight_slot);
-    if (segment.state_offloaded == segment.weights_offloaded) {
-      ops::round_into(segment.readable, master);
-      continue;
-    }
-    const at::Tensor rounded =
-        memory_.make(unless_offloaded(Kind::Parameters, segment.state_offloaded),
-                     segment.range.count, readable_type());
-    ops::round_into(rounded, master);
-    copy_across(segment.readable, rounded);
-  }
   // This waits for the device, but only until there is a history.
   if (spec_->keeps_maxima() && revision_ == 0 && !whole_.any().item<bool>()) return;
   ++revision_;
@@ -103,7 +110,7 @@ void BucketState::take(const Values& values) {
       flat.copy_(values.at(handover_name(segment, slot)));
     }
   }
-  publish();
+  round_and_publish();
 }
 
 BucketView BucketState::view(int layer) {
@@ -181,17 +188,19 @@ void BucketState::apply(const protocol::Update& update, const Segment& segment,
   const at::Tensor weights = brought(master, is_master_offloaded(segment), Kind::Parameters);
   const at::Tensor total = brought(gradient, false, Kind::Gradients);
 
-  for (const auto& [parameter, slot, offset, values] :
-       slices_of(weight_slot, segment.range, weights)) {
-    const Range elements{parameter->offset + offset, values.numel()};
-    std::vector<at::Tensor> state;
-    state.reserve(state_slots_.size());
-    for (const std::string_view name : state_slots_) {
-      state.push_back(segment.part(segment.slots.at(name), elements));
+  round(segment, [&](const at::Tensor& rounded) {
+    std::vector<ShardUpdate> shards;
+    for (const auto& [parameter, slot, offset, values] :
+         slices_of(weight_slot, segment.range, weights)) {
+      const Range elements{parameter->offset + offset, values.numel()};
+      ShardUpdate& shard = shards.emplace_back(parameter, values, segment.part(total, elements));
+      for (const std::string_view name : state_slots_) {
+        shard.state.push_back(segment.part(segment.slots.at(name), elements));
+      }
+      if (rounded.defined()) shard.rounded = segment.part(rounded, elements);
     }
-    optimizer_->update(update,
-                       {parameter, values, segment.part(total, elements), std::move(state)});
-  }
+    optimizer_->update(update, std::move(shards));
+  });
   if (!weights.is_same(master)) copy_across(master, weights);
   if (!total.is_same(gradient)) gradient.zero_();
 }

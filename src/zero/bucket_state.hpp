@@ -65,6 +65,9 @@ class BucketState {
   void apply(const protocol::Update& update, const Segment& segment,
              const at::Tensor& gradient) const;
   void remember(const at::Tensor& observed) const;
+  /// Has `write` fill the segment's bf16 copy, where its master weights are. In fp32 there is none.
+  void round(const Segment& segment, const auto& write) const;
+  void round_and_publish();
   /// After every change to the weights.
   void publish();
 

@@ -25,6 +25,7 @@ void GradientReducer::attach(int layer, int bucket, BucketView& view) {
   view.gradient =
       views_.try_emplace({layer, bucket}, state.spec().elements, at::kFloat, memory_.device)
           .first->second.flat();
+  view.gradient_sharded = true;
   view.gradient_blocks = row_blocks(state, rows_, run_until_);
 }
 

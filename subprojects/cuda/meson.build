@@ -8,24 +8,28 @@ toolkit = get_option('cuda') != '' ? get_option('cuda') : fs.parent(torch) / 'nv
 
 cuda = dependency('', required: false)
 library_folders = []
+libraries = {}
 if not fs.exists(torch / 'lib/libtorch_cuda.so')
   message('LibTorch has no CUDA, so this build runs only on the CPU')
 elif not fs.exists(toolkit / 'include/crt/host_defines.h')
   warning(toolkit, 'has no CUDA headers, so this build runs only on the CPU. For a CUDA 13 wheel,',
     'pip install "nvidia-cuda-crt==13.0.*" "nvidia-cuda-cccl==13.0.*"; or set -Dcuda=FOLDER')
 else
-  # A wheel has only the versioned name.
-  runtime = []
-  foreach file : ['lib64/libcudart.so', 'lib/libcudart.so', 'lib/libcudart.so.13']
-    if runtime.length() == 0 and fs.exists(toolkit / file)
-      runtime = [toolkit / file]
-      library_folders += fs.parent(toolkit / file)
-    endif
+  # A wheel has only the versioned names.
+  foreach name : ['cudart', 'cublasLt', 'nvrtc']
+    foreach file : [f'lib64/lib@name@.so', f'lib/lib@name@.so', f'lib/lib@name@.so.13']
+      if name not in libraries and fs.exists(toolkit / file)
+        libraries += {name: toolkit / file}
+      endif
+    endforeach
+    assert(name in libraries, f'@toolkit@ has no lib@name@; name a whole toolkit with -Dcuda=FOLDER')
   endforeach
+  library_folders += fs.parent(libraries['cudart'])
   cuda = declare_dependency(
     compile_args: ['-isystem' + toolkit / 'include', '-isystem' + toolkit / 'include/cccl'],
     # No symbol of libtorch_cuda is named: it registers its operations as it loads.
-    link_args: runtime + ['-Wl,--push-state,--no-as-needed,@0@,--pop-state'.format(
+    link_args: [libraries['cudart'], libraries['cublasLt'],
+      '-Wl,--push-state,--no-as-needed,@0@,--pop-state'.format(
       torch / 'lib/libtorch_cuda.so')],
     dependencies: [dependency('libtorch'), cpp.find_library('c10_cuda', dirs: torch / 'lib')],
   )

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
+#include <library_types.h>
 
 #include <atomic>
 #include <cstdint>
@@ -69,7 +70,33 @@ int device_of(cudaStream_t stream);
 void enqueue(cudaStream_t stream, Work work);
 void synchronize_all_devices();
 
-// ---- Launches. No kernel runs, so each launch must belong to an emulated operator.
+// ---- The program's own kernels, which run as fibers
+
+struct Kernel {
+  unsigned max_threads = 0;
+  std::function<Work(dim3 grid, dim3 block, const void* arguments)> bind;
+};
+/// Null for one of LibTorch's.
+const Kernel* own_kernel(const void* function);
+
+// ---- cuBLASLt, where the program calls it itself
+
+/// Column-major, with host addresses: d = op(a) @ op(b) * a_scale * b_scale + beta * c + bias.
+struct Product {
+  struct Operand {
+    void* data = nullptr;
+    cudaDataType_t type = CUDA_R_32F;
+    int64_t rows = 0;
+    int64_t columns = 0;
+    int64_t stride = 0;
+    bool transposed = false;
+  };
+  Operand a, b, c, d, a_scale, b_scale, bias;
+};
+/// Set by the operators' half, which has LibTorch to compute with.
+extern void (*multiply)(const Product& product);
+
+// ---- LibTorch's launches. None of its kernels runs, so each must belong to an emulated operator.
 
 struct Operator {
   std::string name;

@@ -1,4 +1,4 @@
-// Kernel launches and cuBLAS. Nothing runs here: a launch is checked, counted, and told to the
+// Kernel launches and cuBLAS. A launch of LibTorch's runs nothing: it is checked, counted, and told to the
 // operator that made it.
 #include <cublasLt.h>
 
@@ -23,14 +23,23 @@ void launch(cudaStream_t stream) {
 }
 
 // The limits are the device's properties.
-cudaError_t launch_kernel(const Configuration& configuration) {
+cudaError_t launch_kernel(const Configuration& configuration, const void* function, void** arguments) {
   const auto& [grid, block, shared_bytes, stream] = configuration;
   const unsigned threads = block.x * block.y * block.z;
   if (grid.x == 0 || grid.y == 0 || grid.z == 0 || grid.y > 65535 || grid.z > 65535 ||
       threads == 0 || threads > 1024 || shared_bytes > size_t{227} << 10) {
     return report(cudaErrorInvalidConfiguration);
   }
-  launch(stream);
+  const Kernel* own = own_kernel(function);
+  if (own == nullptr) {
+    launch(stream);
+    return cudaSuccess;
+  }
+  if (threads > own->max_threads) return report(cudaErrorInvalidValue);
+  Work work = own->bind(grid, block, *arguments);
+  if (device_of(stream) != current_device()) fail(work.name + " launches on another GPU's stream");
+  count("launches");
+  enqueue(stream, std::move(work));
   return cudaSuccess;
 }
 
@@ -79,9 +88,9 @@ cudaError_t __cudaGetKernel(const void** kernel, const void* function) {
   return cudaSuccess;
 }
 
-cudaError_t cudaLaunchKernel(const void* /*function*/, dim3 grid, dim3 block, void** /*arguments*/,
+cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments,
                              size_t shared_bytes, cudaStream_t stream) {
-  return launch_kernel({grid, block, shared_bytes, stream});
+  return launch_kernel({grid, block, shared_bytes, stream}, function, arguments);
 }
 
 cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
@@ -89,10 +98,9 @@ cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void**
   return cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream);
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* /*function*/,
-                                void** /*arguments*/) {
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void** arguments) {
   return launch_kernel(
-      {config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream});
+      {config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream}, function, arguments);
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* found, const void* /*function*/) {
@@ -130,26 +138,6 @@ cublasStatus_t cublasSetStream_v2(cublasHandle_t /*handle*/, cudaStream_t stream
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t,
-                                              cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
-                                              cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
-                                              cublasLtMatmulPreference_t, int,
-                                              cublasLtMatmulHeuristicResult_t* results,
-                                              int* found) {
-  *results = {};
-  *found = 1;
-  return CUBLAS_STATUS_SUCCESS;
-}
-
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t, const void*, const void*,
-                              cublasLtMatrixLayout_t, const void*, cublasLtMatrixLayout_t,
-                              const void*, const void*, cublasLtMatrixLayout_t, void*,
-                              cublasLtMatrixLayout_t, const cublasLtMatmulAlgo_t*, void*, size_t,
-                              cudaStream_t stream) {
-  launch(stream);
-  return CUBLAS_STATUS_SUCCESS;
-}
-
 }  // extern "C"
 
 STUB(__cudaRegisterFatBinaryEnd)
@@ -180,12 +168,3 @@ STUB(cublasSetMathMode)
 STUB(cublasGetMathMode)
 STUB(cublasSetPointerMode_v2)
 STUB(cublasGetPointerMode_v2)
-STUB(cublasLtMatmulDescCreate)
-STUB(cublasLtMatmulDescDestroy)
-STUB(cublasLtMatmulDescSetAttribute)
-STUB(cublasLtMatrixLayoutCreate)
-STUB(cublasLtMatrixLayoutDestroy)
-STUB(cublasLtMatrixLayoutSetAttribute)
-STUB(cublasLtMatmulPreferenceCreate)
-STUB(cublasLtMatmulPreferenceDestroy)
-STUB(cublasLtMatmulPreferenceSetAttribute)

@@ -256,7 +256,11 @@ class Emulation final : public c10::OperatorKernel {
     const bool has_kernel =
         op && (op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) || name == "aten::copy_");
     if (!has_kernel || !name.starts_with("aten::")) continue;
-    auto kernel = c10::BoxedKernel::makeFromFunctor(std::make_unique<Emulation>(*op, name));
+    const std::string cudnn = "aten::_scaled_dot_product_cudnn_attention";
+    auto kernel = name == cudnn ? c10::BoxedKernel::makeFromFunction<cudnn_attention>()
+                  : name == cudnn + "_backward"
+                      ? c10::BoxedKernel::makeFromFunction<cudnn_attention_backward>()
+                      : c10::BoxedKernel::makeFromFunctor(std::make_unique<Emulation>(*op, name));
     handles.push_back(dispatcher.registerImpl(
         id, c10::DispatchKey::CUDA, c10::KernelFunction::makeFromBoxedKernel(std::move(kernel)),
         std::nullopt, nullptr, "emulated GPU"));

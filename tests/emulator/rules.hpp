@@ -35,6 +35,10 @@ Tensors as_on_cpu(Call& call);
 Tensors attention_forward(Call& call);
 Tensors attention_backward(Call& call);
 
+/// Whole operators, in place of LibTorch's: flash attention, with cuDNN's limits and layouts.
+void cudnn_attention(const c10::OperatorHandle& op, c10::Stack* stack);
+void cudnn_attention_backward(const c10::OperatorHandle& op, c10::Stack* stack);
+
 Tensors tensors_in(c10::ArrayRef<c10::IValue> values);
 /// Its draws are not Philox's, but like those they depend on the seed and the offset alone.
 at::Generator generator_at(uint64_t seed, uint64_t offset);

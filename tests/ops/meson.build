@@ -1,3 +1,3 @@
 runtime_tests += files('buffer_pool_test.cpp', 'precision_test.cpp', 'reference_test.cpp',
   'tuned_test.cpp')
-rank_tests += files('cuda_test.cpp')
+rank_tests += files('cuda_attention_test.cpp', 'cuda_kernels_test.cpp')

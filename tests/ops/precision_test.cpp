@@ -22,7 +22,7 @@ bool same(const at::Tensor& left, const at::Tensor& right) {
 }
 
 Scaled in_fp8(const at::Tensor& x, at::ScalarType type) {
-  return quantize(x, scale_for(amax(x), type), type);
+  return quantize(x, scale_for(maxima(x), type), type);
 }
 
 TEST_CASE("bf16 conversions are ATen's, at ties, at the ends of the range and in any layout") {
@@ -125,7 +125,7 @@ TEST_CASE("an fp8 scale is the least power of two that fits the amax") {
   CHECK(same(scale_for(largest, at::kFloat8_e4m3fn),
              at::tensor({1.0F, 2.0F, 0x1p-8F, 0x1p-60F, infinity})));
   CHECK(scale_for(at::tensor({57344.0F}), at::kFloat8_e5m2).item<float>() == 1);
-  CHECK(amax(brief(at::tensor({1.0F, -3.0F}))).item<float>() == 3);
+  CHECK(maxima(brief(at::tensor({1.0F, -3.0F}))).item<float>() == 3);
 }
 
 TEST_CASE("fp8 rounds to nearest, saturates, and hides no NaN") {
@@ -143,13 +143,18 @@ TEST_CASE("fp8 rounds to nearest, saturates, and hides no NaN") {
 
 TEST_CASE("a scaled product is that of the numbers it stands for, over any count of tokens") {
   for (const int64_t tokens : {1, 16, 21}) {
-    const Scaled gradient = in_fp8(brief(normal({tokens, 48}, 1, 1e-6)), at::kFloat8_e5m2);
-    const Scaled input = in_fp8(brief(normal({tokens, 32}, 2, 1e6)), at::kFloat8_e4m3fn);
-    CHECK(error(scaled_product(transposed(gradient), transposed(input), at::kFloat),
-                dequantize(gradient, at::kDouble).t().mm(dequantize(input, at::kDouble))) < 1e-6);
+    const auto cast = [](const at::Tensor& x, at::ScalarType type) {
+      return cast_to_fp8(x, {type, maxima(x), true, /*transposed=*/true});
+    };
+    const Fp8Matrix gradient = cast(brief(normal({tokens, 48}, 1, 1e-6)), at::kFloat8_e5m2);
+    const Fp8Matrix input = cast(brief(normal({tokens, 32}, 2, 1e6)), at::kFloat8_e4m3fn);
+    const at::Tensor product = at::empty({48, 32});
+    scaled_product_into(product, gradient.transposed, input.transposed);
+    const at::Tensor exact = dequantize(gradient.plain, at::kDouble).t();
+    CHECK(error(product, exact.mm(dequantize(input.plain, at::kDouble))) < 1e-6);
   }
   const Scaled odd = in_fp8(normal({16, 20}, 1), at::kFloat8_e4m3fn);
-  CHECK_THROWS(scaled_product(odd, odd, at::kFloat));
+  CHECK_THROWS(scaled_product_into(at::empty({16, 16}), odd, odd));
 }
 
 }  // namespace

@@ -210,8 +210,8 @@ TEST_CASE("tuned optimizers and sums of squares match") {
       CHECK(error(cpu::sum_of_squares(kernels, ours[1]), reference::sum_of_squares(exact[1])) <
             1e-13);
       if (optimizer == 0) {
-        cpu::adamw(kernels, ours[0], ours[1], ours[2], ours[3], rule, {0.8, 0.9, 0.01, 3});
-        reference::adamw(exact[0], exact[1], exact[2], exact[3], rule, {0.8, 0.9, 0.01, 3});
+        cpu::adamw(kernels, ours[0], ours[1], ours[2], ours[3], rule, {0.8, 0.9, 0.01, 3}, {});
+        reference::adamw(exact[0], exact[1], exact[2], exact[3], rule, {0.8, 0.9, 0.01, 3}, {});
       } else if (optimizer == 1) {
         cpu::sgd(kernels, ours[0], ours[1], ours[2], rule, 0.7);
         reference::sgd(exact[0], exact[1], exact[2], rule, 0.7);

@@ -21,11 +21,13 @@ class Module final : public CudaModule {
     return *gpu;
   }
   Nccl& nccl() override { return *nccl_; }
+  Launcher& launcher() override { return *launcher_; }
 
  private:
   std::mutex mutex_;
   std::map<int, std::unique_ptr<Device>> gpus_;
   std::unique_ptr<Nccl> nccl_ = make_nccl();
+  std::unique_ptr<Launcher> launcher_ = make_launcher();
 };
 
 }  // namespace

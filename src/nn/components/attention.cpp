@@ -181,13 +181,14 @@ Variable Attention::attend(Pass& pass, const Variable& queries, const Variable& 
     const at::Tensor of_queries = uninitialized_like(query_rows);
     const at::Tensor of_keys = fused ? of_queries : uninitialized_like(key_rows);
     const at::Tensor of_bias = bias_slot == no_slot ? at::Tensor() : uninitialized_like(given.bias);
-    ops::attention_backward(gradient, given, attended, shape,
-                            operands(of_queries, of_keys, of_bias));
-    if (fused) {
-      rotate(of_queries, rows, /*inverse=*/true);
+    const ops::AttentionOperands into = operands(of_queries, of_keys, of_bias);
+    if (fused && rotary_ && gradient.size(0) > 0) {
+      const auto [cos, sin] = rotary_->angles(rows, gradient);
+      ops::rotary_attention_backward(gradient, given, attended, shape, into, cos, sin);
     } else {
-      tape.accumulate(key_slot, of_keys);
+      ops::attention_backward(gradient, given, attended, shape, into);
     }
+    if (!fused) tape.accumulate(key_slot, of_keys);
     tape.accumulate(query_slot, of_queries);
     tape.accumulate(bias_slot, of_bias);
   });

@@ -35,10 +35,19 @@ class Block final : public ModelLayer {
     const TensorRows tensor_rows(pass, rows);
     const bool drops = dropout_ > 0 && pass.mode() == Mode::Train;
     Variable x = pass.get(hidden, tensor_rows.own_rows(pass));
+    // A branch adds the residual in its last product. With dropout between them the next norm does.
+    Variable dropped;
     for (const auto& [norm, branch] : sublayers_) {
-      const Variable y = branch->forward(pass, tensor_rows, norm(pass, x), drops ? Variable{} : x);
-      x = drops ? add(pass, x, dropout(pass, y, dropout_)) : y;
+      const Variable normalized =
+          dropped.value.defined() ? norm.after_adding(pass, x, dropped) : norm(pass, x);
+      const Variable y = branch->forward(pass, tensor_rows, normalized, drops ? Variable{} : x);
+      if (drops) {
+        dropped = dropout(pass, y, dropout_);
+      } else {
+        x = y;
+      }
     }
+    if (drops) x = add(pass, x, dropped);
     pass.put(hidden, x);
 
     if (!ends_stack_) return;

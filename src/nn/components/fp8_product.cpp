@@ -1,6 +1,5 @@
 #include "nn/components/fp8_product.hpp"
 
-#include <ATen/ops/constant_pad_nd.h>
 #include <c10/util/ScopeExit.h>
 
 #include <stdexcept>
@@ -13,23 +12,6 @@ namespace actorpp::nn {
 namespace {
 
 constexpr at::ScalarType forward_type = at::kFloat8_e4m3fn;
-
-// A tensor worker's shard of a linear may have sides that the hardware does not take. Zeros fill
-// them up, so that the layout never decides what runs in fp8.
-int64_t lacking(int64_t side) { return (fp8_multiple - side % fp8_multiple) % fp8_multiple; }
-
-at::Tensor padded(const at::Tensor& x, int64_t rows, int64_t columns) {
-  return rows + columns == 0 ? x : at::constant_pad_nd(x, {0, columns, 0, rows});
-}
-
-at::Tensor trimmed(const at::Tensor& x, int64_t rows, int64_t columns) {
-  if (x.size(0) == rows && x.size(1) == columns) return x;
-  return x.narrow(0, 0, rows).narrow(1, 0, columns).contiguous();
-}
-
-ops::Scaled by_own_amax(const at::Tensor& x, at::ScalarType type) {
-  return ops::quantize(x, ops::scale_for(ops::amax(x), type), type);
-}
 
 }  // namespace
 
@@ -57,16 +39,20 @@ bool Fp8Product::can_multiply(const Variable& x) const {
 Variable Fp8Product::operator()(Pass& pass, const Variable& x, const Variable& residual) const {
   cast_weight_if_changed();
   const auto afterwards = c10::make_scope_exit([this] { drop_cast_if_resharded(); });
-  const ops::Scaled input = quantize(Input, x.value);
-  const at::Tensor product =
-      ops::scaled_product(input, forward_matrix_, x.value.scalar_type(), /*fast=*/true);
-  Variable result{trimmed(product, x.value.size(0), weight_.value.size(transposed_ ? 1 : 0)),
+  const bool regathers = by_columns_ && is_sequence_parallel(pass.context());
+  const ops::Fp8Matrix input =
+      cast(Input, x.value,
+           {.transposed = pass.learns(weight_) && !regathers,
+            .observed = pass.learns(history_) ? observed(Input) : at::Tensor()});
+  Variable result{x.value.new_empty({x.value.size(0), weight_.value.size(transposed_ ? 1 : 0)}),
                   x.rows};
-  if (bias_.value.defined()) result.value.add_(bias_.value);
-  if (residual.value.defined()) result.value.add_(residual.value);
+  const bool has_residual = residual.value.defined();
+  ops::scaled_product_into(result.value, input.plain, forward_matrix_,
+                           has_residual ? residual.value : bias_.value, /*fast=*/true);
+  if (has_residual && bias_.value.defined()) result.value.add_(bias_.value);
   if (!x.requires_grad() && !residual.requires_grad() && !pass.learns(weight_)) return result;
-
-  pass.tape().record(result, [this, saved = save(pass, x, input), slot = x.slot,
+  SavedInput saved{input.transposed, pass.learns(weight_) && regathers ? x.value : at::Tensor()};
+  pass.tape().record(result, [this, saved = std::move(saved), slot = x.slot,
                               skip = residual.slot](Tape& tape, const at::Tensor& gradient) {
     tape.accumulate(skip, gradient);
     backward(tape, gradient, saved, slot);
@@ -74,74 +60,68 @@ Variable Fp8Product::operator()(Pass& pass, const Variable& x, const Variable& r
   return result;
 }
 
-Fp8Product::SavedInput Fp8Product::save(const Pass& pass, const Variable& x,
-                                        const ops::Scaled& quantized) const {
-  if (!pass.learns(weight_)) return {};
-  if (by_columns_ && is_sequence_parallel(pass.context())) return {.gathered = x.value};
-  return {ops::transposed(quantized)};
-}
-
 void Fp8Product::backward(Tape& tape, const at::Tensor& gradient, const SavedInput& input,
                           int slot) const {
-  if (slot == no_slot && !weight_.gradient.defined()) return;
+  const bool learns = weight_.gradient.defined();
+  if (slot == no_slot && !learns) return;
   if (slot != no_slot) cast_weight_if_changed();
   const auto afterwards = c10::make_scope_exit([this] { drop_cast_if_resharded(); });
-  const ops::Scaled of_output = quantize(Gradient, gradient);
+  const ops::Fp8Matrix of_output =
+      cast(Gradient, gradient,
+           {.plain = slot != no_slot, .transposed = learns, .observed = observed(Gradient)});
   if (slot != no_slot) {
-    const at::Tensor of_input =
-        ops::scaled_product(of_output, backward_matrix_, gradient.scalar_type());
-    tape.accumulate(slot,
-                    trimmed(of_input, gradient.size(0), weight_.value.size(transposed_ ? 0 : 1)));
+    at::Tensor& total = tape.collected(slot);
+    at::Tensor sum = gradient.new_empty({gradient.size(0), weight_.value.size(transposed_ ? 0 : 1)});
+    ops::scaled_product_into(sum, of_output.plain, backward_matrix_, total);
+    total = std::move(sum);
   }
-  if (weight_.gradient.defined()) {
-    tape.defer([this, of_output, input] {
-      ops::Scaled left = ops::transposed(of_output);
-      ops::Scaled right = input.gathered.defined()
-                              ? ops::transposed(quantize(Input, input.gathered))
-                              : input.transposed;
-      if (transposed_) std::swap(left, right);
+  if (learns) {
+    tape.defer([this, left = of_output.transposed, input] {
+      const ops::Scaled right =
+          input.gathered.defined()
+              ? cast(Input, input.gathered, {.plain = false, .transposed = true}).transposed
+              : input.transposed;
       const at::Tensor& sum = weight_.gradient;
-      sum.add_(trimmed(ops::scaled_product(left, right, at::kFloat), sum.size(0), sum.size(1)));
+      ops::scaled_product_into(sum, transposed_ ? right : left, transposed_ ? left : right, sum);
     });
   }
   if (bias_.gradient.defined()) {
-    tape.defer([sum = bias_.gradient, gradient] { sum.add_(gradient.sum(0, false, at::kFloat)); });
+    tape.defer([sum = bias_.gradient, gradient] { ops::add_rows(sum, gradient); });
   }
 }
 
 void Fp8Product::observe(Pass& pass, const Variable& x, Variable& result) const {
   if (!pass.learns(history_) || x.value.size(0) == 0) return;
+  const auto note = [this](Operand operand, const at::Tensor& values) {
+    observed(operand).clamp_min_(ops::maxima(values).max());
+  };
   note(Input, x.value);
   if (!result.requires_grad()) return;
   pass.tape().record(result,
-                     [this](Tape&, const at::Tensor& gradient) { note(Gradient, gradient); });
+                     [note](Tape&, const at::Tensor& gradient) { note(Gradient, gradient); });
 }
 
-void Fp8Product::note(Operand operand, const at::Tensor& x) const {
-  history_.gradient[operand][0].clamp_min_(ops::amax(x));
+at::Tensor Fp8Product::observed(Operand operand) const {
+  return history_.gradient.defined() ? history_.gradient[operand][0] : at::Tensor();
 }
 
-ops::Scaled Fp8Product::quantize(Operand operand, const at::Tensor& given) const {
-  const at::Tensor x = padded(given, 0, lacking(given.size(1)));
-  if (!history_.value.defined()) return by_own_amax(x, types_[operand]);
-  if (std::exchange(history_revision_, *history_.revision) != *history_.revision) {
-    for (const Operand each : {Input, Gradient}) {
-      const at::Tensor largest = history_.value[each].max();
-      // What has only been zero so far is expected to reach 1.
-      delayed_scales_[each] = ops::scale_for(largest.add(largest.eq(0)), types_[each]);
-    }
-  }
-  return ops::quantize(x, delayed_scales_[operand], types_[operand]);
+ops::Fp8Matrix Fp8Product::cast(Operand operand, const at::Tensor& x, ops::Fp8Cast what) const {
+  what.type = types_[operand];
+  what.maxima = history_.value.defined() ? history_.value[operand] : ops::maxima(x);
+  return ops::cast_to_fp8(x, what);
 }
 
 // A weight is known before the step begins, so its own amax costs nothing and never saturates.
+// A tensor worker's shard may have sides that the hardware does not take. Zeros fill them up, so
+// that the layout never decides what runs in fp8.
 void Fp8Product::cast_weight_if_changed() const {
   if (std::exchange(weight_revision_, *weight_.revision) == *weight_.revision) return;
+  forward_matrix_ = backward_matrix_ = {};  // first, so that their memory serves the new ones
   const at::Tensor& weight = weight_.value;
-  forward_matrix_ =
-      by_own_amax(padded(weight, lacking(weight.size(0)), lacking(weight.size(1))), forward_type);
-  backward_matrix_ = ops::transposed(forward_matrix_);
-  if (transposed_) std::swap(forward_matrix_, backward_matrix_);
+  const ops::Fp8Matrix both = ops::cast_to_fp8(
+      weight, {forward_type, ops::maxima(weight), true, /*transposed=*/true, /*pads_rows=*/true});
+  forward_matrix_ = transposed_ ? both.transposed : both.plain;
+  backward_matrix_ = transposed_ ? both.plain : both.transposed;
 }
 
 // Kept, the casts of all layers would take the memory that resharding the weights saves.

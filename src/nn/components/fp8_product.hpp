@@ -25,7 +25,7 @@ class Fp8Product {
   /// False for no rows, and until delayed scaling has a history.
   bool can_multiply(const Variable& x) const;
   Variable operator()(Pass& pass, const Variable& x, const Variable& residual) const;
-  /// Notes the amax of `x` and of the result's gradient, whichever product made the result.
+  /// Notes the amax of `x` and of the result's gradient, where the product was not in fp8.
   void observe(Pass& pass, const Variable& x, Variable& result) const;
 
  private:
@@ -37,11 +37,12 @@ class Fp8Product {
     at::Tensor gathered;  // as it came, so that GatheredInput can free it until the backward
   };
 
-  SavedInput save(const Pass& pass, const Variable& x, const ops::Scaled& quantized) const;
-  ops::Scaled quantize(Operand operand, const at::Tensor& given) const;
+  /// `what` says which results are wanted.
+  ops::Fp8Matrix cast(Operand operand, const at::Tensor& x, ops::Fp8Cast what) const;
+  /// Where the step notes that operand's amax; undefined with current scaling.
+  at::Tensor observed(Operand operand) const;
   void cast_weight_if_changed() const;
   void drop_cast_if_resharded() const;
-  void note(Operand operand, const at::Tensor& x) const;
   void backward(Tape& tape, const at::Tensor& gradient, const SavedInput& input, int slot) const;
 
   Weight weight_;
@@ -54,8 +55,6 @@ class Fp8Product {
   mutable int64_t weight_revision_ = -1;
   mutable ops::Scaled forward_matrix_;   // [outputs, inputs]
   mutable ops::Scaled backward_matrix_;  // [inputs, outputs]
-  mutable int64_t history_revision_ = -1;
-  mutable std::array<at::Tensor, 2> delayed_scales_;  // by operand
 };
 
 }  // namespace actorpp::nn

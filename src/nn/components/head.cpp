@@ -19,6 +19,13 @@ struct ScoredRows {
   std::vector<int64_t> indices;
   std::vector<int64_t> targets;
   std::vector<Segment> rows;  // as if the samples had only their scored positions
+
+  ScoredRows part(Range run) const {
+    const auto of = [&](const std::vector<int64_t>& all) {
+      return std::vector(all.begin() + run.first, all.begin() + run.first + run.count);
+    };
+    return {of(indices), of(targets), narrow(rows, run)};
+  }
 };
 
 /// `targets` and `lengths` are those of the whole samples.
@@ -53,7 +60,8 @@ class Head final : public ModelLayer {
         linear_(weights, spec.logits),
         dropout_(spec.dropout),
         input_scale_(spec.input_scale),
-        vocabulary_size_(spec.logits.outputs()) {}
+        vocabulary_size_(spec.logits.outputs()),
+ resident_(weights.are_resident()) {}
 
  private:
   void compute(Pass& pass, Rows rows) const override {
@@ -62,7 +70,7 @@ class Head final : public ModelLayer {
     pass.drop_all();
     if (pass.mode() != Mode::Decode) return score(pass, tensor_rows, x);
     const ScoredRows last{.indices = {x.value.size(0) - 1}, .rows = {{.count = 1}}};
-    const at::Tensor own = logits_of(pass, tensor_rows, x, last).value.flatten();
+    const at::Tensor own = logits_of(pass, tensor_rows, normalize(pass, x), last).value.flatten();
     ProcessGroup* group = tensor_rows.group;
     if (group == nullptr) return pass.put(value_names::logits, {own});
     std::vector<Range> shards(group->size());
@@ -72,9 +80,12 @@ class Head final : public ModelLayer {
     pass.put(value_names::logits, {group->all_gather(own, shards).wait()});
   }
 
-  Variable logits_of(Pass& pass, const TensorRows& tensor_rows, const Variable& x,
+  Variable normalize(Pass& pass, const Variable& x) const {
+    return dropout(pass, norm_(pass, x), dropout_);
+  }
+
+  Variable logits_of(Pass& pass, const TensorRows& tensor_rows, const Variable& normalized,
                      const ScoredRows& wanted) const {
-    const Variable normalized = dropout(pass, norm_(pass, x), dropout_);
     TensorRows chosen = tensor_rows.selection(wanted.indices, wanted.rows);
     // Joining a ring's results would hold the logits twice, to hide a far smaller transfer.
     chosen.ring = false;
@@ -99,15 +110,41 @@ class Head final : public ModelLayer {
       return;
     }
 
-    const Variable logits = logits_of(pass, tensor_rows, x, scored);
+    const Variable normalized = normalize(pass, x);
+    if (resident_ && !x.value.is_cpu()) return score_in_chunks(pass, tensor_rows, normalized, scored);
+    add_scores(pass, tensor_rows, normalized, scored);
+  }
+
+  /// Each chunk's backward runs before the next chunk's logits are computed.
+  void score_in_chunks(Pass& pass, const TensorRows& tensor_rows, const Variable& normalized,
+                       const ScoredRows& scored) const {
+    const int workers = tensor_rows.group != nullptr ? tensor_rows.group->size() : 1;
+    const int64_t tokens = std::ssize(scored.indices);
+    const int64_t rows =
+        loss_chunk_rows(tokens, vocabulary_size_ / workers, pass.context().chunk_logits);
+    const uint64_t site = pass.dropout_site();
+    for (int64_t first = 0; first < tokens; first += rows) {
+      pass.rewind_dropout(site);
+      const ScoredRows chunk = scored.part({first, std::min(rows, tokens - first)});
+      pass.forward_and_backward(
+          normalized, [&](const Variable& input) { add_scores(pass, tensor_rows, input, chunk); });
+    }
+  }
+
+  void add_scores(Pass& pass, const TensorRows& tensor_rows, const Variable& normalized,
+                  const ScoredRows& scored) const {
+    const Variable logits = logits_of(pass, tensor_rows, normalized, scored);
     const ScoredLogits given{logits.value,
                              scored.targets,
                              {logits.first_column, logits.value.size(1)},
                              tensor_rows.group};
     const Values results =
-        evaluating ? objective_->evaluate(given)
-                   : objective_->train(given, pass.input(value_names::loss_scale).item<double>());
-    for (const Value& result : results) pass.put(result.name, {result.tensor});
+        pass.mode() == Mode::Evaluate
+            ? objective_->evaluate(given)
+            : objective_->train(given, pass.input(value_names::loss_scale).item<double>());
+    for (const auto& [name, sum, carries_gradient] : results) {
+      pass.put(name, {pass.has(name) ? pass.get(name).value.add(sum) : sum});
+    }
     if (logits.requires_grad()) pass.tape().seed(logits.slot, logits.value);
   }
 
@@ -116,6 +153,7 @@ class Head final : public ModelLayer {
   double dropout_;
   double input_scale_;
   int64_t vocabulary_size_;
+  bool resident_;
   std::unique_ptr<Objective> objective_ = make_cross_entropy();
 };
 

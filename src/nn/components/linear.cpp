@@ -70,9 +70,7 @@ void Product::backward(Tape& tape, const at::Tensor& gradient, const at::Tensor&
          right = transposed_ ? gradient : input] { ops::matmul_into(sum, left.t(), right, sum); });
   }
   if (bias_.gradient.defined()) {
-    tape.defer([sum = bias_.gradient, gradient] {
-      sum.add_(gradient.sum(0, /*keepdim=*/false, sum.scalar_type()));
-    });
+    tape.defer([sum = bias_.gradient, gradient] { ops::add_rows(sum, gradient); });
   }
 }
 
@@ -122,8 +120,8 @@ void Linear::add_fused(const LayerWeights& weights, const LinearSpec& spec,
 }
 
 Variable Linear::Fused::operator()(Pass& pass, const Variable& x, const Variable& residual) const {
-  const bool in_fp8 = fp8 && fp8->can_multiply(x);
-  Variable result = in_fp8 ? (*fp8)(pass, x, residual) : product(pass, x, residual);
+  if (fp8 && fp8->can_multiply(x)) return (*fp8)(pass, x, residual);
+  Variable result = product(pass, x, residual);
   if (fp8) fp8->observe(pass, x, result);
   return result;
 }

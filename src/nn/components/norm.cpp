@@ -1,5 +1,7 @@
 #include "nn/components/norm.hpp"
 
+#include "nn/functions.hpp"
+
 #include <utility>
 
 #include "nn/parallel/tensor_rows.hpp"
@@ -14,7 +16,17 @@ Norm::Norm(const LayerWeights& weights, const NormSpec& spec)
       partial_gradient_(weights.parameter(spec.module + ".weight").partial_gradient) {}
 
 Variable Norm::operator()(Pass& pass, const Variable& x) const {
-  ops::Normalized normalized = ops::norm(kind_, x.value, weight_.value, bias_.value, epsilon_);
+  return record(pass, x, ops::norm(kind_, x.value, weight_.value, bias_.value, epsilon_));
+}
+
+Variable Norm::after_adding(Pass& pass, Variable& x, const Variable& branch) const {
+  ops::Normalized normalized =
+      ops::add_norm(kind_, x.value, branch.value, weight_.value, bias_.value, epsilon_);
+  x = record_sum(pass, x, branch, normalized.sum);
+  return record(pass, x, std::move(normalized));
+}
+
+Variable Norm::record(Pass& pass, const Variable& x, ops::Normalized normalized) const {
   Variable result{std::move(normalized.output), x.rows};
   if (!x.requires_grad() && !pass.learns(weight_)) return result;
 
@@ -32,10 +44,10 @@ Variable Norm::operator()(Pass& pass, const Variable& x) const {
     total = std::move(gradients.input);
     if (!adds) return;
     if (weight_.gradient.defined()) {
-      tape.defer([sum = weight_.gradient, part = std::move(gradients.weight)] { sum.add_(part); });
+      tape.defer([sum = weight_.gradient, part = std::move(gradients.weight)] { ops::add_rows(sum, part); });
     }
     if (bias_.gradient.defined()) {
-      tape.defer([sum = bias_.gradient, part = std::move(gradients.bias)] { sum.add_(part); });
+      tape.defer([sum = bias_.gradient, part = std::move(gradients.bias)] { ops::add_rows(sum, part); });
     }
   });
   return result;

@@ -9,8 +9,12 @@ class Norm {
   Norm(const LayerWeights& weights, const NormSpec& spec);
 
   Variable operator()(Pass& pass, const Variable& x) const;
+  /// Adds `branch` to x, and returns the norm of that sum.
+  Variable after_adding(Pass& pass, Variable& x, const Variable& branch) const;
 
  private:
+  Variable record(Pass& pass, const Variable& x, ops::Normalized normalized) const;
+
   ops::NormKind kind_;
   double epsilon_;
   Weight weight_;

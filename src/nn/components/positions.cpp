@@ -82,21 +82,26 @@ void Rotary::grow_table(int64_t positions, const at::TensorOptions& options) con
   table_ = {placed[0], placed[1]};
 }
 
-void Rotary::operator()(const at::Tensor& heads, Rows rows, bool inverse) const {
-  if (heads.size(0) == 0) return;
+Rotary::Angles Rotary::angles(Rows rows, const at::Tensor& like) const {
   if (!std::ranges::equal(rows, last_rows_)) {
     grow_table(reach_of(rows),
-               heads.options().dtype(at::promoteTypes(heads.scalar_type(), at::kFloat)));
+               like.options().dtype(at::promoteTypes(like.scalar_type(), at::kFloat)));
     if (rows.size() == 1) {
       last_angles_ = {table_.cos.narrow(0, rows.front().first, rows.front().count),
                       table_.sin.narrow(0, rows.front().first, rows.front().count)};
     } else {
-      const at::Tensor positions = index_tensor(positions_of(rows), heads.device());
+      const at::Tensor positions = index_tensor(positions_of(rows), like.device());
       last_angles_ = {table_.cos.index_select(0, positions), table_.sin.index_select(0, positions)};
     }
     last_rows_.assign(rows.begin(), rows.end());
   }
-  ops::rotate(heads, last_angles_.cos, last_angles_.sin, inverse);
+  return last_angles_;
+}
+
+void Rotary::operator()(const at::Tensor& heads, Rows rows, bool inverse) const {
+  if (heads.size(0) == 0) return;
+  const auto [cos, sin] = angles(rows, heads);
+  ops::rotate(heads, cos, sin, inverse);
 }
 
 RelativeBias::RelativeBias(const LayerWeights& weights, const RelativeBiasSpec& spec)

@@ -14,14 +14,17 @@ class Rotary {
  public:
   Rotary(const RotaryPositions& positions, int64_t head_width);
 
-  /// Rotates heads [rows, heads, width] in place.
-  void operator()(const at::Tensor& heads, Rows rows, bool inverse) const;
-
- private:
   struct Angles {
     at::Tensor cos;  // [rows, head width / 2]
     at::Tensor sin;
   };
+  /// For at least one row, on the device of `like`.
+  Angles angles(Rows rows, const at::Tensor& like) const;
+
+  /// Rotates heads [rows, heads, width] in place.
+  void operator()(const at::Tensor& heads, Rows rows, bool inverse) const;
+
+ private:
   void grow_table(int64_t positions, const at::TensorOptions& options) const;
 
   std::vector<float> frequencies_;

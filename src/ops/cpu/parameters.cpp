@@ -5,6 +5,7 @@
 #include <numeric>
 #include <vector>
 
+#include "ops/cpu/bf16.hpp"
 #include "ops/cpu/support.hpp"
 #include "ops/cpu/tuned.hpp"
 #include "ops/random_bits.hpp"
@@ -46,7 +47,7 @@ void fill_uniform(const Kernels& kernels, const at::Tensor& out, uint64_t key, d
 
 void adamw(const Kernels& kernels, const at::Tensor& weight, const at::Tensor& gradient,
            const at::Tensor& average, const at::Tensor& square_average, const UpdateRule& rule,
-           const AdamRule& adam) {
+           const AdamRule& adam, const at::Tensor& rounded) {
   const AdamFactors factors{
       .gradient_scale = static_cast<float>(rule.gradient_scale),
       .decay = static_cast<float>(1 - rule.lr * rule.weight_decay),
@@ -60,6 +61,7 @@ void adamw(const Kernels& kernels, const at::Tensor& weight, const at::Tensor& g
     kernels.adamw(floats(weight) + at, floats(gradient) + at, floats(average) + at,
                   floats(square_average) + at, count, factors);
   });
+  if (rounded.defined()) bf16::round_into(kernels, rounded, weight);
 }
 
 void sgd(const Kernels& kernels, const at::Tensor& weight, const at::Tensor& gradient,

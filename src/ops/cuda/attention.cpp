@@ -1,10 +1,13 @@
 #include "ops/cuda/attention.hpp"
 
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/constant_pad_nd.h>
 
 #include <algorithm>
+#include <optional>
 
 #include "ops/cuda/attention_kernels.hpp"
+#include "ops/cuda/kernel_table.hpp"
 #include "ops/sequences.hpp"
 
 namespace actorpp::ops::cuda {
@@ -14,16 +17,45 @@ namespace {
 constexpr int64_t width_multiple = 8;
 constexpr int newest_capability = 121;
 
-enum class Kernel { Flash, Efficient, Masked };
+// cuDNN compiles a kernel for each shape, so it gets only lengths that ragged data seldom has.
+constexpr int64_t cudnn_length_multiple = 128;
+constexpr int64_t cudnn_widest = 128;
 
-Kernel kernel_for(const AttentionOperands& operands, const AttentionShape& shape) {
-  if (operands.bias.defined() || shape.dropout.probability > 0) return Kernel::Masked;
+struct Operator {
+  decltype(&flash_attention) forward;
+  decltype(&flash_attention_backward) backward;
+  bool takes_groups = true;  // of query heads that share a key head
+};
+
+/// cuDNN uses Hopper's and Blackwell's own instructions, which LibTorch's FlashAttention-2 does not.
+bool suits_cudnn(const AttentionOperands& operands, const AttentionShape& shape, int capability) {
+  const std::vector<int64_t>& lengths = shape.query_lengths;
+  const int64_t queries = lengths.front();
+  const int64_t keys = shape.key_lengths.front();
+  return (capability / 10 == 9 || capability / 10 == 10) && operands.query.size(2) <= cudnn_widest &&
+         are_equal(lengths) && are_equal(shape.key_lengths) && keys > 0 &&
+         (queries == keys || !shape.causal) && (queries | keys) % cudnn_length_multiple == 0 &&
+         at::detail::getCUDAHooks().hasCuDNN();
+}
+
+/// None for what LibTorch's operators cannot do.
+std::optional<Operator> operator_for(const AttentionOperands& operands,
+                                     const AttentionShape& shape) {
   const at::Tensor& query = operands.query;
-  // Wider heads need the shared memory of an A100 or an H100 in the backward.
   const int capability = device_of(query.device()).compute_capability();
+  if (operands.bias.defined() || shape.dropout.probability > 0 || capability > newest_capability ||
+      query.numel() == 0 || operands.key.numel() == 0) {
+    return std::nullopt;
+  }
+  // Wider heads need the shared memory of an A100 or an H100 in the backward.
   const int64_t widest = capability == 80 || capability == 90 ? 256 : 192;
-  const bool flash = query.scalar_type() == at::kBFloat16 && query.size(2) <= widest;
-  return flash ? Kernel::Flash : Kernel::Efficient;
+  if (query.scalar_type() != at::kBFloat16 || query.size(2) > widest) {
+    return Operator{efficient_attention, efficient_attention_backward, false};
+  }
+  if (suits_cudnn(operands, shape, capability)) {
+    return Operator{cudnn_attention, cudnn_attention_backward};
+  }
+  return Operator{flash_attention, flash_attention_backward};
 }
 
 /// [rows, heads, width] with zeros up to a multiple of 8 columns, which change no product.
@@ -38,13 +70,13 @@ at::Tensor aligned(const at::Tensor& x) {
 /// A call in the form that attention_kernels.hpp asks for.
 class Prepared {
  public:
-  Prepared(const AttentionOperands& given, const AttentionShape& given_shape)
-      : kernel(kernel_for(given, given_shape)), shape(given_shape), width_(given.query.size(2)) {
+  Prepared(const AttentionOperands& given, const AttentionShape& given_shape, bool takes_groups)
+      : shape(given_shape), width_(given.query.size(2)) {
     const auto has_empty = [](const auto& lengths) { return std::ranges::count(lengths, 0) > 0; };
     if (has_empty(shape.query_lengths) || has_empty(shape.key_lengths)) drop_empty(given);
     if (empty()) return;
-    if (kernel != Kernel::Flash) group_ = given.query.size(1) / given.key.size(1);
-    operands = {queries(given.query), keys(given.key), keys(given.value), given.bias};
+    if (!takes_groups) group_ = given.query.size(1) / given.key.size(1);
+    operands = {queries(given.query), keys(given.key), keys(given.value)};
   }
 
   bool empty() const { return shape.query_lengths.empty(); }
@@ -62,7 +94,6 @@ class Prepared {
     return key_rows_.restore(by_key_head.narrow(2, 0, width_));
   }
 
-  Kernel kernel;
   AttentionShape shape;
   AttentionOperands operands;
 
@@ -75,16 +106,13 @@ class Prepared {
 
   // A short sample leaves some chunks of ring attention without a row.
   void drop_empty(const AttentionOperands& given) {
-    AttentionShape rest{
-        .causal = shape.causal, .scale = shape.scale, .dropout = {shape.dropout.probability}};
+    AttentionShape rest{.causal = shape.causal, .scale = shape.scale};
     std::vector<int64_t> queries;
     std::vector<int64_t> keys;
     for (const Sequence& sequence : sequences_of(shape)) {
       if (sequence.queries == 0 || sequence.keys == 0) continue;
       rest.query_lengths.push_back(sequence.queries);
       rest.key_lengths.push_back(sequence.keys);
-      rest.dropout.keys.push_back(sequence.dropout_key);
-      rest.whole_query_lengths.push_back(sequence.whole_queries);
       for (int64_t row = 0; row < sequence.queries; ++row)
         queries.push_back(sequence.first_query + row);
       for (int64_t row = 0; row < sequence.keys; ++row) keys.push_back(sequence.first_key + row);
@@ -103,53 +131,40 @@ class Prepared {
 
 }  // namespace
 
-bool has_fused_attention(int capability) { return capability <= newest_capability; }
-
-bool takes_attention(const AttentionOperands& operands) {
+Attended attention(const AttentionOperands& operands, const AttentionShape& shape) {
   const at::Tensor& query = operands.query;
-  return query.is_cuda() && has_fused_attention(device_of(query.device()).compute_capability());
-}
-
-Attended attention(const AttentionOperands& operands, const AttentionShape& shape,
-                   int64_t block_scores) {
-  const at::Tensor& query = operands.query;
-  const Prepared call(operands, shape);
-  if (call.empty()) {
-    return {query.new_zeros(query.sizes()).flatten(1),
-            query.new_zeros({query.size(1), query.size(0)}, at::kFloat)};
-  }
-  const Attended result = call.kernel == Kernel::Flash ? flash_attention(call.operands, call.shape)
-                          : call.kernel == Kernel::Efficient
-                              ? efficient_attention(call.operands, call.shape)
-                              : masked_attention(call.operands, call.shape, block_scores);
+  const std::optional<Operator> chosen = operator_for(operands, shape);
+  if (!chosen) return kernels_for(query).attention(operands, shape);
+  const Prepared call(operands, shape, chosen->takes_groups);
+  if (call.empty()) return reference::attention(operands, shape);
+  const Attended result = chosen->forward(call.operands, call.shape);
   return {call.restore_queries(result.output).contiguous().flatten(1),
           call.restore_statistics(result.statistics)};
 }
 
 void attention_backward(const at::Tensor& gradient, const AttentionOperands& operands,
                         const Attended& attended, const AttentionShape& shape,
-                        const AttentionOperands& gradients, int64_t block_scores) {
-  const Prepared call(operands, shape);
-  if (call.empty()) {
-    for (const at::Tensor& each :
-         {gradients.query, gradients.key, gradients.value, gradients.bias}) {
-      if (each.defined()) each.zero_();
-    }
+                        const AttentionOperands& gradients, const at::Tensor& cos,
+                        const at::Tensor& sin) {
+  const KernelTable& kernels = kernels_for(operands.query);
+  const std::optional<Operator> chosen = operator_for(operands, shape);
+  if (!chosen) {
+    kernels.attention_backward(gradient, operands, attended, shape, gradients);
+    if (cos.defined()) kernels.copy_gradients(gradients, gradients, cos, sin);
     return;
   }
+  const Prepared call(operands, shape, chosen->takes_groups);
+  if (call.empty()) {
+    return reference::attention_backward(gradient, operands, attended, shape, gradients);
+  }
   const at::IntArrayRef sizes = operands.query.sizes();
-  const AttentionResults results{call.queries(attended.output.reshape(sizes)).contiguous(),
-                                 call.statistics(attended.statistics),
-                                 call.queries(gradient.reshape(sizes)), gradients.bias.defined()};
-  const AttentionOperands found =
-      call.kernel == Kernel::Flash ? flash_attention_backward(call.operands, call.shape, results)
-      : call.kernel == Kernel::Efficient
-          ? efficient_attention_backward(call.operands, call.shape, results)
-          : masked_attention_backward(call.operands, call.shape, results, block_scores);
-  gradients.query.copy_(call.restore_queries(found.query));
-  gradients.key.copy_(call.restore_keys(found.key));
-  gradients.value.copy_(call.restore_keys(found.value));
-  if (gradients.bias.defined()) gradients.bias.copy_(found.bias);
+  const AttentionOperands found = chosen->backward(
+      call.operands, call.shape,
+      {call.queries(attended.output.reshape(sizes)).contiguous(),
+       call.statistics(attended.statistics), call.queries(gradient.reshape(sizes))});
+  kernels.copy_gradients({call.restore_queries(found.query), call.restore_keys(found.key),
+                          call.restore_keys(found.value)},
+                         gradients, cos, sin);
 }
 
 }  // namespace actorpp::ops::cuda

@@ -13,10 +13,9 @@ struct AttentionResults {
   at::Tensor output;
   at::Tensor statistics;
   at::Tensor output_gradient;
-  bool wants_bias_gradient = false;
 };
 
-/// Packed sequences, with no bias and no dropout.
+/// Packed sequences.
 Attended flash_attention(const AttentionOperands& operands, const AttentionShape& shape);
 AttentionOperands flash_attention_backward(const AttentionOperands& operands,
                                            const AttentionShape& shape,
@@ -26,16 +25,10 @@ AttentionOperands efficient_attention_backward(const AttentionOperands& operands
                                                const AttentionShape& shape,
                                                const AttentionResults& results);
 
-/// The memory-efficient operator on padded blocks, with the bias and dropout as an additive mask.
-Attended masked_attention(const AttentionOperands& operands, const AttentionShape& shape,
-                          int64_t block_scores);
-AttentionOperands masked_attention_backward(const AttentionOperands& operands,
-                                            const AttentionShape& shape,
-                                            const AttentionResults& results, int64_t block_scores);
-
-/// The memory-efficient operator has statistics [sequences, heads, a multiple of 32 queries], and
-/// its backward relies on infinity in the padding.
-at::Tensor unpad_statistics(const at::Tensor& padded, std::span<const int64_t> lengths);
-at::Tensor pad_statistics(const at::Tensor& packed, std::span<const int64_t> lengths);
+/// Sequences of one length. If it is causal, there are as many queries as keys.
+Attended cudnn_attention(const AttentionOperands& operands, const AttentionShape& shape);
+AttentionOperands cudnn_attention_backward(const AttentionOperands& operands,
+                                           const AttentionShape& shape,
+                                           const AttentionResults& results);
 
 }  // namespace actorpp::ops::cuda

@@ -1,25 +1,29 @@
 #pragma once
 
-#include "ops/ops.hpp"
-#include "spec/gpu_blocks.hpp"
+#include "ops/reference/reference.hpp"
 
-// ops.hpp through ATen's fused CUDA operations. They are reached by ATen's dispatcher, so nothing
-// here links CUDA. Shapes have been checked, and nothing waits for the device.
-namespace actorpp::ops::cuda {
+// The hosts' halves of our kernels, for the KernelTable. Shapes have been checked, the first operand
+// is not empty, and nothing waits for the device.
+namespace actorpp::ops::cuda::fused {
 
-/// The statistics are the reference's.
-decltype(ops::norm) norm;
-decltype(ops::norm_backward) norm_backward;
+decltype(reference::matmul_into) matmul_into;
+decltype(reference::add_norm) add_norm;
+decltype(reference::norm_backward) norm_backward;
+decltype(reference::add_rows) add_rows;
+decltype(reference::rotate) rotate;
+decltype(reference::copy_gradients) copy_gradients;
+decltype(reference::activate) activate;
+decltype(reference::activate_backward) activate_backward;
+decltype(reference::dropout) dropout;
+decltype(reference::cross_entropy) cross_entropy;
+decltype(reference::log_sum_exp) log_sum_exp;
+decltype(reference::exponentiate) exponentiate;
+decltype(reference::attention) attention;
+decltype(reference::attention_backward) attention_backward;
+decltype(reference::maxima) maxima;
+decltype(reference::cast_to_fp8) cast_to_fp8;
+decltype(reference::scaled_product_into) scaled_product_into;
+decltype(reference::adamw) adamw;
+decltype(reference::sum_of_squares) sum_of_squares;
 
-/// The reference in blocks of rows, so that its fp32 copies of the logits stay small.
-at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, double scale,
-                         int64_t block_logits = loss_block_logits);
-at::Tensor log_sum_exp(const at::Tensor& logits, int64_t block_logits = loss_block_logits);
-void exponentiate(const at::Tensor& logits, const at::Tensor& shifts, double scale,
-                  int64_t block_logits = loss_block_logits);
-
-decltype(ops::adamw) adamw;
-/// Sums in fp32, as clip_grad_norm_ does.
-decltype(ops::sum_of_squares) sum_of_squares;
-
-}  // namespace actorpp::ops::cuda
+}  // namespace actorpp::ops::cuda::fused

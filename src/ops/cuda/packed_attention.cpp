@@ -2,6 +2,9 @@
 #include <ATen/ops/_efficient_attention_forward.h>
 #include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
+#include <ATen/ops/_scaled_dot_product_cudnn_attention.h>
+#include <ATen/ops/_scaled_dot_product_cudnn_attention_backward.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
@@ -18,6 +21,12 @@ constexpr int64_t statistics_multiple = 32;
 struct Boundaries {
   Boundaries(const std::vector<int64_t>& lengths, at::Device device)
       : longest(std::ranges::max(lengths)) {
+    // Without an upload, a CUDA graph can hold the call.
+    if (are_equal(lengths)) {
+      starts = at::arange(0, longest * std::ssize(lengths) + 1, longest,
+                          at::TensorOptions(device).dtype(at::kInt));
+      return;
+    }
     std::vector<int32_t> rows = {0};
     for (const int64_t length : lengths) rows.push_back(rows.back() + static_cast<int32_t>(length));
     starts = upload_numbers(rows, device);
@@ -39,6 +48,25 @@ int64_t flash_longest(const Boundaries& queries) { return std::max<int64_t>(quer
 
 // sdp::CustomMaskType: NoCustomMask, or CausalFromBottomRight.
 int64_t mask_type(const AttentionShape& shape) { return shape.causal ? 2 : 0; }
+
+// The memory-efficient operator has statistics [sequences, heads, a multiple of 32 queries], and its
+// backward relies on infinity in the padding.
+at::Tensor unpad_statistics(const at::Tensor& padded, std::span<const int64_t> lengths) {
+  return PaddedRows(lengths, padded.size(2), padded.device()).unpad(padded.transpose(1, 2)).t();
+}
+at::Tensor pad_statistics(const at::Tensor& packed, std::span<const int64_t> lengths) {
+  const int64_t length = at::round_up(std::ranges::max(lengths), statistics_multiple);
+  return PaddedRows(lengths, length, packed.device())
+      .pad(packed.t(), std::numeric_limits<double>::infinity())
+      .transpose(1, 2)
+      .clone(at::MemoryFormat::Contiguous);
+}
+
+// Between [rows, heads, width] and cuDNN's [sequences, heads, rows, width].
+at::Tensor batched(const at::Tensor& x, const AttentionShape& shape) {
+  return x.unflatten(0, {std::ssize(shape.query_lengths), -1}).transpose(1, 2);
+}
+at::Tensor packed(const at::Tensor& x) { return x.transpose(1, 2).flatten(0, 1); }
 
 }  // namespace
 
@@ -89,16 +117,28 @@ AttentionOperands efficient_attention_backward(const AttentionOperands& operands
   return {of_query.squeeze(0), of_key.squeeze(0), of_value.squeeze(0)};
 }
 
-at::Tensor unpad_statistics(const at::Tensor& padded, std::span<const int64_t> lengths) {
-  return PaddedRows(lengths, padded.size(2), padded.device()).unpad(padded.transpose(1, 2)).t();
+Attended cudnn_attention(const AttentionOperands& operands, const AttentionShape& shape) {
+  const auto result = at::_scaled_dot_product_cudnn_attention(
+      batched(operands.query, shape), batched(operands.key, shape), batched(operands.value, shape),
+      /*attn_bias=*/{}, /*compute_log_sumexp=*/true, /*dropout_p=*/0, shape.causal,
+      /*return_debug_mask=*/false, shape.scale);
+  // Its statistics are [sequences, heads, queries, 1].
+  return {packed(std::get<0>(result)), std::get<1>(result).transpose(0, 1).flatten(1)};
 }
 
-at::Tensor pad_statistics(const at::Tensor& packed, std::span<const int64_t> lengths) {
-  const int64_t length = at::round_up(std::ranges::max(lengths), statistics_multiple);
-  return PaddedRows(lengths, length, packed.device())
-      .pad(packed.t(), std::numeric_limits<double>::infinity())
-      .transpose(1, 2)
-      .clone(at::MemoryFormat::Contiguous);
+AttentionOperands cudnn_attention_backward(const AttentionOperands& operands,
+                                           const AttentionShape& shape,
+                                           const AttentionResults& results) {
+  const at::Tensor unread_seed = operands.query.new_empty({}, at::kLong);
+  const at::Tensor statistics =
+      batched(results.statistics.t().unsqueeze(2), shape).clone(at::MemoryFormat::Contiguous);
+  const auto [of_query, of_key, of_value] = at::_scaled_dot_product_cudnn_attention_backward(
+      batched(results.output_gradient.contiguous(), shape), batched(operands.query, shape),
+      batched(operands.key, shape), batched(operands.value, shape), batched(results.output, shape),
+      statistics, unread_seed, unread_seed, /*attn_bias=*/{}, /*cum_seq_q=*/{}, /*cum_seq_k=*/{},
+      shape.query_lengths.front(), shape.key_lengths.front(), /*dropout_p=*/0, shape.causal,
+      shape.scale);
+  return {packed(of_query), packed(of_key), packed(of_value)};
 }
 
 }  // namespace actorpp::ops::cuda

@@ -57,6 +57,14 @@ Normalized norm(NormKind kind, const at::Tensor& x, const at::Tensor& weight,
           at::cat({mean, factor}, 1)};
 }
 
+Normalized add_norm(NormKind kind, const at::Tensor& x, const at::Tensor& residual,
+                    const at::Tensor& weight, const at::Tensor& bias, double epsilon) {
+  const at::Tensor sum = residual.defined() ? x.add(residual) : x;
+  Normalized result = reference::norm(kind, sum, weight, bias, epsilon);
+  if (residual.defined()) result.sum = sum;
+  return result;
+}
+
 NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at::Tensor& x,
                             const at::Tensor& weight, const at::Tensor& statistics,
                             const at::Tensor& addend) {
@@ -75,6 +83,10 @@ NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at:
   return result;
 }
 
+void add_rows(const at::Tensor& sum, const at::Tensor& rows) {
+  sum.add_(rows.dim() == 1 ? rows : rows.sum(0, /*keepdim=*/false, sum.scalar_type()));
+}
+
 void rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, bool inverse) {
   const int64_t half = x.size(2) / 2;
   const at::Tensor left = x.narrow(2, 0, half);
@@ -84,6 +96,15 @@ void rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, b
   const at::Tensor new_left = left.mul(head_cos).sub(right.mul(head_sin));
   right.copy_(right.mul(head_cos).add_(left.mul(head_sin)));
   left.copy_(new_left);
+}
+
+void copy_gradients(const AttentionOperands& from, const AttentionOperands& to,
+                    const at::Tensor& cos, const at::Tensor& sin) {
+  to.query.copy_(from.query);
+  to.key.copy_(from.key);
+  to.value.copy_(from.value);
+  if (!cos.defined()) return;
+  for (const at::Tensor& x : {to.query, to.key}) reference::rotate(x, cos, sin, /*inverse=*/true);
 }
 
 at::Tensor activate(Activation function, bool gated, const at::Tensor& x) {

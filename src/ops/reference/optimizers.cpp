@@ -5,7 +5,7 @@
 namespace actorpp::ops::reference {
 
 void adamw(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& average,
-           const at::Tensor& square_average, const UpdateRule& rule, const AdamRule& adam) {
+           const at::Tensor& square_average, const UpdateRule& rule, const AdamRule& adam, const at::Tensor& rounded) {
   gradient.mul_(rule.gradient_scale);
   average.lerp_(gradient, 1 - adam.beta1);
   square_average.mul_(adam.beta2).addcmul_(gradient, gradient, 1 - adam.beta2);
@@ -17,6 +17,7 @@ void adamw(const at::Tensor& weight, const at::Tensor& gradient, const at::Tenso
   weight.mul_(1 - rule.lr * rule.weight_decay)
       .addcdiv_(average, gradient, -rule.lr / (1 - std::pow(adam.beta1, adam.update)));
   gradient.zero_();
+  if (rounded.defined()) rounded.copy_(weight);
 }
 
 void sgd(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& velocity,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/fp8.hpp"
 #include "ops/ops.hpp"
 #include "ops/softmax.hpp"
 
@@ -18,7 +19,10 @@ at::Tensor dropout_factors(const at::Tensor& rows, int64_t columns, uint64_t key
 decltype(ops::matmul_into) matmul_into;
 /// The statistics are [tokens, 2]: the mean that was subtracted, and the factor applied after.
 decltype(ops::norm) norm;
+/// `residual` may be undefined.
+decltype(ops::add_norm) add_norm;
 decltype(ops::norm_backward) norm_backward;
+decltype(ops::add_rows) add_rows;
 decltype(ops::rotate) rotate;
 decltype(ops::activate) activate;
 decltype(ops::activate_backward) activate_backward;
@@ -30,6 +34,13 @@ decltype(ops::fill_uniform) fill_uniform;
 decltype(ops::dropout) dropout;
 decltype(ops::attention) attention;
 decltype(ops::attention_backward) attention_backward;
+/// Copies the gradients of queries, keys and values. If there are angles, it rotates the first two
+/// back.
+void copy_gradients(const AttentionOperands& from, const AttentionOperands& to,
+                    const at::Tensor& cos, const at::Tensor& sin);
+decltype(ops::maxima) maxima;
+decltype(ops::cast_to_fp8) cast_to_fp8;
+decltype(ops::scaled_product_into) scaled_product_into;
 decltype(ops::adamw) adamw;
 decltype(ops::sgd) sgd;
 decltype(ops::sum_of_squares) sum_of_squares;

@@ -130,7 +130,7 @@ void limit_memory(PartitionProblem& problem, const Topology& topology, const Mem
     if (schedule.stage_of_piece.front() == stage) ends.push_back(0);
     if (schedule.stage_of_piece.back() == stage) {
       ends.push_back(head);
-      fixed_bytes += in_flight.back() * samples * held_bytes(model, head, false);
+      fixed_bytes += in_flight.back() * memory.saved_bytes(model, head, false, samples);
     }
     fixed_bytes += memory.in_transit(layout.data_parallel()).total();
     problem.workers[stage].free_bytes =

@@ -14,7 +14,7 @@ Sketch::Sketch(const Topology& topology, const MemoryModel& memory, Layout frame
   std::vector<int> layers(part.layers.size());
   std::iota(layers.begin(), layers.end(), 0);
   for (const int layer : layers) {
-    saved_bytes_ += samples * held_bytes(part, layer, false);
+    saved_bytes_ += memory.saved_bytes(part, layer, false, samples);
     if (part.layers[layer].kind != LayerKind::Block) continue;
     recomputed_bytes_ += samples * held_bytes(part, layer, true);
     const double bytes =

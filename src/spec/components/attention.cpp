@@ -2,28 +2,19 @@
 #include <array>
 
 #include "spec/components/builder.hpp"
-#include "spec/gpu_blocks.hpp"
 #include "spec/precision.hpp"
 
 namespace actorpp {
 namespace {
 
-/// As src/ops/cuda/ calls LibTorch's operators. `queries` and `keys` are this worker's columns.
-Temporaries attention_temporaries(const Builder& builder, const AttentionSpec& attention,
-                                  int64_t queries, int64_t keys) {
-  // The gradients twice, with a key head for each query head, and the queries' in fp32.
-  Temporaries taken{builder.bytes(5 * queries + 4 * keys) + builder.fp32_bytes(queries)};
-  const bool drops = attention.dropout > 0;
-  // For each score: the mask and its gradient, or two int32 numbers while dropout is drawn.
-  const int64_t mask = (drops ? 2 : 1) * activation_bytes(builder.spec());
-  const int64_t score =
-      std::max(drops ? std::max<int64_t>(8, 1 + mask) : 0, attention.relative_bias ? 2 * mask : 0);
-  // Ring attention pairs half of a worker's queries with half of a worker's keys in each call.
-  const bool ring = builder.parallel().sequence_mode == Topology::SequenceMode::RingAttention;
-  const int64_t key_rows = ring ? builder.tokens() / 4 : builder.spec().seq_len;
-  taken.blocked_bytes = score * (queries / attention.head_width) * builder.tokens() * key_rows;
-  taken.block_bytes = score * attention_block_scores;
-  return taken;
+/// As src/ops/cuda/ runs it. `queries` and `keys` are this worker's columns.
+int64_t attention_temporaries(const Builder& builder, const AttentionSpec& attention,
+                              int64_t queries, int64_t keys) {
+  const int64_t gradients = builder.bytes(2 * queries + 2 * keys);
+  if (attention.dropout > 0 || attention.relative_bias) return gradients;
+  // LibTorch's operators make their own, also with a key head for each query head, and the queries'
+  // in fp32.
+  return gradients + builder.bytes(3 * queries + 2 * keys) + builder.fp32_bytes(queries);
 }
 
 void declare_context_collectives(Builder& builder, int64_t queries, int64_t keys) {

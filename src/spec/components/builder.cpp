@@ -28,7 +28,7 @@ BucketTable Builder::declare_layers() {
 
 void Builder::finish_layer(const ValueSpec& hidden) {
   LayerLoad& own = load();
-  for (Temporaries& each : own.temporaries) each.sample_bytes -= own.saved_bytes;
+  own.temporary_bytes = std::max<int64_t>(0, own.temporary_bytes - own.saved_bytes);
   // By layer, so a layer that trains only some adapters may send less than it declares.
   const bool has_backward = own.backward_input_flops + own.backward_weight_flops > 0;
   std::erase_if(own.collectives, [&](const Collective& each) {
@@ -97,10 +97,10 @@ void Builder::matmul(int64_t inputs, int64_t outputs, bool input_gradient, bool 
 }
 
 // The backward has freed whatever the layer saves after this point, so finish_layer subtracts it.
-void Builder::temporaries(Temporaries taken) {
+void Builder::temporaries(int64_t taken_bytes) {
   const int64_t hidden_gradient = local({}, bytes(spec_.architecture->embedding().width));
-  taken.sample_bytes += load().saved_bytes + hidden_gradient;
-  load().temporaries.push_back(taken);
+  load().temporary_bytes =
+      std::max(load().temporary_bytes, taken_bytes + load().saved_bytes + hidden_gradient);
 }
 
 void Builder::collective(Axis axis, Collective::Kind kind, ActionKind phase, int64_t token_bytes) {

@@ -44,7 +44,7 @@ class Builder {
   void matmul(int64_t inputs, int64_t outputs, bool input_gradient, bool weight_gradient);
   void saves(int64_t bytes) { load().saved_bytes += bytes; }
   /// What the backward takes at this point, beside the activations that are still saved.
-  void temporaries(Temporaries taken);
+  void temporaries(int64_t taken_bytes);
 
   void collective(Axis axis, Collective::Kind kind, ActionKind phase, int64_t token_bytes);
   /// Megatron's two operators, at the start and the end of a tensor-parallel region.

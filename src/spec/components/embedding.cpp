@@ -22,7 +22,7 @@ ValueSpec EmbeddingSpec::declare(Builder& builder, const ValueSpec& x) const {
   if (spec.lora) return {width};
   builder.load().backward_weight_flops += elements;
   builder.load().queued_bytes += builder.bytes(width);
-  builder.temporaries({builder.fp32_bytes(width)});
+  builder.temporaries(builder.fp32_bytes(width));
   return {width, /*requires_grad=*/true};
 }
 

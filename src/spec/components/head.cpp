@@ -1,7 +1,6 @@
 #include <array>
 
 #include "spec/components/builder.hpp"
-#include "spec/gpu_blocks.hpp"
 
 namespace actorpp {
 
@@ -13,10 +12,7 @@ ValueSpec HeadSpec::declare(Builder& builder, const ValueSpec& x) const {
   ValueSpec scores = logits.declare(builder, norm.declare(builder, x), shard);
   builder.elementwise(scores.width, false);
   if (scores.requires_grad) builder.saves(builder.bytes(scores.width));
-  // The log-probabilities, and the logits in fp32 unless they are so already.
-  const int64_t copies = spec.precision == Topology::Precision::Fp32 ? 1 : 2;
-  builder.temporaries({.blocked_bytes = copies * builder.fp32_bytes(scores.width),
-                       .block_bytes = copies * loss_block_logits * int64_t{sizeof(float)}});
+  builder.load().logits = {builder.tokens(), scores.width, scores.requires_grad};
   return scores;
 }
 

@@ -52,10 +52,8 @@ void declare_fp8(Builder& builder, const LinearSpec& linear, int64_t inputs, int
   }
   builder.load().fp8_weights += inputs * outputs;
   builder.load().fp8_flops += 2.0 * inputs * outputs * builder.tokens();
-  // A gradient is scaled, cast and transposed, and the weight's gradient comes in fp32.
-  builder.temporaries(
-      {.sample_bytes = 2 * builder.bytes(outputs) + builder.tokens() * (outputs + inputs),
-       .fixed_bytes = (spec.lora ? 2 : 4) * inputs * outputs});
+  // The output's gradient, its two casts, and the input's gradient.
+  builder.temporaries(builder.bytes(outputs + inputs) + 2 * builder.tokens() * outputs);
 }
 
 void save_fp8_input(Builder& builder, const ValueSpec& x, int64_t outputs, bool bias) {

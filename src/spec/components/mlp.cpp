@@ -12,10 +12,8 @@ ValueSpec MlpSpec::declare(Builder& builder, const ValueSpec& x) const {
   const ValueSpec projected = input.declare(builder, x, std::array{shard, shard});
   builder.elementwise(projected.width, projected.requires_grad);
   if (projected.requires_grad) builder.saves(builder.bytes(projected.width));
-  // The activation's gradient, and if it is gated four products and their concatenation.
   const int64_t inner = shard.count();
-  builder.temporaries({builder.bytes((gated() ? 7 : 2) * inner)});
-  if (dropout > 0) builder.temporaries({builder.bytes(inner) + 2 * builder.fp32_bytes(inner)});
+  builder.temporaries(builder.bytes(inner + projected.width));  // the activation's two gradients
   return output.declare(builder, {inner, projected.requires_grad, shard});
 }
 

@@ -1,0 +1,71 @@
+#include "ops/cuda/kernel_table.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <cstdlib>
+#include <mutex>
+
+#include "actorpp/error.hpp"
+#include "device/cuda_module.hpp"
+#include "ops/cuda/self_checks.hpp"
+
+namespace actorpp::ops::cuda {
+namespace {
+
+bool are_kernels_wanted() {
+  const char* given = std::getenv("ACTORPP_FUSED_KERNELS");
+  const std::string_view value = given != nullptr ? given : "";
+  if (value.empty() || value == "1" || value == "0") return value != "0";
+  throw InputError(fmt::format(
+      "ACTORPP_FUSED_KERNELS is {:?}; set it to 0 for LibTorch's operators, or to 1", value));
+}
+
+CheckedKernels check_kernels(at::Device gpu) {
+  constexpr std::string_view cost = "which are slower, and take more memory than `check` says";
+  if (!are_kernels_wanted()) {
+    return {{}, {fmt::format("ACTORPP_FUSED_KERNELS is 0, so LibTorch's operators run, {}", cost)}};
+  }
+  const int capability = device_of(gpu).compute_capability();
+  if (!cuda_module().launcher().has_kernels_for(capability)) {
+    return {{},
+            {fmt::format("there are no fused kernels for compute capability {}.{}, so LibTorch's "
+                         "operators run, {}",
+                         capability / 10, capability % 10, cost)}};
+  }
+  CheckedKernels checked;
+  for (const SelfCheck& check : self_checks()) {
+    if (capability < check.least_capability) continue;
+    if (passes(check, gpu)) {
+      check.install(checked.table);
+    } else {
+      checked.notices.push_back(
+          fmt::format("the fused kernel for {} does not give LibTorch's result on this GPU, so "
+                      "LibTorch's operators run in its place, {}",
+                      check.name, cost));
+    }
+  }
+  return checked;
+}
+
+}  // namespace
+
+const CheckedKernels& checked_kernels(at::Device gpu) {
+  struct OfGpu {
+    std::once_flag once;
+    CheckedKernels kernels;
+  };
+  static auto& all = *new std::array<OfGpu, std::numeric_limits<c10::DeviceIndex>::max() + 1>;
+  OfGpu& own = all.at(gpu.index());
+  std::call_once(own.once, [&] { own.kernels = check_kernels(gpu); });
+  return own.kernels;
+}
+
+const KernelTable& kernels_for(const at::Tensor& x) {
+  static constexpr KernelTable defaults;
+  const bool fused = x.is_cuda() && x.numel() > 0 &&
+                     (x.scalar_type() == at::kFloat || x.scalar_type() == at::kBFloat16);
+  return fused ? checked_kernels(x.device()).table : defaults;
+}
+
+}  // namespace actorpp::ops::cuda

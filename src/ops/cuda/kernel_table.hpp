@@ -1,0 +1,46 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ops/reference/reference.hpp"
+
+namespace actorpp::ops::cuda {
+
+/// The operations that a GPU may run as our fused kernels. The defaults are LibTorch's operators.
+struct KernelTable {
+  decltype(&reference::matmul_into) matmul_into = reference::matmul_into;
+  decltype(&reference::add_norm) add_norm = reference::add_norm;
+  decltype(&reference::norm_backward) norm_backward = reference::norm_backward;
+  decltype(&reference::add_rows) add_rows = reference::add_rows;
+  decltype(&reference::rotate) rotate = reference::rotate;
+  decltype(&reference::copy_gradients) copy_gradients = reference::copy_gradients;
+  decltype(&reference::activate) activate = reference::activate;
+  decltype(&reference::activate_backward) activate_backward = reference::activate_backward;
+  decltype(&reference::dropout) dropout = reference::dropout;
+  decltype(&reference::cross_entropy) cross_entropy = reference::cross_entropy;
+  decltype(&reference::log_sum_exp) log_sum_exp = reference::log_sum_exp;
+  decltype(&reference::exponentiate) exponentiate = reference::exponentiate;
+  /// For a bias or dropout, and where LibTorch has no fused attention.
+  decltype(&reference::attention) attention = reference::attention;
+  decltype(&reference::attention_backward) attention_backward = reference::attention_backward;
+  decltype(&reference::maxima) maxima = reference::maxima;
+  decltype(&reference::cast_to_fp8) cast_to_fp8 = reference::cast_to_fp8;
+  decltype(&reference::scaled_product_into) scaled_product_into = reference::scaled_product_into;
+  decltype(&reference::adamw) adamw = reference::adamw;
+  decltype(&reference::sum_of_squares) sum_of_squares = reference::sum_of_squares;
+};
+
+struct CheckedKernels {
+  KernelTable table;
+  std::vector<std::string> notices;  // of the kernels that are not used, and why
+};
+
+/// The first call for a GPU checks each kernel there, and waits for the results. Throws InputError
+/// for a bad ACTORPP_FUSED_KERNELS.
+const CheckedKernels& checked_kernels(at::Device gpu);
+
+/// The defaults, unless x is on a GPU, in fp32 or bf16, and not empty.
+const KernelTable& kernels_for(const at::Tensor& x);
+
+}  // namespace actorpp::ops::cuda

@@ -1,0 +1,29 @@
+// Every kernel, for each type of activations. scripts/compile_kernels.py and the emulator compile
+// this file, each with its own ptx.cuh before it.
+#include "ops/cuda/kernels/attention.cuh"
+#include "ops/cuda/kernels/elementwise.cuh"
+#include "ops/cuda/kernels/flat.cuh"
+#include "ops/cuda/kernels/fp8.cuh"
+#include "ops/cuda/kernels/norm.cuh"
+#include "ops/cuda/kernels/softmax.cuh"
+
+namespace actorpp::ops::kernel {
+
+#define ACTORPP_KERNELS(Arguments) \
+  ACTORPP_KERNEL(Arguments, Float) ACTORPP_KERNEL(Arguments, BFloat16)
+
+ACTORPP_KERNELS(NormForward)
+ACTORPP_KERNELS(NormBackward)
+ACTORPP_KERNELS(AddRows)
+ACTORPP_KERNELS(Rotate)
+ACTORPP_KERNELS(Activate)
+ACTORPP_KERNELS(DropElements)
+ACTORPP_KERNELS(Softmax)
+ACTORPP_KERNELS(Reduce)
+ACTORPP_KERNELS(CastToFp8)
+ACTORPP_KERNELS(AttentionForward)
+ACTORPP_KERNELS(AttentionQueryBackward)
+ACTORPP_KERNELS(AttentionKeyBackward)
+ACTORPP_KERNEL(AdamW, BFloat16)
+
+}  // namespace actorpp::ops::kernel

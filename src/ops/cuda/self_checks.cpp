@@ -1,0 +1,248 @@
+#include "ops/cuda/self_checks.hpp"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+
+#include "device/device.hpp"
+#include "ops/cuda/fused.hpp"
+#include "ops/indices.hpp"
+
+namespace actorpp::ops::cuda {
+
+class CheckOperands {
+ public:
+  /// On the CPU the activations are rounded to `type`, and then kept in fp32.
+  CheckOperands(at::Device device, at::ScalarType type) : device_(device), type_(type) {}
+
+  at::Tensor operator()(at::IntArrayRef sizes) {
+    const at::Tensor rounded = drawn(sizes).to(type_);
+    return device_.is_cpu() ? rounded.to(at::kFloat) : upload(rounded, device_);
+  }
+  at::Tensor fp32(at::IntArrayRef sizes) { return upload(drawn(sizes), device_); }
+  at::Tensor placed(const at::Tensor& x) const { return upload(x, device_); }
+  /// For operands that are derived from others, by a reference that rounds nothing.
+  CheckOperands on_cpu() const {
+    CheckOperands copy = *this;
+    copy.device_ = at::kCPU;
+    return copy;
+  }
+
+ private:
+  at::Tensor drawn(at::IntArrayRef sizes) {
+    at::Tensor x = at::empty(sizes, at::kFloat);
+    ops::fill_uniform(x, random_key({++draws_}), 2);
+    return x;
+  }
+
+  at::Device device_;
+  at::ScalarType type_;
+  uint64_t draws_ = 0;
+};
+
+namespace {
+
+using Results = std::vector<at::Tensor>;
+
+// With an odd width a row is aligned or not by turns, and ends in part of a packet. This one also
+// takes two warps.
+constexpr int64_t check_rows = 9;
+constexpr int64_t check_width = 267;
+
+Results norm_results(const KernelTable& table, CheckOperands& make) {
+  Results results;
+  for (const NormKind kind : {NormKind::RootMeanSquare, NormKind::Layer}) {
+    const bool layer = kind == NormKind::Layer;
+    const at::Tensor x = make({check_rows, check_width});
+    const at::Tensor other = make(x.sizes());
+    const at::Tensor weight = make({check_width});
+    const at::Tensor none;
+    const Normalized y =
+        table.add_norm(kind, x, layer ? other : none, weight, layer ? weight : none, 1e-5);
+    const NormGradients of =
+        table.norm_backward(kind, other, layer ? y.sum : x, weight, y.statistics, layer ? none : x);
+    results.insert(results.end(), {y.output, of.input});
+    for (const at::Tensor& partials : {of.weight, layer ? of.bias : x}) {
+      table.add_rows(results.emplace_back(make.fp32({check_width})), partials);
+    }
+  }
+  return results;
+}
+
+Results rotary_results(const KernelTable& table, CheckOperands& make) {
+  const at::Tensor cos = make.fp32({check_rows, 12});
+  const at::Tensor sin = make.fp32(cos.sizes());
+  const auto parts = [](const at::Tensor& x) {
+    return AttentionOperands{x.narrow(1, 0, 2), x.narrow(1, 2, 1), x.narrow(1, 3, 1)};
+  };
+  const at::Tensor x = make({check_rows, 4, 24});
+  const at::Tensor copy = make(x.sizes());
+  table.copy_gradients(parts(x), parts(copy), cos, sin);
+  table.rotate(x.narrow(1, 0, 3), cos, sin, /*inverse=*/false);
+  return {x, copy};
+}
+
+Results activation_results(const KernelTable& table, CheckOperands& make) {
+  const at::Tensor x = make({check_rows, 38});
+  Results results;
+  for (const Activation function :
+       {Activation::Silu, Activation::Relu, Activation::GeluTanh, Activation::GeluErf}) {
+    for (const bool gated : {false, true}) {
+      const at::Tensor y = results.emplace_back(table.activate(function, gated, x));
+      results.push_back(table.activate_backward(function, gated, make(y.sizes()), x));
+    }
+  }
+  return results;
+}
+
+Results dropout_results(const KernelTable& table, CheckOperands& make) {
+  const std::array<int64_t, 2> lengths = {2, check_rows - 2};
+  return {table.dropout(make({check_rows, 19}), lengths, {0.3, {random_key({1}), random_key({2})}})};
+}
+
+Results loss_results(const KernelTable& table, CheckOperands& make) {
+  constexpr int64_t vocabulary = 1101;  // two warps
+  const at::Tensor logits = make({3, vocabulary});
+  const at::Tensor shard = make(logits.sizes());
+  const at::Tensor loss =
+      table.cross_entropy(logits, index_tensor({{0, 77, vocabulary - 1}}, logits.device()), 0.5);
+  const at::Tensor log_sums = table.log_sum_exp(shard);
+  table.exponentiate(shard, log_sums, 0.5);
+  // The targets' columns are apart, as they are far larger than the others.
+  return {loss, logits, logits.narrow(1, 78, 1000), log_sums, shard};
+}
+
+Results attention_results(const KernelTable& table, CheckOperands& make) {
+  constexpr int64_t longest = 66;  // two tiles
+  const AttentionShape shape{{3, longest}, {5, longest}, true, 0.3,
+                             {0.2, {random_key({1}), random_key({2})}}};
+  const auto operands = [&] {
+    return AttentionOperands{make({longest + 3, 2, 8}), make({longest + 5, 1, 8}),
+                             make({longest + 5, 1, 8}), make({2, 2 * longest - 1})};
+  };
+  const AttentionOperands x = operands();
+  const AttentionOperands of = operands();
+  const Attended y = table.attention(x, shape);
+  table.attention_backward(make(y.output.sizes()), x, y, shape, of);
+  return {y.output, y.statistics, of.query, of.key, of.value, of.bias};
+}
+
+Results optimizer_results(const KernelTable& table, CheckOperands& make) {
+  const auto flat = [&] { return make.fp32({check_width + 1}).narrow(0, 1, check_width); };
+  const at::Tensor weight = flat();
+  const at::Tensor gradient = flat();
+  const at::Tensor average = flat();
+  const at::Tensor squares = make.placed(make.on_cpu().fp32({check_width}).square());
+  const at::Tensor rounded = make.placed(at::empty({check_width}, at::kBFloat16));
+  const at::Tensor sum = table.sum_of_squares(make({10 * check_width}));
+  table.adamw(weight, gradient, average, squares, {0.1, 0.2, 0.5}, {0.9, 0.99, 0.01, 3}, rounded);
+  return {sum, weight, gradient, average, squares, rounded};
+}
+
+Results residual_results(const KernelTable& table, CheckOperands& make) {
+  const at::Tensor a = make({check_rows, 32});
+  const at::Tensor b = make({48, 32});
+  const at::Tensor addend = make({check_rows, 48});
+  const at::Tensor out = make(addend.sizes());
+  table.matmul_into(out, a, b.t(), addend);
+  return {out};
+}
+
+Results fp8_results(const KernelTable& table, CheckOperands& make) {
+  const at::Tensor x = make({check_rows, 48});
+  const at::Tensor weight = make({32, 48});
+  const at::Tensor observed = make.placed(at::empty({}, at::kFloat).zero_());
+  const Fp8Matrix a = table.cast_to_fp8(
+      x, {at::kFloat8_e5m2, table.maxima(x), true, /*transposed=*/true, false, observed});
+  const Fp8Matrix b = table.cast_to_fp8(weight, {at::kFloat8_e4m3fn, table.maxima(weight)});
+  const at::Tensor product = make({check_rows, 32});
+  const at::Tensor sum = make.fp32(product.sizes());
+  table.scaled_product_into(product, a.plain, b.plain, make({32}), /*fast=*/false);
+  table.scaled_product_into(sum, a.plain, b.plain, sum, /*fast=*/false);
+  // The tensor cores sum fp8's products in less than fp32.
+  return {observed, a.transposed.values.to(at::kFloat), product.to(at::kBFloat16),
+          sum.to(at::kBFloat16)};
+}
+
+}  // namespace
+
+std::span<const SelfCheck> self_checks() {
+  static constexpr SelfCheck checks[] = {
+      {"norms",
+       [](KernelTable& table) {
+         table.add_norm = fused::add_norm;
+         table.norm_backward = fused::norm_backward;
+         table.add_rows = fused::add_rows;
+       },
+       norm_results},
+      {"rotary positions",
+       [](KernelTable& table) {
+         table.rotate = fused::rotate;
+         table.copy_gradients = fused::copy_gradients;
+       },
+       rotary_results},
+      {"activation functions",
+       [](KernelTable& table) {
+         table.activate = fused::activate;
+         table.activate_backward = fused::activate_backward;
+       },
+       activation_results},
+      {"dropout", [](KernelTable& table) { table.dropout = fused::dropout; }, dropout_results},
+      {"the loss",
+       [](KernelTable& table) {
+         table.cross_entropy = fused::cross_entropy;
+         table.log_sum_exp = fused::log_sum_exp;
+         table.exponentiate = fused::exponentiate;
+       },
+       loss_results},
+      {"attention with dropout or a bias",
+       [](KernelTable& table) {
+         table.attention = fused::attention;
+         table.attention_backward = fused::attention_backward;
+       },
+       attention_results},
+      {"AdamW and the gradient norm",
+       [](KernelTable& table) {
+         table.adamw = fused::adamw;
+         table.sum_of_squares = fused::sum_of_squares;
+       },
+       optimizer_results},
+      {"products with a residual", [](KernelTable& table) { table.matmul_into = fused::matmul_into; },
+       residual_results},
+      {"fp8",
+       [](KernelTable& table) {
+         table.maxima = fused::maxima;
+         table.cast_to_fp8 = fused::cast_to_fp8;
+         table.scaled_product_into = fused::scaled_product_into;
+       },
+       fp8_results, 89},
+  };
+  return checks;
+}
+
+bool passes(const SelfCheck& check, at::Device gpu) {
+  const at::AutoDispatchBelowADInplaceOrView without_autograd;
+  KernelTable candidate;
+  check.install(candidate);
+  Results found;
+  Results expected;
+  Results allowed;
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    CheckOperands on_gpu(gpu, type);
+    CheckOperands on_cpu = on_gpu.on_cpu();
+    const Results ours = check.results(candidate, on_gpu);
+    const Results theirs = check.results({}, on_cpu);
+    for (size_t index = 0; index < ours.size(); ++index) {
+      // As a share of the result's largest element.
+      const bool rounded = type == at::kBFloat16 || ours[index].scalar_type() == at::kBFloat16;
+      const double tolerance = rounded ? 2e-2 : 1e-4;
+      const at::Tensor right = theirs[index].to(at::kFloat).flatten();
+      found.push_back(ours[index].to(at::kFloat).flatten());
+      expected.push_back(right);
+      allowed.push_back(right.abs().max().mul(tolerance).expand_as(right));
+    }
+  }
+  const at::Tensor errors = at::cat(found).sub_(upload(at::cat(expected), gpu)).abs_();
+  return errors.le(upload(at::cat(allowed), gpu)).all().item<bool>();
+}
+
+}  // namespace actorpp::ops::cuda
