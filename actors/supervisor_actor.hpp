@@ -1,6 +1,8 @@
 #pragma once
 
 #include <functional>
+#include <set>
+#include <string>
 #include <thread>
 
 #include "actorpp/error.hpp"
@@ -31,6 +33,9 @@ class SupervisorActor final : public caf::event_based_actor {
     const auto* done = std::get_if<protocol::Done>(&envelope.message);
     if (done != nullptr && !tensors_of(envelope.payload).values.empty()) {
       tell_clients(*done, envelope.payload);
+    }
+    if (done != nullptr && !done->notice.empty() && noticed_.insert(done->notice).second) {
+      setup_->supervision.on_warning(done->notice);
     }
     // Files that cannot be read at the run's end are no mistake in its input.
     bool may_refuse = true;
@@ -107,6 +112,7 @@ class SupervisorActor final : public caf::event_based_actor {
   const JobSetup* setup_;
   const Directory* directory_;
   protocol::SupervisorMachine machine_;
+  std::set<std::string> noticed_;
   std::jthread publisher_;
 };
 

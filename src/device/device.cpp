@@ -1,14 +1,18 @@
 #include "device/device.hpp"
 
 #include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
 #include <unistd.h>
 
 #include <fstream>
 
 #include "device/cuda_module.hpp"
+#include "device/graph_pool.hpp"
 
 namespace actorpp {
 namespace {
+
+thread_local GraphPool* capturing_pool = nullptr;
 
 class CpuStream final : public Stream {
  public:
@@ -26,6 +30,7 @@ class Cpu final : public Device {
   std::unique_ptr<Stream> make_stream(Priority /*priority*/) override {
     return std::make_unique<CpuStream>();
   }
+  std::unique_ptr<GraphPool> make_graph_pool(Stream& /*stream*/) override { return nullptr; }
   DeviceEventPtr prefetch(std::span<at::Tensor> /*tensors*/, const DeviceEventPtr& ready) override {
     return ready;
   }
@@ -57,9 +62,19 @@ Device& device_of(at::Device device) {
   return device.is_cpu() ? cpu : cuda_module().gpu(device.index());
 }
 
+GraphPool::Work GraphPool::capture(const Work& work) {
+  capturing_pool = this;
+  const auto afterwards = c10::make_scope_exit([] { capturing_pool = nullptr; });
+  return capture_kernels(work);
+}
+
 at::Tensor upload(const at::Tensor& tensor, at::Device device) {
   if (device.is_cpu()) return tensor;
-  return tensor.pin_memory().to(tensor.options().device(device), /*non_blocking=*/true);
+  const auto copy = [&] {
+    return tensor.pin_memory().to(tensor.options().device(device), /*non_blocking=*/true);
+  };
+  // A captured copy would read the pinned memory at each replay, long after it is freed.
+  return capturing_pool != nullptr ? capturing_pool->constant(copy) : copy();
 }
 
 at::Tensor download(const at::Tensor& tensor) {

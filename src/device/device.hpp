@@ -11,6 +11,8 @@
 // after it is asked to; the CPU does it at once, so that there most of these calls do nothing.
 namespace actorpp {
 
+class GraphPool;
+
 class DeviceEvent {
  public:
   virtual ~DeviceEvent() = default;
@@ -55,6 +57,8 @@ class Device {
 
   virtual ~Device() = default;
   virtual std::unique_ptr<Stream> make_stream(Priority priority) = 0;
+  /// For one of its streams, which must outlive the pool. Null on the CPU.
+  virtual std::unique_ptr<GraphPool> make_graph_pool(Stream& stream) = 0;
 
   /// Starts copying `tensors`, of another GPU of this process, to this one once `ready` is reached.
   /// It replaces them by their copies, and returns when those are written.

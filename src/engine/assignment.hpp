@@ -30,6 +30,8 @@ struct Assignment {
 
   Backend backend = Backend::Messages;
   MpiGroups mpi_groups;
+  bool cuda_graphs = false;
+  int64_t gpu_bytes = 0;  // this rank's share of a GPU
 
   std::function<decltype(make_layer)> layer_factory = make_layer;
 };

@@ -3,6 +3,14 @@
 #include <algorithm>
 
 namespace actorpp {
+namespace {
+
+// What the graphs' pool may take beyond the eager step's tensors: its fragmentation, and then its
+// partly used segments, cuBLAS's workspace and the graphs themselves. Both are estimates.
+constexpr double pool_margin = 1.25;
+constexpr double pool_overhead_bytes = 256 << 20;
+
+}  // namespace
 
 Engine::Engine(const Resources& resources)
     : assignment_(resources.assignment),
@@ -13,10 +21,13 @@ Engine::Engine(const Resources& resources)
       memory_{stream_.device(), &resources.tracker},
       gatherer_(buckets_, resources.data_parallel, stream_, memory_, resources.run_until),
       reducer_(buckets_, sharding_, resources.backend, resources.data_parallel, memory_,
-               resources.run_until) {}
+               resources.run_until) {
+  if (assignment_.cuda_graphs) graphs_.emplace(device_of(memory_.device).make_graph_pool(stream_));
+}
 
 void Engine::place(std::shared_ptr<const Placement> placement) {
   placement_ = std::move(placement);
+  if (graphs_) graphs_->clear();
   reducer_.place(*placement_);
   const Topology& topology = assignment_.topology;
   if (assignment_.training && !optimizer_) {
@@ -45,14 +56,83 @@ void Engine::settle() {
 
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
     if (placement_->stage_of_layer(layer) != stage() || layers_.contains(layer)) continue;
-    std::vector<BucketView> views;
+    Resident& resident = layers_[layer] = {.seconds = {layer}};
     for (const int bucket : model.layers[layer].buckets) {
-      BucketView& view = views.emplace_back(buckets_.at(bucket).view(layer));
+      BucketView& view = resident.views.emplace_back(buckets_.at(bucket).view(layer));
       gatherer_.attach(layer, bucket, view);
       reducer_.attach(layer, bucket, view);
     }
-    layers_[layer] = {.layer = assignment_.layer_factory(model, layer, views), .seconds = {layer}};
+    make_instance(layer, resident);
   }
+}
+
+void Engine::make_instance(int layer, Resident& resident) {
+  const ModelSpec& model = placement_->part_of(sharding_.worker());
+  resident.layer = assignment_.layer_factory(model, layer, resident.views);
+}
+
+std::string Engine::begin_step() {
+  if (!graphs_ || !graphs_->steady()) return {};
+  if (const std::string obstacle = obstacle_to_graphs(); !obstacle.empty()) {
+    graphs_->postpone();
+    return "CUDA graphs are not used, as " + obstacle;
+  }
+  remake_blocks();
+  graphs_->capture_step();
+  return "blocks replay as CUDA graphs";
+}
+
+void Engine::end_step() {
+  if (!graphs_) return;
+  if (graphs_->capturing()) remake_blocks();
+  graphs_->end_step();
+  // Such a step launches other kernels than later ones do, so it does not count as steady.
+  if (!has_fp8_histories()) graphs_->clear();
+}
+
+// Blocks keep tensors such as rotary angles and fp8 weights. New ones are captured, so the graphs
+// compute all of those, and no eager pass ever shares one with a graph.
+void Engine::remake_blocks() {
+  for (auto& [layer, resident] : layers_) {
+    if (is_block(layer)) make_instance(layer, resident);
+  }
+}
+
+bool Engine::has_fp8_histories() const {
+  const auto is_ready = [](const BucketView& view) { return *view.revision > 0; };
+  return std::ranges::all_of(layers_, [&](const auto& entry) {
+    return !is_block(entry.first) || std::ranges::all_of(entry.second.views, is_ready);
+  });
+}
+
+std::string Engine::obstacle_to_graphs() const {
+  const ModelSpec& model = placement_->model();
+  const Layout& layout = placement_->layout();
+  if (!model.architecture) return "the layers are your own modules";
+  if (model.has_dropout) return "dropout's masks change with each step";
+  if (layout.tensor > 1 || layout.context > 1) return "the blocks have collectives";
+  const auto moves = [](const auto& entry) {
+    const ShardLayout& shards = entry.second.layout();
+    return shards.reshards_weights() || shards.shards_gradient();
+  };
+  if (std::ranges::any_of(buckets_, moves)) {
+    return "ZeRO or offload moves the weights or their gradients";
+  }
+  if (!graphs_->has_one_shape_a_block()) return "a step's microbatches differ in shape";
+  if (!graphs_->pool().available()) return "LibTorch's caching allocator is turned off";
+
+  // The allocator keeps its cache beside the pool, for steps and evaluations that are eager.
+  const Device& device = device_of(memory_.device);
+  const HeldBytes held = memory_.tracker->peaks();
+  const auto working = static_cast<double>(device.peak_memory_bytes() - held.parameters -
+                                           held.gradients - held.optimizer);
+  const double share =
+      static_cast<double>(assignment_.gpu_bytes) / static_cast<double>(device.memory_bytes());
+  if (pool_margin * working + pool_overhead_bytes >
+      share * static_cast<double>(graphs_->pool().free_bytes())) {
+    return "a GPU has no room for a second copy of a step's activations";
+  }
+  return {};
 }
 
 std::vector<TensorSlice> Engine::snapshot() {
@@ -84,57 +164,68 @@ void Engine::compute(const Compute& compute, const Context& context, Values& val
     const bool forwards = action.kind == ActionKind::Forward;
     const auto layer = static_cast<int>(first + (forwards ? index : count - 1 - index));
     monitor_.enter_layer(layer);
-    if (forwards) {
-      forward(layer, action, context, values);
-    } else if (action.kind == ActionKind::BackwardWeight) {
-      backward_weight(layer, action);
-    } else {
-      backward(layer, action, context, values);
-    }
+    run_layer(layer, action, context, values);
     monitor_.launched(stream_.record_event(), ProgressMonitor::State::Running);
   }
+  if (graphs_ && compute.ends) graphs_->copy_out(values);
 }
 
-void Engine::forward(int layer, const Action& action, Context context, Values& values) {
-  if (values.empty()) return;
-  Resident& resident = layers_.at(layer);
+void Engine::run_layer(int layer, const Action& action, const Context& context, Values& values) {
+  const bool forwards = action.kind == ActionKind::Forward;
+  const bool weights = action.kind == ActionKind::BackwardWeight;
+  const bool has_work = forwards ? !values.empty()
+                                 : saved_.contains({layer, action.microbatch}) ||
+                                       (graphs_ && graphs_->replays(layer, action));
+  if (!has_work) return;
+  const bool recomputes = forwards && is_block(layer) && blocks_to_recompute_-- > 0;
+  const auto eager = [&] {
+    if (forwards) return forward(layer, action, context, recomputes, values);
+    if (weights) return backward_weight(layer, action);
+    backward(layer, action, context, values);
+  };
   const StreamTimer::Stamp begin = timer_.stamp();
+  if (graphs_ && is_block(layer) && context.mode == Mode::Train) {
+    graphs_->run(layer, action, values, eager);
+  } else {
+    if (graphs_) graphs_->copy_out(values);
+    eager();
+  }
+  LayerSeconds& seconds = layers_.at(layer).seconds;
+  timer_.add(begin, forwards  ? seconds.forward
+                    : weights ? seconds.backward_weight
+                              : seconds.backward_input);
+}
+
+void Engine::forward(int layer, const Action& action, Context context, bool recomputes,
+                     Values& values) {
+  Resident& resident = layers_.at(layer);
   if (context.mode == Mode::Decode) context.cache = &resident.cache;
   ForwardResult result = resident.layer->forward(values, context);
-  const bool block = placement_->model().layers[layer].kind == LayerKind::Block;
-  const bool recomputes = block && blocks_to_recompute_-- > 0;
   if (result.backward) {
     saved_[{layer, action.microbatch}] = recomputes ? Saved{.inputs = std::move(values)}
                                                     : Saved{.backward = std::move(result.backward)};
   }
   values = std::move(result.outputs);
-  timer_.add(begin, resident.seconds.forward);
 }
 
 void Engine::backward(int layer, const Action& action, Context context, Values& gradients) {
   const auto found = saved_.find({layer, action.microbatch});
-  if (found == saved_.end()) return;
   Saved& saved = found->second;
-  Resident& resident = layers_.at(layer);
   const bool fused = action.kind == ActionKind::Backward;
-  const StreamTimer::Stamp begin = timer_.stamp();
   if (!saved.inputs.empty()) {
     context.recomputing = true;
-    saved.backward = resident.layer->forward(std::exchange(saved.inputs, {}), context).backward;
+    saved.backward =
+        layers_.at(layer).layer->forward(std::exchange(saved.inputs, {}), context).backward;
   }
   if (const auto backward = std::move(saved.backward)) {
     gradients = backward->run(gradients, fused ? nullptr : &saved.weight_work);
   }
-  timer_.add(begin, resident.seconds.backward_input);
   if (fused) saved_.erase(found);
 }
 
 void Engine::backward_weight(int layer, const Action& action) {
   const auto saved = saved_.extract({layer, action.microbatch});
-  if (saved.empty()) return;
-  const StreamTimer::Stamp begin = timer_.stamp();
   for (auto& work : saved.mapped().weight_work) std::exchange(work, nullptr)();
-  timer_.add(begin, layers_.at(layer).seconds.backward_weight);
 }
 
 std::vector<LayerSeconds> Engine::take_layer_seconds() {

@@ -2,10 +2,13 @@
 
 #include <map>
 #include <memory>
+#include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "engine/assignment.hpp"
+#include "engine/block_graphs.hpp"
 #include "engine/stream_timer.hpp"
 #include "program/placement.hpp"
 #include "zero/gradient_reducer.hpp"
@@ -46,6 +49,12 @@ class Engine {
   /// any device. Over all workers each element comes once, in as few slices as the layout allows.
   std::vector<TensorSlice> owned(std::string_view slot);
 
+  /// Before a training step's passes. Returns what the user should know of CUDA graphs, if
+  /// anything.
+  std::string begin_step();
+  /// After them. Settle the timer first.
+  void end_step();
+
   /// Takes `values`, which are activations or their gradients, through the instruction's layers.
   void compute(const Compute& compute, const Context& context, Values& values);
 
@@ -58,6 +67,7 @@ class Engine {
 
  private:
   struct Resident {
+    std::vector<BucketView> views;
     std::unique_ptr<LayerInstance> layer;
     DecodeCache cache;
     LayerSeconds seconds;
@@ -69,9 +79,19 @@ class Engine {
     WeightWork weight_work;
   };
 
-  void forward(int layer, const Action& action, Context context, Values& values);
+  void make_instance(int layer, Resident& resident);
+  void remake_blocks();
+  bool has_fp8_histories() const;
+  /// Empty if nothing is.
+  std::string obstacle_to_graphs() const;
+
+  void run_layer(int layer, const Action& action, const Context& context, Values& values);
+  void forward(int layer, const Action& action, Context context, bool recomputes, Values& values);
   void backward(int layer, const Action& action, Context context, Values& gradients);
   void backward_weight(int layer, const Action& action);
+  bool is_block(int layer) const {
+    return placement_->model().layers[layer].kind == LayerKind::Block;
+  }
   int stage() const { return placement_->layout().stage_of(sharding_.worker()); }
 
   const Assignment& assignment_;
@@ -85,6 +105,7 @@ class Engine {
   Buckets buckets_;
   ParameterGatherer gatherer_;
   GradientReducer reducer_;
+  std::optional<BlockGraphs> graphs_;
   std::map<int, Resident> layers_;
   std::map<std::pair<int, int>, Saved> saved_;  // by layer and microbatch
   int blocks_to_recompute_ = 0;                 // of the forward that is under way

@@ -1,1 +1,2 @@
-runtime_sources += files('engine.cpp', 'feed.cpp', 'fp8_transfer.cpp', 'loading.cpp', 'worker.cpp')
+runtime_sources += files('block_graphs.cpp', 'engine.cpp', 'feed.cpp', 'fp8_transfer.cpp',
+  'loading.cpp', 'worker.cpp')

@@ -161,6 +161,7 @@ void Worker::begin() {
                         },
                         [&](const Train& train) {
                           follow_trace(train.step);
+                          done_.notice = engine_.begin_step();
                           begin_passes(Mode::Train, train.step);
                         },
                         [&](const Evaluate&) { begin_passes(Mode::Evaluate, 0); },
@@ -259,6 +260,7 @@ void Worker::finish() {
   std::vector<LayerSeconds> layers = engine_.take_layer_seconds();
   if (order<Train>() != nullptr) {
     done_.profile.layers = std::move(layers);
+    engine_.end_step();
   } else {
     done_.profile.peak_memory_bytes = device_.peak_memory_bytes();
   }

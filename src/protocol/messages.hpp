@@ -135,6 +135,7 @@ struct Done {
   Tally tally;
   WorkerProfile profile;
   std::vector<ShardSquares> squares;
+  std::string notice;  // for the user, who gets each text once
 };
 /// Where a worker is in its program.
 struct WorkerProgress {

@@ -25,7 +25,7 @@ namespace protocol {
 
 ACTORPP_FIELDS(Decode, tokens, generated, sampling)
 ACTORPP_FIELDS(Move, blocks, recompute)
-ACTORPP_FIELDS(Done, worker, tally, profile, squares)
+ACTORPP_FIELDS(Done, worker, tally, profile, squares, notice)
 ACTORPP_FIELDS(Heartbeat, workers)
 ACTORPP_FIELDS(Saved, worker, receipt)
 ACTORPP_FIELDS(Failure, bad_input, text)

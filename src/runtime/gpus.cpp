@@ -11,6 +11,7 @@
 #include <set>
 #include <tuple>
 
+#include "actorpp/error.hpp"
 #include "base/bytes.hpp"
 #include "device/cuda_module.hpp"
 #include "device/failure.hpp"
@@ -155,6 +156,13 @@ Backend choose_gpu_backend(const Session& session, const Topology& topology, con
   return Backend::Nccl;
 }
 
+bool wants_cuda_graphs() {
+  const char* given = std::getenv("ACTORPP_CUDA_GRAPHS");
+  const std::string_view value = given != nullptr ? given : "1";
+  if (value == "0" || value == "1") return value == "1";
+  throw InputError(fmt::format("ACTORPP_CUDA_GRAPHS is {:?}; give 0 or 1", value));
+}
+
 }  // namespace
 
 std::vector<RankGpus> find_gpus(const Session& session, Topology& topology) {
@@ -188,6 +196,8 @@ std::vector<RankGpus> find_gpus(const Session& session, Topology& topology) {
 
 OpenGpus open_gpus(Session& session, const Topology& topology, const Placement& placement) {
   const Layout& layout = placement.layout();
+  bool cuda_graphs = false;
+  session.together([&] { cuda_graphs = wants_cuda_graphs(); });
   const std::vector<WorkerGpu> gpus = gather_gpus(session, topology, layout);
   warn_of_plain_attention(session, placement.model(), gpus);
   const Backend backend = choose_gpu_backend(session, topology, layout, gpus);
@@ -200,7 +210,7 @@ OpenGpus open_gpus(Session& session, const Topology& topology, const Placement& 
     shares[gpu.identity] +=
         gpu.memory_bytes / std::ranges::count(gpus, gpu.identity, &WorkerGpu::identity);
   }
-  return {backend, std::ranges::min(shares | std::views::values)};
+  return {backend, std::ranges::min(shares | std::views::values), cuda_graphs};
 }
 
 }  // namespace actorpp

@@ -16,6 +16,7 @@ std::vector<RankGpus> find_gpus(const Session& session, Topology& topology);
 struct OpenGpus {
   Backend backend = Backend::Messages;
   int64_t memory_bytes = 0;  // this rank's least share of any one's
+  bool cuda_graphs = false;
 };
 /// Sets up this rank's GPUs, and makes the session's transport carry their tensors.
 OpenGpus open_gpus(Session& session, const Topology& topology, const Placement& placement);

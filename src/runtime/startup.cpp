@@ -195,7 +195,8 @@ Startup start_up(Session& session, Topology topology, std::optional<OwnModel> ow
   if (!gpus.empty()) {
     const OpenGpus open = open_gpus(session, topology, *startup.setup.placement);
     assignment.backend = open.backend;
-    startup.share.memory_bytes = open.memory_bytes;
+    assignment.cuda_graphs = open.cuda_graphs;
+    assignment.gpu_bytes = startup.share.memory_bytes = open.memory_bytes;
   } else if (topology.parallel.collectives == Topology::Collectives::Native) {
     assignment.backend = Backend::Mpi;
     assignment.mpi_groups =

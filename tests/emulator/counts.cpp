@@ -43,8 +43,8 @@ std::string member(const std::string& name, int64_t value) {
   if (path == nullptr || counts().owner != getpid()) return;
   const std::scoped_lock lock(counts().mutex);
   std::string line = "{";
-  for (const char* name :
-       {"launches", "syncs", "peak_bytes", "reserved_bytes", "pinned_bytes", "communicators"}) {
+  for (const char* name : {"launches", "graph_launches", "syncs", "peak_bytes", "reserved_bytes",
+                           "pinned_bytes", "communicators"}) {
     line += member(name, counts().figures[name]) + ", ";
   }
   line += "\"nccl\": {";
@@ -83,6 +83,7 @@ bool computes_values() {
 }
 
 void count(const std::string& name, int64_t more) {
+  if (name == "launches" && capture_launches(more)) return;
   change_counts([&](Counts& all) { all.figures[name] += more; });
 }
 

@@ -40,6 +40,7 @@ size_t device_capacity();
 /// -1 for a host address.
 int device_holding(const void* address);
 inline bool on_device(const void* address) { return device_holding(address) >= 0; }
+bool is_pinned(const void* address);
 /// A host address is returned as it is.
 char* backing(const void* address);
 /// Takes memory that has no address, or gives it back. False if the device is full.
@@ -68,6 +69,18 @@ cudaStream_t resolve(cudaStream_t stream, int device = current_device());
 int device_of(cudaStream_t stream);
 void enqueue(cudaStream_t stream, Work work);
 void synchronize_all_devices();
+
+// ---- Graphs. These take resolved streams.
+
+bool is_capturing(cudaStream_t stream);
+/// Moves `work` into the stream's capture, if it has one.
+bool capture(cudaStream_t stream, Work& work);
+/// Leaves launches to be counted at each replay, if this thread is capturing.
+bool capture_launches(int64_t launches);
+/// The error of a call that allocates, frees or asks the device, if a capture forbids those.
+cudaError_t refuse_unsafe_call();
+/// Likewise for a wait for that stream or a query of it. Null stands for the whole device.
+cudaError_t refuse_wait_for(cudaStream_t awaited);
 
 // ---- Launches. No kernel runs, so each launch must belong to an emulated operator.
 

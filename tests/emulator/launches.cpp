@@ -115,11 +115,6 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks,
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* status) {
-  *status = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
-}
-
 cublasStatus_t cublasCreate_v2(cublasHandle_t* handle) {
   *handle = reinterpret_cast<cublasHandle_t>(new char);  // LibTorch keeps a workspace for each
   return CUBLAS_STATUS_SUCCESS;
@@ -157,8 +152,6 @@ STUB(__cudaUnregisterFatBinary)
 STUB(__cudaRegisterFunction)
 STUB(__cudaRegisterVar)
 STUB(cudaFuncSetAttribute)
-STUB(cudaThreadExchangeStreamCaptureMode)
-NOT_EMULATED(cudaStreamBeginCapture)
 
 #define PRODUCT(name) STUB(name, launch(cublas_stream))
 PRODUCT(cublasSgemm_v2)

@@ -45,14 +45,6 @@ Memory& memory() {
   return one;
 }
 
-bool is_pinned(const void* address) {
-  const std::scoped_lock lock(memory().mutex);
-  auto block = memory().pinned.upper_bound(address);
-  if (block == memory().pinned.begin()) return false;
-  --block;
-  return address < static_cast<const char*>(block->first) + block->second;
-}
-
 void* new_addresses(size_t bytes) {
   const std::scoped_lock lock(memory().mutex);
   size_t& next = memory().next;
@@ -104,6 +96,14 @@ int device_holding(const void* address) {
   return offset < half ? memory().device_of_slot[offset / slot].load() : -1;
 }
 
+bool is_pinned(const void* address) {
+  const std::scoped_lock lock(memory().mutex);
+  auto block = memory().pinned.upper_bound(address);
+  if (block == memory().pinned.begin()) return false;
+  --block;
+  return address < static_cast<const char*>(block->first) + block->second;
+}
+
 char* backing(const void* address) {
   return static_cast<char*>(const_cast<void*>(address)) + (on_device(address) ? half : 0);
 }
@@ -123,6 +123,7 @@ using namespace emulator;
 extern "C" {
 
 cudaError_t cudaMalloc(void** address, size_t wanted) {
+  if (const cudaError_t error = refuse_unsafe_call()) return error;
   const std::scoped_lock lock(memory().mutex);
   const size_t bytes = (wanted + page - 1) / page * page;
   if (wanted > device_capacity() || !reserve(current_device(), static_cast<int64_t>(bytes))) {
@@ -135,6 +136,7 @@ cudaError_t cudaMalloc(void** address, size_t wanted) {
 }
 
 cudaError_t cudaFree(void* address) {
+  if (const cudaError_t error = refuse_unsafe_call()) return error;
   if (address == nullptr) return cudaSuccess;
   count("syncs");
   synchronize_all_devices();
@@ -154,6 +156,7 @@ cudaError_t cudaMemGetInfo(size_t* unused, size_t* total) {
 }
 
 cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned /*flags*/) {
+  if (const cudaError_t error = refuse_unsafe_call()) return error;
   *address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (*address == MAP_FAILED) return report(cudaErrorMemoryAllocation);
@@ -165,6 +168,7 @@ cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned /*flags*/) {
 }
 
 cudaError_t cudaFreeHost(void* address) {
+  if (const cudaError_t error = refuse_unsafe_call()) return error;
   if (address == nullptr) return cudaSuccess;
   synchronize_all_devices();
   const std::scoped_lock lock(memory().mutex);

@@ -6,7 +6,7 @@ endforeach
 
 # Under the driver's name, so that a dlopen of the driver finds it too.
 emulated_runtime = shared_library('cuda',
-  files('counts.cpp', 'devices.cpp', 'launches.cpp', 'memory.cpp', 'nccl.cpp',
+  files('counts.cpp', 'devices.cpp', 'graphs.cpp', 'launches.cpp', 'memory.cpp', 'nccl.cpp',
     'nccl_communicator.cpp', 'nccl_operations.cpp', 'races.cpp', 'streams.cpp'),
   soversion: '1', include_directories: includes, dependencies: [cuda_headers, dependency('threads')],
   override_options: ['optimization=1'], build_by_default: false)

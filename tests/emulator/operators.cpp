@@ -141,6 +141,10 @@ class Emulation final : public c10::OperatorKernel {
     const auto placed = std::ranges::find_if(
         tensors, [](const at::Tensor& x) { return x.defined() && x.is_cuda(); });
     const at::Device device = placed != tensors.end() ? placed->device() : at::Device(at::kCUDA);
+    if (is_capturing(resolve(c10::cuda::getCurrentCUDAStream(device.index()), device.index()))) {
+      if (call.has("dropout_p") && call["dropout_p"].toDouble() == 0) return;
+      fail(call.op.schema().name() + " draws in a capture, which is not emulated");
+    }
     const bool given = call.has("generator") && !call["generator"].isNone();
     const at::Generator generator =
         given ? call["generator"].toGenerator() : at::globalContext().defaultGenerator(device);

@@ -143,6 +143,7 @@ int emulator::device_of(cudaStream_t stream) { return resolve(stream)->device; }
 
 void emulator::enqueue(cudaStream_t stream, Work work) {
   stream = resolve(stream);
+  if (capture(stream, work)) return;
   const Lock lock(streams().mutex);
   push(stream, std::move(work));
 }
@@ -174,6 +175,7 @@ cudaError_t cudaStreamGetPriority(cudaStream_t stream, int* priority) {
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   stream = resolve(stream);
+  if (const cudaError_t error = refuse_wait_for(stream)) return error;
   const Lock lock(streams().mutex);
   return query(stream, stream->queued, stream->clock);
 }
@@ -181,6 +183,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   count("syncs");
   stream = resolve(stream);
+  if (const cudaError_t error = refuse_wait_for(stream)) return error;
   Lock lock(streams().mutex);
   synchronize(lock, stream);
   return cudaSuccess;
@@ -188,6 +191,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 
 cudaError_t cudaDeviceSynchronize() {
   count("syncs");
+  if (const cudaError_t error = refuse_wait_for(nullptr)) return error;
   Lock lock(streams().mutex);
   for (cudaStream_t stream : std::vector(streams().all)) {
     if (stream->device == current_device()) synchronize(lock, stream);
@@ -209,6 +213,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   stream = resolve(stream);
+  if (is_capturing(stream)) fail("an event in a capture is not emulated");
   if (stream->device != event->device) return report(cudaErrorInvalidResourceHandle);
   const Lock lock(streams().mutex);
   const auto point = event->point = std::make_shared<CUevent_st::Point>();
@@ -226,6 +231,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   static const bool forgets = setting("FORGET_WAITS", 0) != 0;
   stream = resolve(stream);
+  if (is_capturing(stream)) return report(cudaErrorStreamCaptureIsolation);
   const Lock lock(streams().mutex);
   const auto point = event->point;
   if (!point || forgets) return cudaSuccess;
@@ -238,12 +244,14 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  if (const cudaError_t error = refuse_unsafe_call()) return error;
   const Lock lock(streams().mutex);
   const auto& point = event->point;
   return point ? query(point->stream, point->position, point->clock) : cudaSuccess;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  if (const cudaError_t error = refuse_unsafe_call()) return error;
   count("syncs");
   Lock lock(streams().mutex);
   if (const auto point = event->point) {

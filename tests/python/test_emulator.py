@@ -121,6 +121,49 @@ def test_memory_runs_out_at_an_h100s_size(expect):
     expect(allocate.format(79), RAISED, "CUDA out of memory", values=0)
 
 
+GRAPH = """
+    import threading
+    x, pinned, done = torch.zeros(2, device="cuda"), torch.ones(2).pin_memory(), torch.cuda.Event()
+    done.record()
+    def elsewhere(work):
+        thread = threading.Thread(target=work)
+        thread.start(); thread.join()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="{mode}"):
+        y = x.add_(1) * 1
+        {inside}
+    {after}
+    graph.replay(); graph.replay()
+    print(y.tolist())
+"""
+
+
+def graph(inside="", after="", mode="thread_local"):
+    return GRAPH.format(inside=inside, after=after, mode=mode)
+
+
+def test_a_graph_runs_at_each_replay_and_not_in_its_capture(expect):
+    expect(graph(), 0, TWOS)
+    on_a_side_stream = "with torch.cuda.stream(torch.cuda.Stream()): x.zero_()"
+    expect(graph(after=on_a_side_stream), CAUGHT, "race: aten::add_.Tensor")
+
+
+def test_a_capture_refuses_waits_and_queries(expect):
+    for call in ("y.tolist()", "torch.cuda.synchronize()", "done.query()"):
+        expect(graph(call), RAISED, "capture")
+    expect(graph("done.query()", mode="relaxed"), 0, TWOS)
+    expect(graph("elsewhere(done.query)"), 0, TWOS)
+    expect(graph("elsewhere(done.query)", mode="global"), RAISED, "capture")
+
+
+def test_a_graph_reads_host_memory_at_each_replay(expect):
+    upload = "y.copy_({}, non_blocking=True)"
+    expect(graph(upload.format("pinned"), "pinned.fill_(2)"), 0, TWOS)
+    free = "del pinned; torch.cuda.synchronize(); torch._C._host_emptyCache()"
+    expect(graph(upload.format("pinned"), free + "; torch._C._host_emptyCache()"), CAUGHT, "freed")
+    expect(graph(upload.format("torch.ones(2)")), RAISED, "unless the CPU tensor is pinned")
+
+
 FLASH = """
     def new(width=16, dtype=torch.bfloat16, device="cuda"):
         return torch.ones(6, 2, width, dtype=dtype, device=device)

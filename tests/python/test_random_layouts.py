@@ -10,6 +10,7 @@ import pytest
 
 from layouts import SCHEDULES, layout
 from program import CAN_EMULATE
+from samples import decoder_sample, pair_sample
 from tiny_models import FP8_MODELS, RECIPES
 
 FIRST, LAST = map(int, os.environ.get("ACTORPP_TEST_SEEDS", "1-20").split("-"))
@@ -138,3 +139,30 @@ def test_random_layout(oracle, workspace, seed):
     figures = [[(step["loss"], step["grad_norm"]) for step in run.steps] for run in (ours, theirs)]
     assert figures[0] == figures[1], precision
     assert ours.losses == pytest.approx(exact.losses, rel=0.02), precision
+
+
+@pytest.mark.parametrize("seed", [seed for seed in range(FIRST, LAST + 1) if seed % 4 == 1])
+def test_random_layout_as_cuda_graphs(oracle, workspace, seed):
+    """The third step is captured. Of the three that replay it, the second has a shorter sample."""
+    draw = random.Random(f"graphs {seed}")
+    model = draw.choice(MODELS)
+    while True:
+        where = draw_layout(draw, oracle.blocks(model)) | {"pipeline.chunks": draw.randint(1, 5)}
+        workers = where["pipeline.stages"] * where["parallel.replicas"]
+        if workers <= MAX_EMULATED_WORKERS:
+            break
+    batch_size = where["parallel.replicas"] * where["pipeline.chunks"] * draw.randint(1, 2)
+    settings = where | draw.choice(OPTIMIZERS) | draw.choice([{}, {}, {"model.lora.rank": 2}])
+    settings |= draw.choice([{}, {"data.eval": "train.jsonl", "train.eval_every": 4}])
+    settings |= {"parallel.zero": draw.randint(0, 1), "supervisor.rebalance": False}
+    settings |= {"train.batch_size": batch_size, "train.steps": 6}
+    lengths = [7] * (6 * batch_size)
+    lengths[4 * batch_size + draw.randrange(batch_size)] = 5
+    make = pair_sample if model.startswith("t5") else decoder_sample
+    samples = [make(length, length - 2, draw) for length in lengths]
+    ranks = draw.choice([None, *(n for n in range(2, 5) if workers % n == 0)])
+    print(f"ACTORPP_TEST_SEEDS={seed}-{seed}: {model} on {ranks} ranks, {settings}")
+    workspace.use_gpus(draw.choice([1, workers]))
+    run = oracle.check(workspace, model, settings, ranks=ranks, samples=samples)
+    assert "blocks replay as CUDA graphs" in run.outcome.stderr
+    assert "CUDA graphs are not used" not in run.outcome.stderr

@@ -62,7 +62,10 @@ class GpuStream final : public Stream {
   // A copy between GPUs runs on the source, and LibTorch makes this stream wait for it.
   at::Tensor adopt(const at::Tensor& tensor) override {
     if (tensor.is_cpu()) return tensor;
-    c10::cuda::CUDACachingAllocator::recordStream(tensor.storage().data_ptr(), stream_);
+    {
+      const std::scoped_lock lock(capture_mutex(tensor.device().index()));
+      c10::cuda::CUDACachingAllocator::recordStream(tensor.storage().data_ptr(), stream_);
+    }
     return tensor.to(tensor.options().device(stream_.device()), /*non_blocking=*/true);
   }
 
@@ -106,6 +109,10 @@ class Gpu final : public Device {
 
   std::unique_ptr<Stream> make_stream(Priority priority) override {
     return std::make_unique<GpuStream>(new_stream(ordinal_, priority));
+  }
+  std::unique_ptr<GraphPool> make_graph_pool(Stream& stream) override {
+    return cuda::make_graph_pool(c10::cuda::getStreamFromExternal(handle_of(stream), ordinal_),
+                                 new_stream(ordinal_, Priority::Compute));
   }
 
   // LibTorch copies on the source's current stream, between events on the destination's.
