@@ -71,7 +71,7 @@ void Engine::make_instance(int layer, Resident& resident) {
   resident.layer = assignment_.layer_factory(model, layer, resident.views);
 }
 
-std::string Engine::begin_step() {
+std::string Engine::begin_step(int64_t step) {
   if (!graphs_ || !graphs_->steady()) return {};
   if (const std::string obstacle = obstacle_to_graphs(); !obstacle.empty()) {
     graphs_->postpone();
@@ -79,7 +79,7 @@ std::string Engine::begin_step() {
   }
   remake_blocks();
   graphs_->capture_step();
-  return "blocks replay as CUDA graphs";
+  return "blocks replay as CUDA graphs from step " + std::to_string(step);
 }
 
 void Engine::end_step() {

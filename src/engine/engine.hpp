@@ -51,7 +51,7 @@ class Engine {
 
   /// Before a training step's passes. Returns what the user should know of CUDA graphs, if
   /// anything.
-  std::string begin_step();
+  std::string begin_step(int64_t step);
   /// After them. Settle the timer first.
   void end_step();
 

@@ -161,7 +161,7 @@ void Worker::begin() {
                         },
                         [&](const Train& train) {
                           follow_trace(train.step);
-                          done_.notice = engine_.begin_step();
+                          done_.notice = engine_.begin_step(train.step);
                           begin_passes(Mode::Train, train.step);
                         },
                         [&](const Evaluate&) { begin_passes(Mode::Evaluate, 0); },

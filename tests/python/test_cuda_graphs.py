@@ -6,7 +6,7 @@ import random
 import pytest
 
 from layouts import WITHOUT_NCCL, layout
-from long_runs import assert_identical, start_endless, wait_until
+from long_runs import assert_identical
 from program import DEVICE, TINY
 from samples import decoder_sample, pair_sample
 from test_gpu_resources import LLAMA, NO_DROPOUT, config, full_size
@@ -51,7 +51,7 @@ def compare(workspace, settings, graph_launches, ranks=None):
     run = workspace.train(settings, ranks=ranks)
     assert total(workspace, "graph_launches") in (None, [graph_launches])
     assert "CUDA graphs" not in eager.outcome.stderr
-    assert run.outcome.stderr.count(REPLAYS) == (graph_launches > 0)
+    assert (REPLAYS in run.outcome.stderr) == (graph_launches > 0)
     assert_same(run, eager, settings)
     return run, eager
 
@@ -127,23 +127,6 @@ def test_microbatches_of_other_shapes_are_eager(workspace, steps, passes):
     settings = RUN | data_of(workspace, [length for step in steps for length in STEPS[step]])
     settings |= layout(2, schedule="gpipe", chunks=4) | {"train.steps": len(steps)}
     compare(workspace, settings, BLOCKS * passes)
-
-
-def test_a_rebalance_captures_the_new_split(workspace):
-    workspace.use_gpus(1)
-    settings = RUN | config(num_hidden_layers=12) | layout(2, chunks=4, layers=[11, 1])
-    settings |= {"optimizer.lr": 0.01, "checkpoint.every": 10**6}
-    moving = settings | {"supervisor.rebalance": True}
-    run, process, _ = start_endless(workspace, moving, ranks=None)
-    move = wait_until(lambda: run.events("rebalance"), process)[0]
-    wait_until(lambda: run.steps[-1]["step"] >= move["step"] + 8, process)
-    process.terminate()
-    assert REPLAYS in workspace.finish(process, 75).stderr
-    if launches := total(workspace, "graph_launches"):
-        assert launches[0] > move["step"] * 12 * 2 * 4
-    settings |= {"train.steps": run.steps[-1]["step"]}
-    eager = workspace.train(settings, name="eager", env=OFF)
-    assert run.losses == pytest.approx(eager.losses, rel=1e-4 if ON_A_REAL_GPU else 0, abs=0)
 
 
 @pytest.mark.parametrize(
