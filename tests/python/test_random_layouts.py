@@ -11,6 +11,7 @@ import pytest
 from layouts import SCHEDULES, layout
 from program import CAN_EMULATE
 from samples import decoder_sample, pair_sample
+from test_cuda_graphs import OFF, REPLAYS, assert_same
 from tiny_models import FP8_MODELS, RECIPES
 
 FIRST, LAST = map(int, os.environ.get("ACTORPP_TEST_SEEDS", "1-20").split("-"))
@@ -163,6 +164,8 @@ def test_random_layout_as_cuda_graphs(oracle, workspace, seed):
     ranks = draw.choice([None, *(n for n in range(2, 5) if workers % n == 0)])
     print(f"ACTORPP_TEST_SEEDS={seed}-{seed}: {model} on {ranks} ranks, {settings}")
     workspace.use_gpus(draw.choice([1, workers]))
-    run = oracle.check(workspace, model, settings, ranks=ranks, samples=samples)
-    assert "blocks replay as CUDA graphs" in run.outcome.stderr
+    settings = oracle.settings(workspace, model, settings, samples)
+    run = workspace.train(settings, ranks=ranks)
+    assert_same(run, workspace.train(settings, name="eager", ranks=ranks, env=OFF), settings)
+    assert REPLAYS in run.outcome.stderr
     assert "CUDA graphs are not used" not in run.outcome.stderr
