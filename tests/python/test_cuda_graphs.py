@@ -95,7 +95,7 @@ def test_an_encoder_and_decoder_replay_with_their_uploads(workspace):
     compare(workspace, settings | layout(2, layers=[3, 1]), 3 * 4 * 2 * CHUNKS)
 
 
-def test_evaluations_and_checkpoints_leave_the_graphs_alone(workspace):
+def test_evaluations_and_checkpoints_leave_fp8_graphs_alone(workspace):
     workspace.use_gpus(1)
     others = data_of(workspace, [3, 16, 9], "eval.jsonl")["data.train"]
     settings = RUN | data_of(workspace, [8] * 20) | FP8 | {"train.steps": 6}
