@@ -1,4 +1,5 @@
-// Times each GPU kernel at the sizes of bench/models/llama-1.5b, against the GPU's measured ceilings.
+// Times each GPU kernel at the sizes of bench/models/llama-1.5b, against the GPU's measured
+// ceilings.
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>

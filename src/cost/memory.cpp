@@ -75,7 +75,7 @@ MemoryModel::MemoryModel(const Topology& topology, WorkerParts parts, bool accel
       parallel_(topology.parallel),
       saves_checkpoints_(topology.checkpoint.every > 0),
       accelerator_(accelerator),
- chunks_logits_(accelerator && chunks_logits(topology.parallel)) {
+      chunks_logits_(accelerator && chunks_logits(topology.parallel)) {
   const ModelSpec& part = parts_.busiest();
   for (int layer = 0; layer < std::ssize(part.layers); ++layer) {
     if (part.layers[layer].kind != LayerKind::Block) continue;

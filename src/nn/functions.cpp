@@ -49,11 +49,11 @@ Variable add(Pass& pass, const Variable& left, const Variable& right) {
 Variable record_sum(Pass& pass, const Variable& left, const Variable& right, at::Tensor sum) {
   Variable result = left.with(std::move(sum));
   if (!left.requires_grad() && !right.requires_grad()) return result;
-  pass.tape().record(result,
-                     [first = left.slot, second = right.slot](Tape& tape, const at::Tensor& gradient) {
- tape.accumulate(first, gradient);
- tape.accumulate(second, gradient);
-                     });
+  pass.tape().record(
+      result, [first = left.slot, second = right.slot](Tape& tape, const at::Tensor& gradient) {
+        tape.accumulate(first, gradient);
+        tape.accumulate(second, gradient);
+      });
   return result;
 }
 

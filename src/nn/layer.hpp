@@ -59,8 +59,8 @@ struct Context {
   ProcessGroup* tensor_group = nullptr;  // each is null for a worker that is alone on that axis
   ProcessGroup* context_group = nullptr;
   Topology::SequenceMode sequence_mode = Topology::SequenceMode::None;
-  bool recomputing = false;  // this microbatch has been through here before
-  bool last_replica = true;  // the one that has samples in every step
+  bool recomputing = false;                  // this microbatch has been through here before
+  bool last_replica = true;                  // the one that has samples in every step
   int64_t chunk_logits = loss_chunk_logits;  // the most that a GPU's head computes at a time
 };
 

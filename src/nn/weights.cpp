@@ -31,8 +31,9 @@ LayerWeights::Located LayerWeights::require(const std::string& name) const {
 }
 
 bool LayerWeights::are_resident() const {
-  return std::ranges::none_of(
-      buckets_, [](const BucketView& bucket) { return bucket.resharded || bucket.gradient_sharded; });
+  return std::ranges::none_of(buckets_, [](const BucketView& bucket) {
+    return bucket.resharded || bucket.gradient_sharded;
+  });
 }
 
 Weight LayerWeights::find(const std::string& name) const {

@@ -41,9 +41,9 @@ struct Fp8Matrix {
 /// x is not empty.
 Fp8Matrix cast_to_fp8(const at::Tensor& x, const Fp8Cast& cast);
 
-/// out = a @ b.T + addend, with the addend as in matmul_into. The factors are as `cast_to_fp8` makes
-/// them, b with its rows padded, and `out` leaves the product's padding out. A GPU may sum in less
-/// than fp32 if `fast`.
+/// out = a @ b.T + addend, with the addend as in matmul_into. The factors are as `cast_to_fp8`
+/// makes them, b with its rows padded, and `out` leaves the product's padding out. A GPU may sum in
+/// less than fp32 if `fast`.
 void scaled_product_into(const at::Tensor& out, const Scaled& a, const Scaled& b,
                          const at::Tensor& addend = {}, bool fast = false);
 

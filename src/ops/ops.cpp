@@ -205,7 +205,8 @@ NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at:
   expect("the weight", weight, {x.size(1)});
   expect("the statistics", statistics, {x.size(0), 2});
   expect_if_defined("the addend", addend, x.sizes());
-  if (x.is_cuda()) return kernels_for(x).norm_backward(kind, gradient, x, weight, statistics, addend);
+  if (x.is_cuda())
+    return kernels_for(x).norm_backward(kind, gradient, x, weight, statistics, addend);
   if (bf16::takes(x))
     return rounded(
         norm_backward(kind, wide(gradient), wide(x), wide(weight), statistics, wide(addend)));
@@ -361,7 +362,8 @@ void adamw(const at::Tensor& weight, const at::Tensor& gradient, const at::Tenso
   expect("the square average", square_average, weight.sizes());
   expect_if_defined("the rounded copy", rounded, weight.sizes());
   if (!tuned_in_place(weight, gradient, average, square_average)) {
-    return kernels_for(weight).adamw(weight, gradient, average, square_average, rule, adam, rounded);
+    return kernels_for(weight).adamw(weight, gradient, average, square_average, rule, adam,
+                                     rounded);
   }
   cpu::adamw(kernels(), weight, gradient, average, square_average, rule, adam, rounded);
 }

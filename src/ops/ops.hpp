@@ -11,9 +11,9 @@
 #include "ops/activation.hpp"
 
 // Fused operations as forward and backward pairs, outside autograd. Each has a reference in ATen
-// for any device, and kernels of our own for the CPU and for GPUs. Sequences are packed end to end with no
-// padding: a row is a token. Any size may be zero. A result depends on neither the operands'
-// addresses nor earlier calls.
+// for any device, and kernels of our own for the CPU and for GPUs. Sequences are packed end to end
+// with no padding: a row is a token. Any size may be zero. A result depends on neither the
+// operands' addresses nor earlier calls.
 //
 // Activations and weights are both fp32 or both bf16. Statistics, angles, sums and the gradients
 // of weights are fp32 with either.

@@ -1,7 +1,5 @@
 #pragma once
 
-
-
 // The random bits at (row, column) are
 //   scramble(scramble(row + high half of the key) ^ scramble(column + low half of the key))
 // in 32-bit arithmetic, which every vector unit has. These constants are all that the reference

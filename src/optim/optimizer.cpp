@@ -83,7 +83,9 @@ class BuiltInOptimizer final : public GroupOptimizer {
   }
 
   void update_from(const protocol::Update& step, const ShardUpdate& first, int64_t elements) const {
-    const auto all = [&](const at::Tensor& x) { return x.defined() ? x.as_strided(elements, 1) : x; };
+    const auto all = [&](const at::Tensor& x) {
+      return x.defined() ? x.as_strided(elements, 1) : x;
+    };
     const auto& [parameter, weight, gradient, state, rounded] = first;
     const ops::UpdateRule rule{step.lr, weight_decay(first), step.gradient_scale};
     if (settings_.algorithm == Topology::Algorithm::AdamW) {

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 
-// A GPU's head computes its logits in chunks of rows. The layer and the memory model both read this.
+// A GPU's head computes its logits in chunks of rows. The layer and the memory model both read
+// this.
 namespace actorpp {
 
 inline constexpr int64_t loss_chunk_logits = int64_t{1} << 28;

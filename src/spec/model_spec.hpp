@@ -107,12 +107,12 @@ struct LayerLoad {
   double forward_flops = 0;
   double backward_input_flops = 0;
   double backward_weight_flops = 0;
-  int64_t saved_bytes = 0;               // held from F to B
-  int64_t queued_bytes = 0;              // held from B to W, when the backward is split
-  int64_t output_bytes = 0;              // handed to the next layer
-  int64_t sent_bytes = 0;                // the same, on its way to another stage
-  double fp8_flops = 0;                  // the part of the forward that is in fp8
-  int64_t fp8_weights = 0;               // elements, whatever the samples
+  int64_t saved_bytes = 0;      // held from F to B
+  int64_t queued_bytes = 0;     // held from B to W, when the backward is split
+  int64_t output_bytes = 0;     // handed to the next layer
+  int64_t sent_bytes = 0;       // the same, on its way to another stage
+  double fp8_flops = 0;         // the part of the forward that is in fp8
+  int64_t fp8_weights = 0;      // elements, whatever the samples
   int64_t temporary_bytes = 0;  // the most that a GPU's backward takes beyond what is saved
   Logits logits;
   std::vector<Collective> collectives;

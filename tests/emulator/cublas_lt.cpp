@@ -91,8 +91,8 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t product,
 
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* made, cudaDataType type,
                                           uint64_t rows, uint64_t columns, int64_t stride) {
-  *made = reinterpret_cast<cublasLtMatrixLayout_t>(
-      new Operand{nullptr, type, static_cast<int64_t>(rows), static_cast<int64_t>(columns), stride});
+  *made = reinterpret_cast<cublasLtMatrixLayout_t>(new Operand{
+      nullptr, type, static_cast<int64_t>(rows), static_cast<int64_t>(columns), stride});
   return CUBLAS_STATUS_SUCCESS;
 }
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) {

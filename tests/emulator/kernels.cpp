@@ -57,15 +57,16 @@ bool is_broken(const std::string& name) {
 
 template <class Arguments>
 bool add_kernel(const std::string& name, void (*body)(const Arguments&)) {
-  kernels()[name] = {Arguments::max_threads, [=](dim3 grid, dim3 block, const void* given) {
-    Arguments arguments = *static_cast<const Arguments*>(given);
-    Work work{name};
-    bind(work, {reinterpret_cast<Matrix*>(&arguments), count_matrices<Arguments>()});
-    if (computes_values() && !is_broken(name)) {
-      work.run = [=] { fibers::run(grid, block, order_for(grid), [&] { body(arguments); }); };
-    }
-    return work;
-  }};
+  kernels()[name] = {
+      Arguments::max_threads, [=](dim3 grid, dim3 block, const void* given) {
+        Arguments arguments = *static_cast<const Arguments*>(given);
+        Work work{name};
+        bind(work, {reinterpret_cast<Matrix*>(&arguments), count_matrices<Arguments>()});
+        if (computes_values() && !is_broken(name)) {
+          work.run = [=] { fibers::run(grid, block, order_for(grid), [&] { body(arguments); }); };
+        }
+        return work;
+      }};
   return true;
 }
 
@@ -81,9 +82,9 @@ const Kernel* own_kernel(const void* function) {
 }  // namespace emulator
 
 // NOLINTBEGIN(bugprone-macro-parentheses): they are types
-#define ACTORPP_KERNEL(Arguments, Type) \
-  const bool has_##Arguments##_##Type = \
-      emulator::add_kernel<Arguments>(#Arguments "_" #Type, [](const Arguments& a) { run<Type>(a); });
+#define ACTORPP_KERNEL(Arguments, Type)                                  \
+  const bool has_##Arguments##_##Type = emulator::add_kernel<Arguments>( \
+      #Arguments "_" #Type, [](const Arguments& a) { run<Type>(a); });
 // NOLINTEND(bugprone-macro-parentheses)
 #include "ops/cuda/kernels/all.cu"
 

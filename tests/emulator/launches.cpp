@@ -1,5 +1,5 @@
-// Kernel launches and cuBLAS. A launch of LibTorch's runs nothing: it is checked, counted, and told to the
-// operator that made it.
+// Kernel launches and cuBLAS. A launch of LibTorch's runs nothing: it is checked, counted, and told
+// to the operator that made it.
 #include <cublasLt.h>
 
 #include "tests/emulator/emulator.hpp"
@@ -23,7 +23,8 @@ void launch(cudaStream_t stream) {
 }
 
 // The limits are the device's properties.
-cudaError_t launch_kernel(const Configuration& configuration, const void* function, void** arguments) {
+cudaError_t launch_kernel(const Configuration& configuration, const void* function,
+                          void** arguments) {
   const auto& [grid, block, shared_bytes, stream] = configuration;
   const unsigned threads = block.x * block.y * block.z;
   if (grid.x == 0 || grid.y == 0 || grid.z == 0 || grid.y > 65535 || grid.z > 65535 ||
@@ -98,9 +99,11 @@ cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void**
   return cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream);
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void** arguments) {
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function,
+                                void** arguments) {
   return launch_kernel(
-      {config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream}, function, arguments);
+      {config->gridDim, config->blockDim, config->dynamicSmemBytes, config->stream}, function,
+      arguments);
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* found, const void* /*function*/) {
@@ -123,11 +126,6 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks,
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t /*stream*/, cudaStreamCaptureStatus* status) {
-  *status = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
-}
-
 cublasStatus_t cublasCreate_v2(cublasHandle_t* handle) {
   *handle = reinterpret_cast<cublasHandle_t>(new char);  // LibTorch keeps a workspace for each
   return CUBLAS_STATUS_SUCCESS;
@@ -145,8 +143,6 @@ STUB(__cudaUnregisterFatBinary)
 STUB(__cudaRegisterFunction)
 STUB(__cudaRegisterVar)
 STUB(cudaFuncSetAttribute)
-STUB(cudaThreadExchangeStreamCaptureMode)
-NOT_EMULATED(cudaStreamBeginCapture)
 
 #define PRODUCT(name) STUB(name, launch(cublas_stream))
 PRODUCT(cublasSgemm_v2)

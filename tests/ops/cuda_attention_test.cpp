@@ -40,11 +40,11 @@ void check_attention(const AttentionCase& given, at::ScalarType type) {
 TEST_CASE("fused attention matches the reference" * doctest::skip(without_gpu)) {
   const AttentionShape shapes[] = {
       {{130, 1, 17}, {130, 1, 17}, true, 0.2},
-      {{32, 32}, {32, 32}, true, 0.2},  // needs no padding
+      {{32, 32}, {32, 32}, true, 0.2},      // needs no padding
       {{128, 128}, {128, 128}, true, 0.2},  // for cuDNN
       {{128}, {256}, false, 0.2},
-      {{5, 40}, {33, 7}, false, 0.2},   // to an encoder's output
-      {{1}, {20}, true, 0.2},           // decoding
+      {{5, 40}, {33, 7}, false, 0.2},  // to an encoder's output
+      {{1}, {20}, true, 0.2},          // decoding
       {{3, 4}, {20, 9}, true, 0.2},
       {{0, 9, 0, 2, 3}, {1, 10, 0, 2, 0}, false, 0.2},  // a ring with short samples
       {{0, 0}, {1, 0}, false, 0.2},

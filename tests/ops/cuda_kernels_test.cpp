@@ -24,7 +24,9 @@ struct Window {
     return placed(normal({rows, before + columns + after}, seed, deviation), type)
         .narrow(1, before, columns);
   }
-  at::Tensor vector(uint64_t seed) const { return Window{1, columns, before, after, type}(seed)[0]; }
+  at::Tensor vector(uint64_t seed) const {
+    return Window{1, columns, before, after, type}(seed)[0];
+  }
   void expect_close(const at::Tensor& found, const at::Tensor& expected) const {
     CHECK(error(found.cpu(), expected) < (found.scalar_type() == at::kBFloat16 ? 4e-3 : 1e-5));
   }
@@ -33,7 +35,7 @@ struct Window {
 template <class Test>
 void on_every_window(const Test& test) {
   // Aligned, ragged, unaligned, a single element, many rows, and wider than a block's threads.
-  const Window windows[] = {{5, 256},       {33, 70}, {7, 64, 1, 2}, {6, 1041, 3, 4},
+  const Window windows[] = {{5, 256},  {33, 70},   {7, 64, 1, 2},  {6, 1041, 3, 4},
                             {1, 1, 1}, {1100, 24}, {3, 9001, 0, 7}};
   for (Window window : windows) {
     for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
@@ -57,9 +59,8 @@ void check_norm(const Window& make, NormKind kind, bool adds) {
 
   const at::Tensor input = exact(sum).requires_grad_();
   const at::Tensor scales = exact(weight).requires_grad_();
-  const at::Tensor expected = layer
-                                  ? at::layer_norm(input, make.columns, scales, exact(bias), 0.01)
-                                  : at::rms_norm(input, make.columns, scales, 0.01);
+  const at::Tensor expected = layer ? at::layer_norm(input, make.columns, scales, exact(bias), 0.01)
+                                    : at::rms_norm(input, make.columns, scales, 0.01);
   make.expect_close(y.output, expected.detach());
 
   const at::Tensor gradient = make(5);
@@ -82,7 +83,7 @@ TEST_SUITE_BEGIN("fused kernels" * doctest::skip(without_gpu));
 
 TEST_CASE("every kernel passes its own check, so those below are the ones that run") {
   for (const std::string& notice : cuda::checked_kernels(gpu()).notices) FAIL_CHECK(notice);
-  CHECK(cuda::kernels_for(placed(at::ones(1))).add_norm != reference::add_norm);
+  CHECK((cuda::kernels_for(placed(at::ones(1))).add_norm != reference::add_norm));
 }
 
 TEST_CASE("norms, with and without a residual") {
@@ -189,7 +190,8 @@ TEST_CASE("AdamW clips, updates, zeroes the gradient and rounds") {
     at::_fused_adamw_({theirs[0]}, {theirs[1].mul(0.3)}, {theirs[2]}, {theirs[3]}, {},
                       {at::full({}, 3.0)}, 0.1, 0.9, 0.99, 0.2, 1e-3, false, false);
     theirs[1].zero_();
-    for (size_t index = 0; index < ours.size(); ++index) make.expect_close(ours[index], theirs[index]);
+    for (size_t index = 0; index < ours.size(); ++index)
+      make.expect_close(ours[index], theirs[index]);
     if (rounds) CHECK(rounded.equal(ours[0].to(at::kBFloat16)));
   });
 }
@@ -214,7 +216,8 @@ TEST_CASE("fp8's cast gives the CPU's bytes, and its products add to fp32") {
   on_every_window([](const Window& make) {
     const at::Tensor x = make(1);
     for (const at::ScalarType type : {at::kFloat8_e4m3fn, at::kFloat8_e5m2}) {
-      const bool delayed = type == at::kFloat8_e5m2;  // with a history too low, so that it saturates
+      const bool delayed =
+          type == at::kFloat8_e5m2;  // with a history too low, so that it saturates
       const at::Tensor given = delayed ? placed(at::linspace(0, 0.4, 40)) : maxima(x);
       const at::Tensor observed = placed(at::full({}, 1e-3));
       const Fp8Matrix found = cast_to_fp8(x, {type, given, true, true, delayed, observed});

@@ -97,7 +97,8 @@ Owned<cublasLtMatmulDescOpaque_t> describe(const Gemm& gemm, bool has_bias) {
 Owned<cublasLtMatmulPreferenceOpaque_t> gemm_preference() {
   auto preference = create(cublasLtMatmulPreferenceDestroy, cublasLtMatmulPreferenceCreate);
   const auto set = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
-    check_cublas(cublasLtMatmulPreferenceSetAttribute(preference.get(), name, &value, sizeof value));
+    check_cublas(
+        cublasLtMatmulPreferenceSetAttribute(preference.get(), name, &value, sizeof value));
   };
   set(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, most_workspace_bytes);
   for (const auto name :
@@ -135,7 +136,8 @@ bool multiply_with_cublas(const Gemm& gemm) {
   if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_cublas(status);
   if (found == 0) return false;
 
-  const c10::DataPtr workspace = c10::cuda::CUDACachingAllocator::get()->allocate(best.workspaceSize);
+  const c10::DataPtr workspace =
+      c10::cuda::CUDACachingAllocator::get()->allocate(best.workspaceSize);
   const float alpha = 1;
   const float beta = adds_matrix ? 1 : 0;
   check_cublas(cublasLtMatmul(cublas_handle(), product.get(), &alpha, gemm.b.const_data_ptr(),

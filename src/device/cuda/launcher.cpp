@@ -16,7 +16,8 @@ namespace {
 const char* cubin_for(int capability) {
   const char* found = nullptr;
   for (const Cubin& each : cubins()) {
-    if (each.capability / 10 == capability / 10 && each.capability <= capability) found = each.image;
+    if (each.capability / 10 == capability / 10 && each.capability <= capability)
+      found = each.image;
   }
   return found;
 }
@@ -52,7 +53,8 @@ class CudaLauncher final : public Launcher {
           cudaLibraryLoadData(&library.handle, image, nullptr, nullptr, 0, nullptr, nullptr, 0));
     }
     cudaKernel_t& kernel = library.kernels[name];
-    if (kernel == nullptr) C10_CUDA_CHECK(cudaLibraryGetKernel(&kernel, library.handle, name.c_str()));
+    if (kernel == nullptr)
+      C10_CUDA_CHECK(cudaLibraryGetKernel(&kernel, library.handle, name.c_str()));
     return kernel;
   }
 

@@ -52,8 +52,8 @@ Variable Fp8Product::operator()(Pass& pass, const Variable& x, const Variable& r
   if (has_residual && bias_.value.defined()) result.value.add_(bias_.value);
   if (!x.requires_grad() && !residual.requires_grad() && !pass.learns(weight_)) return result;
   SavedInput saved{input.transposed, pass.learns(weight_) && regathers ? x.value : at::Tensor()};
-  pass.tape().record(result, [this, saved = std::move(saved), slot = x.slot,
-                              skip = residual.slot](Tape& tape, const at::Tensor& gradient) {
+  pass.tape().record(result, [this, saved = std::move(saved), slot = x.slot, skip = residual.slot](
+                                 Tape& tape, const at::Tensor& gradient) {
     tape.accumulate(skip, gradient);
     backward(tape, gradient, saved, slot);
   });
@@ -71,7 +71,8 @@ void Fp8Product::backward(Tape& tape, const at::Tensor& gradient, const SavedInp
            {.plain = slot != no_slot, .transposed = learns, .observed = observed(Gradient)});
   if (slot != no_slot) {
     at::Tensor& total = tape.collected(slot);
-    at::Tensor sum = gradient.new_empty({gradient.size(0), weight_.value.size(transposed_ ? 0 : 1)});
+    at::Tensor sum =
+        gradient.new_empty({gradient.size(0), weight_.value.size(transposed_ ? 0 : 1)});
     ops::scaled_product_into(sum, of_output.plain, backward_matrix_, total);
     total = std::move(sum);
   }

@@ -61,7 +61,7 @@ class Head final : public ModelLayer {
         dropout_(spec.dropout),
         input_scale_(spec.input_scale),
         vocabulary_size_(spec.logits.outputs()),
- resident_(weights.are_resident()) {}
+        resident_(weights.are_resident()) {}
 
  private:
   void compute(Pass& pass, Rows rows) const override {
@@ -111,7 +111,8 @@ class Head final : public ModelLayer {
     }
 
     const Variable normalized = normalize(pass, x);
-    if (resident_ && !x.value.is_cpu()) return score_in_chunks(pass, tensor_rows, normalized, scored);
+    if (resident_ && !x.value.is_cpu())
+      return score_in_chunks(pass, tensor_rows, normalized, scored);
     add_scores(pass, tensor_rows, normalized, scored);
   }
 

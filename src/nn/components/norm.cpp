@@ -44,10 +44,13 @@ Variable Norm::record(Pass& pass, const Variable& x, ops::Normalized normalized)
     total = std::move(gradients.input);
     if (!adds) return;
     if (weight_.gradient.defined()) {
-      tape.defer([sum = weight_.gradient, part = std::move(gradients.weight)] { ops::add_rows(sum, part); });
+      tape.defer([sum = weight_.gradient, part = std::move(gradients.weight)] {
+        ops::add_rows(sum, part);
+      });
     }
     if (bias_.gradient.defined()) {
-      tape.defer([sum = bias_.gradient, part = std::move(gradients.bias)] { ops::add_rows(sum, part); });
+      tape.defer(
+          [sum = bias_.gradient, part = std::move(gradients.bias)] { ops::add_rows(sum, part); });
     }
   });
   return result;

@@ -27,15 +27,16 @@ struct Operator {
   bool takes_groups = true;  // of query heads that share a key head
 };
 
-/// cuDNN uses Hopper's and Blackwell's own instructions, which LibTorch's FlashAttention-2 does not.
+/// cuDNN uses Hopper's and Blackwell's own instructions, which LibTorch's FlashAttention-2 does
+/// not.
 bool suits_cudnn(const AttentionOperands& operands, const AttentionShape& shape, int capability) {
   const std::vector<int64_t>& lengths = shape.query_lengths;
   const int64_t queries = lengths.front();
   const int64_t keys = shape.key_lengths.front();
-  return (capability / 10 == 9 || capability / 10 == 10) && operands.query.size(2) <= cudnn_widest &&
-         are_equal(lengths) && are_equal(shape.key_lengths) && keys > 0 &&
-         (queries == keys || !shape.causal) && (queries | keys) % cudnn_length_multiple == 0 &&
-         at::detail::getCUDAHooks().hasCuDNN();
+  return (capability / 10 == 9 || capability / 10 == 10) &&
+         operands.query.size(2) <= cudnn_widest && are_equal(lengths) &&
+         are_equal(shape.key_lengths) && keys > 0 && (queries == keys || !shape.causal) &&
+         (queries | keys) % cudnn_length_multiple == 0 && at::detail::getCUDAHooks().hasCuDNN();
 }
 
 /// None for what LibTorch's operators cannot do.

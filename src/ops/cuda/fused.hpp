@@ -2,8 +2,8 @@
 
 #include "ops/reference/reference.hpp"
 
-// The hosts' halves of our kernels, for the KernelTable. Shapes have been checked, the first operand
-// is not empty, and nothing waits for the device.
+// The hosts' halves of our kernels, for the KernelTable. Shapes have been checked, the first
+// operand is not empty, and nothing waits for the device.
 namespace actorpp::ops::cuda::fused {
 
 decltype(reference::matmul_into) matmul_into;

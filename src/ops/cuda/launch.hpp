@@ -33,8 +33,12 @@ inline kernel::Matrix matrix_of(const at::Tensor& x, bool written) {
               " with strides ", x.strides());
   const bool has_rows = x.dim() > 1;
   const int64_t columns = c10::multiply_integers(x.sizes().slice(has_rows ? 1 : 0));
-  return {x.data_ptr(),     has_rows ? x.size(0) : 1,     columns, has_rows ? x.stride(0) : columns,
-          static_cast<int>(x.itemsize()), written};
+  return {x.data_ptr(),
+          has_rows ? x.size(0) : 1,
+          columns,
+          has_rows ? x.stride(0) : columns,
+          static_cast<int>(x.itemsize()),
+          written};
 }
 inline kernel::Matrix input(const at::Tensor& x) { return matrix_of(x, false); }
 inline kernel::Matrix output(const at::Tensor& x) { return matrix_of(x, true); }

@@ -98,7 +98,8 @@ void rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, b
 void copy_gradients(const AttentionOperands& from, const AttentionOperands& to,
                     const at::Tensor& cos, const at::Tensor& sin) {
   const auto tensors = {from.query, from.key, from.value, to.query, to.key, to.value, cos, sin};
-  if (!std::ranges::all_of(tensors, is_matrix)) return reference::copy_gradients(from, to, cos, sin);
+  if (!std::ranges::all_of(tensors, is_matrix))
+    return reference::copy_gradients(from, to, cos, sin);
   expect_same_type(from.query, from.key, from.value, to.query, to.key, to.value);
   launch_rotate(to.query, std::max(to.query.size(0), to.key.size(0)),
                 to.query.size(1) + 2 * to.key.size(1),

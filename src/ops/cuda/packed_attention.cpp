@@ -49,8 +49,8 @@ int64_t flash_longest(const Boundaries& queries) { return std::max<int64_t>(quer
 // sdp::CustomMaskType: NoCustomMask, or CausalFromBottomRight.
 int64_t mask_type(const AttentionShape& shape) { return shape.causal ? 2 : 0; }
 
-// The memory-efficient operator has statistics [sequences, heads, a multiple of 32 queries], and its
-// backward relies on infinity in the padding.
+// The memory-efficient operator has statistics [sequences, heads, a multiple of 32 queries], and
+// its backward relies on infinity in the padding.
 at::Tensor unpad_statistics(const at::Tensor& padded, std::span<const int64_t> lengths) {
   return PaddedRows(lengths, padded.size(2), padded.device()).unpad(padded.transpose(1, 2)).t();
 }

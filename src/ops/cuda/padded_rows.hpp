@@ -46,8 +46,8 @@ class RowSelection {
   at::Tensor rows_;  // undefined for all of them
 };
 
-/// Converts between packed sequences [rows, columns] and a padded batch [sequences, length, columns].
-/// Sequences of one length need no upload.
+/// Converts between packed sequences [rows, columns] and a padded batch [sequences, length,
+/// columns]. Sequences of one length need no upload.
 class PaddedRows {
  public:
   PaddedRows(std::span<const int64_t> lengths, int64_t length, at::Device device)

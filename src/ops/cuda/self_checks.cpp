@@ -96,7 +96,8 @@ Results activation_results(const KernelTable& table, CheckOperands& make) {
 
 Results dropout_results(const KernelTable& table, CheckOperands& make) {
   const std::array<int64_t, 2> lengths = {2, check_rows - 2};
-  return {table.dropout(make({check_rows, 19}), lengths, {0.3, {random_key({1}), random_key({2})}})};
+  return {
+      table.dropout(make({check_rows, 19}), lengths, {0.3, {random_key({1}), random_key({2})}})};
 }
 
 Results loss_results(const KernelTable& table, CheckOperands& make) {
@@ -113,8 +114,8 @@ Results loss_results(const KernelTable& table, CheckOperands& make) {
 
 Results attention_results(const KernelTable& table, CheckOperands& make) {
   constexpr int64_t longest = 66;  // two tiles
-  const AttentionShape shape{{3, longest}, {5, longest}, true, 0.3,
-                             {0.2, {random_key({1}), random_key({2})}}};
+  const AttentionShape shape{
+      {3, longest}, {5, longest}, true, 0.3, {0.2, {random_key({1}), random_key({2})}}};
   const auto operands = [&] {
     return AttentionOperands{make({longest + 3, 2, 8}), make({longest + 5, 1, 8}),
                              make({longest + 5, 1, 8}), make({2, 2 * longest - 1})};
@@ -206,8 +207,8 @@ std::span<const SelfCheck> self_checks() {
          table.sum_of_squares = fused::sum_of_squares;
        },
        optimizer_results},
-      {"products with a residual", [](KernelTable& table) { table.matmul_into = fused::matmul_into; },
-       residual_results},
+      {"products with a residual",
+       [](KernelTable& table) { table.matmul_into = fused::matmul_into; }, residual_results},
       {"fp8",
        [](KernelTable& table) {
          table.maxima = fused::maxima;

@@ -82,7 +82,9 @@ void attention_backward(const at::Tensor& given_gradient, const AttentionOperand
                         const AttentionOperands& gradients) {
   const at::Tensor gradient = as_matrix(given_gradient);
   const Attended attended{as_matrix(given.output), as_matrix(given.statistics)};
-  const auto writable = [](const at::Tensor& x) { return is_matrix(x) ? x : x.new_empty(x.sizes()); };
+  const auto writable = [](const at::Tensor& x) {
+    return is_matrix(x) ? x : x.new_empty(x.sizes());
+  };
   AttentionOperands found{writable(gradients.query), writable(gradients.key),
                           writable(gradients.value)};
   if (gradients.bias.defined()) found.bias = gradient.new_zeros(gradients.bias.sizes(), at::kFloat);

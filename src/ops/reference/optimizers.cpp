@@ -5,7 +5,8 @@
 namespace actorpp::ops::reference {
 
 void adamw(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& average,
-           const at::Tensor& square_average, const UpdateRule& rule, const AdamRule& adam, const at::Tensor& rounded) {
+           const at::Tensor& square_average, const UpdateRule& rule, const AdamRule& adam,
+           const at::Tensor& rounded) {
   gradient.mul_(rule.gradient_scale);
   average.lerp_(gradient, 1 - adam.beta1);
   square_average.mul_(adam.beta2).addcmul_(gradient, gradient, 1 - adam.beta2);

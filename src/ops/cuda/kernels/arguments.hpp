@@ -31,8 +31,8 @@ struct NormForward {
   float epsilon;
 };
 
-/// A thread keeps one packet of columns. Blocks divide the columns along x and the rows along y, and
-/// each y writes one row of the partial sums.
+/// A thread keeps one packet of columns. Blocks divide the columns along x and the rows along y,
+/// and each y writes one row of the partial sums.
 struct NormBackward {
   static constexpr const char* name = "NormBackward";
   static constexpr int max_threads = 512;

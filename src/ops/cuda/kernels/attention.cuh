@@ -194,8 +194,9 @@ __device__ __forceinline__ void run(const AttentionQueryBackward& a) {
     Fragments::each([&](int n, int e) {
       const int row = Fragments::row(e);
       const int column = Fragments::column(n, e);
-      x.values[n][e] = fast_exp(at.score(products.values[n][e], row, column) - edges.log_sums[row]) *
-                       (x.values[n][e] * at.factor(edges, row, column) - edges.deltas[row]);
+      x.values[n][e] =
+          fast_exp(at.score(products.values[n][e], row, column) - edges.log_sums[row]) *
+          (x.values[n][e] * at.factor(edges, row, column) - edges.deltas[row]);
     });
     if (a.of_bias.data != nullptr && blockIdx.z == 0) add_bias_gradient(at, x);
     tiles.add_product(of_query, x, at.query_count(), at.key_rows(a.key), first_column);

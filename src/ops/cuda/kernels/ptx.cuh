@@ -1,7 +1,7 @@
 #pragma once
 
-// The instructions that CUDA C++ has no name for without the toolkit's headers. The emulator has its
-// own version of this file, and of no other.
+// The instructions that CUDA C++ has no name for without the toolkit's headers. The emulator has
+// its own version of this file, and of no other.
 namespace actorpp::ops::kernel {
 
 __device__ __forceinline__ unsigned to_bfloat16_pair(float low, float high) {
@@ -60,8 +60,8 @@ __device__ __forceinline__ float fast_exp(float x) {
 }  // namespace actorpp::ops::kernel
 
 /// Exports run<Type>(Arguments) as Arguments_Type.
-#define ACTORPP_KERNEL(Arguments, Type)                                \
-  extern "C" __global__ void __launch_bounds__(Arguments::max_threads) \
+#define ACTORPP_KERNEL(Arguments, Type)                                 \
+  extern "C" __global__ void __launch_bounds__(Arguments::max_threads)  \
       Arguments##_##Type(const __grid_constant__ Arguments arguments) { \
-    run<Type>(arguments);                                              \
+    run<Type>(arguments);                                               \
   }

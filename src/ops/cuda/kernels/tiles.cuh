@@ -127,8 +127,8 @@ struct Tiles {
 #pragma unroll
       for (int k = 0; k < tile; k += 16) {
         if (k >= b.count) break;
-        const float(&low)[4] = a.values[k / 8];
-        const float(&high)[4] = a.values[k / 8 + 1];
+        const float (&low)[4] = a.values[k / 8];
+        const float (&high)[4] = a.values[k / 8 + 1];
         const unsigned of_a[4] = {
             to_bfloat16_pair(low[0], low[1]), to_bfloat16_pair(low[2], low[3]),
             to_bfloat16_pair(high[0], high[1]), to_bfloat16_pair(high[2], high[3])};
