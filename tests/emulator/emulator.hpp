@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
+#include <library_types.h>
 
 #include <atomic>
 #include <cstdint>
@@ -40,6 +41,7 @@ size_t device_capacity();
 /// -1 for a host address.
 int device_holding(const void* address);
 inline bool on_device(const void* address) { return device_holding(address) >= 0; }
+bool is_pinned(const void* address);
 /// A host address is returned as it is.
 char* backing(const void* address);
 /// Takes memory that has no address, or gives it back. False if the device is full.
@@ -69,7 +71,45 @@ int device_of(cudaStream_t stream);
 void enqueue(cudaStream_t stream, Work work);
 void synchronize_all_devices();
 
-// ---- Launches. No kernel runs, so each launch must belong to an emulated operator.
+// ---- The program's own kernels, which run as fibers
+
+struct Kernel {
+  unsigned max_threads = 0;
+  std::function<Work(dim3 grid, dim3 block, const void* arguments)> bind;
+};
+/// Null for one of LibTorch's.
+const Kernel* own_kernel(const void* function);
+
+// ---- cuBLASLt, where the program calls it itself
+
+/// Column-major, with host addresses: d = op(a) @ op(b) * a_scale * b_scale + beta * c + bias.
+struct Product {
+  struct Operand {
+    void* data = nullptr;
+    cudaDataType_t type = CUDA_R_32F;
+    int64_t rows = 0;
+    int64_t columns = 0;
+    int64_t stride = 0;
+    bool transposed = false;
+  };
+  Operand a, b, c, d, a_scale, b_scale, bias;
+};
+/// Set by the operators' half, which has LibTorch to compute with.
+extern void (*multiply)(const Product& product);
+
+// ---- Graphs. These take resolved streams.
+
+bool is_capturing(cudaStream_t stream);
+/// Moves `work` into the stream's capture, if it has one.
+bool capture(cudaStream_t stream, Work& work);
+/// Leaves launches to be counted at each replay, if this thread is capturing.
+bool capture_launches(int64_t launches);
+/// The error of a call that allocates, frees or asks the device, if a capture forbids those.
+cudaError_t refuse_unsafe_call();
+/// Likewise for a wait for that stream or a query of it. Null stands for the whole device.
+cudaError_t refuse_wait_for(cudaStream_t awaited);
+
+// ---- LibTorch's launches. None of its kernels runs, so each must belong to an emulated operator.
 
 struct Operator {
   std::string name;

@@ -141,6 +141,10 @@ class Emulation final : public c10::OperatorKernel {
     const auto placed = std::ranges::find_if(
         tensors, [](const at::Tensor& x) { return x.defined() && x.is_cuda(); });
     const at::Device device = placed != tensors.end() ? placed->device() : at::Device(at::kCUDA);
+    if (is_capturing(resolve(c10::cuda::getCurrentCUDAStream(device.index()), device.index()))) {
+      if (call.has("dropout_p") && call["dropout_p"].toDouble() == 0) return;
+      fail(call.op.schema().name() + " draws in a capture, which is not emulated");
+    }
     const bool given = call.has("generator") && !call["generator"].isNone();
     const at::Generator generator =
         given ? call["generator"].toGenerator() : at::globalContext().defaultGenerator(device);
@@ -256,7 +260,11 @@ class Emulation final : public c10::OperatorKernel {
     const bool has_kernel =
         op && (op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) || name == "aten::copy_");
     if (!has_kernel || !name.starts_with("aten::")) continue;
-    auto kernel = c10::BoxedKernel::makeFromFunctor(std::make_unique<Emulation>(*op, name));
+    const std::string cudnn = "aten::_scaled_dot_product_cudnn_attention";
+    auto kernel = name == cudnn ? c10::BoxedKernel::makeFromFunction<cudnn_attention>()
+                  : name == cudnn + "_backward"
+                      ? c10::BoxedKernel::makeFromFunction<cudnn_attention_backward>()
+                      : c10::BoxedKernel::makeFromFunctor(std::make_unique<Emulation>(*op, name));
     handles.push_back(dispatcher.registerImpl(
         id, c10::DispatchKey::CUDA, c10::KernelFunction::makeFromBoxedKernel(std::move(kernel)),
         std::nullopt, nullptr, "emulated GPU"));
