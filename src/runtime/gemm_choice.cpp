@@ -17,18 +17,18 @@
 namespace actorpp {
 namespace {
 
-using ops::cpu::Gemm;
 using ops::cpu::GemmKind;
+using ops::cpu::GemmProvider;
 
 constexpr std::array<std::string_view, 2> gemm_names = {"own", "libtorch"};
 
-std::optional<Gemm> gemm_named(std::string_view name) {
+std::optional<GemmProvider> gemm_named(std::string_view name) {
   const auto* found = std::ranges::find(gemm_names, name);
   if (found == gemm_names.end()) return std::nullopt;
-  return static_cast<Gemm>(found - gemm_names.begin());
+  return static_cast<GemmProvider>(found - gemm_names.begin());
 }
 
-std::optional<Gemm> forced_gemm() {
+std::optional<GemmProvider> forced_gemm() {
   const char* given = std::getenv("ACTORPP_CPU_GEMM");
   const std::string_view name = given != nullptr ? given : "";
   if (name.empty() || name == "auto") return std::nullopt;
@@ -53,21 +53,21 @@ std::string cpu_description() {
   return description;
 }
 
-std::optional<Gemm> recorded_gemm(const std::filesystem::path& path) {
+std::optional<GemmProvider> recorded_gemm(const std::filesystem::path& path) {
   std::string name;
   std::ifstream(path) >> name;
   return gemm_named(name);
 }
 
 /// Throws InputError if the cache cannot keep it.
-Gemm timed_gemm(GemmKind kind) {
+GemmProvider timed_gemm(GemmKind kind) {
   RunningDigest key;
   key.add(fmt::format("{} {} {}", cpu_description(), TORCH_VERSION, static_cast<int>(kind)));
   const std::filesystem::path path = data::cache_path(key.value(), "gemm");
   if (const auto recorded = recorded_gemm(path)) return *recorded;
 
   data::Draft draft(path);
-  const Gemm faster = ops::cpu::faster_gemm(kind);
+  const GemmProvider faster = ops::cpu::faster_gemm(kind);
   // Another job may have finished first, and be running on its own outcome.
   if (const auto recorded = recorded_gemm(path)) return *recorded;
   draft.append(fmt::format("{}\n", gemm_names.at(static_cast<size_t>(faster))));
@@ -77,17 +77,17 @@ Gemm timed_gemm(GemmKind kind) {
 
 }  // namespace
 
-std::vector<Gemm> choose_gemms(Topology::Precision precision, const Notify& notify) {
+std::vector<GemmProvider> choose_gemms(Topology::Precision precision, const Notify& notify) {
   std::vector<GemmKind> kinds = {GemmKind::Fp32};
   if (precision != Topology::Precision::Fp32) {
     kinds.insert(kinds.end(), {GemmKind::Bf16, GemmKind::Bf16IntoFp32});
   }
-  const std::optional<Gemm> forced = forced_gemm();
-  std::vector<Gemm> gemms;
+  const std::optional<GemmProvider> forced = forced_gemm();
+  std::vector<GemmProvider> gemms;
   try {
     for (const GemmKind kind : kinds) {
       const bool has_choice = ops::cpu::libtorch_has(kind);
-      gemms.push_back(!has_choice ? Gemm::Own : forced ? *forced : timed_gemm(kind));
+      gemms.push_back(!has_choice ? GemmProvider::Own : forced ? *forced : timed_gemm(kind));
       // Our bf16 product is timed with the fp32 one that it will call.
       ops::cpu::use_gemm(kind, gemms.back());
     }
@@ -95,12 +95,12 @@ std::vector<Gemm> choose_gemms(Topology::Precision precision, const Notify& noti
     notify(fmt::format(
         "warning: using actorpp's own matrix product untimed, as no timing can be kept: {}",
         error.what()));
-    gemms.resize(kinds.size(), Gemm::Own);
+    gemms.resize(kinds.size(), GemmProvider::Own);
   }
   return gemms;
 }
 
-void use_gemms(const std::vector<Gemm>& gemms) {
+void use_gemms(const std::vector<GemmProvider>& gemms) {
   for (size_t kind = 0; kind < gemms.size(); ++kind) {
     ops::cpu::use_gemm(static_cast<GemmKind>(kind), gemms[kind]);
   }

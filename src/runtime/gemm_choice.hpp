@@ -12,9 +12,10 @@ namespace actorpp {
 
 /// One for each kind of product that the precision needs, in the order of GemmKind. Throws
 /// InputError.
-std::vector<ops::cpu::Gemm> choose_gemms(Topology::Precision precision, const Notify& notify);
+std::vector<ops::cpu::GemmProvider> choose_gemms(Topology::Precision precision,
+                                                 const Notify& notify);
 
 /// Makes this process use what `choose_gemms` gave, on this rank or another.
-void use_gemms(const std::vector<ops::cpu::Gemm>& gemms);
+void use_gemms(const std::vector<ops::cpu::GemmProvider>& gemms);
 
 }  // namespace actorpp

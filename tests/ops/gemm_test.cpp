@@ -8,8 +8,8 @@
 namespace actorpp::ops::testing {
 namespace {
 
-using cpu::Gemm;
 using cpu::GemmKind;
+using cpu::GemmProvider;
 
 /// A view with slack after each row or each column.
 at::Tensor factor(int64_t rows, int64_t columns, bool transposed, at::ScalarType type) {
@@ -20,12 +20,12 @@ at::Tensor factor(int64_t rows, int64_t columns, bool transposed, at::ScalarType
 /// Calls test(a, b) under each choice, for each form and for sizes that BLAS treats apart.
 template <class Test>
 void on_both_gemms(GemmKind kind, const Test& test) {
-  const auto restore = c10::make_scope_exit([kind] { cpu::use_gemm(kind, Gemm::Own); });
+  const auto restore = c10::make_scope_exit([kind] { cpu::use_gemm(kind, GemmProvider::Own); });
   const at::ScalarType type = kind == GemmKind::Fp32 ? at::kFloat : at::kBFloat16;
   const int64_t sizes[][3] = {{0, 5, 3},  {6, 5, 0},  {1, 40, 37},
                               {33, 1, 9}, {7, 33, 1}, {70, 45, 131}};
-  for (const Gemm gemm : {Gemm::Own, Gemm::LibTorch}) {
-    if (gemm == Gemm::LibTorch && !cpu::libtorch_has(kind)) continue;
+  for (const GemmProvider gemm : {GemmProvider::Own, GemmProvider::LibTorch}) {
+    if (gemm == GemmProvider::LibTorch && !cpu::libtorch_has(kind)) continue;
     cpu::use_gemm(kind, gemm);
     for (const auto& size : sizes) {
       for (int form = 0; form < 4; ++form) {
@@ -73,15 +73,16 @@ TEST_CASE("either bf16 product adds to a part of an fp32 gradient, and rounds no
 }
 
 TEST_CASE("the choice decides whose bits an fp32 product has, unless it is thin") {
-  const auto restore = c10::make_scope_exit([] { cpu::use_gemm(GemmKind::Fp32, Gemm::Own); });
+  const auto restore =
+      c10::make_scope_exit([] { cpu::use_gemm(GemmKind::Fp32, GemmProvider::Own); });
   const at::Tensor a = normal({64, 900}, 1);
   for (const int64_t columns : {8, 64}) {
     const at::Tensor b = normal({900, columns}, 2);
     const at::Tensor ours = at::empty({64, columns});
     cpu::matmul_into(cpu::kernels(), ours, a, b, {});
-    cpu::use_gemm(GemmKind::Fp32, Gemm::Own);
+    cpu::use_gemm(GemmKind::Fp32, GemmProvider::Own);
     CHECK(matmul(a, b).equal(ours));
-    cpu::use_gemm(GemmKind::Fp32, Gemm::LibTorch);
+    cpu::use_gemm(GemmKind::Fp32, GemmProvider::LibTorch);
     CHECK(matmul(a, b).equal(columns == 8 ? ours : a.mm(b)));
   }
 }

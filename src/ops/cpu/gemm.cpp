@@ -19,8 +19,8 @@
 namespace actorpp::ops::cpu {
 namespace {
 
-std::atomic<Gemm>& gemm_in_use(GemmKind kind) {
-  static std::array<std::atomic<Gemm>, 3> by_kind{};
+std::atomic<GemmProvider>& gemm_in_use(GemmKind kind) {
+  static std::array<std::atomic<GemmProvider>, 3> by_kind{};
   return by_kind.at(static_cast<size_t>(kind));
 }
 
@@ -96,10 +96,10 @@ bool suits_kernels(const at::Tensor& out, const at::Tensor& a, const at::Tensor&
          has_unit_columns(addend) && is_matrix(a) && is_matrix(b);
 }
 
-void multiply_with(Gemm gemm, const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
-                   const at::Tensor& addend) {
+void multiply_with(GemmProvider gemm, const at::Tensor& out, const at::Tensor& a,
+                   const at::Tensor& b, const at::Tensor& addend) {
   const GemmKind kind = gemm_kind(out, a);
-  if (gemm == Gemm::LibTorch && suits_libtorch(out, a, b, addend)) {
+  if (gemm == GemmProvider::LibTorch && suits_libtorch(out, a, b, addend)) {
     if (kind == GemmKind::Bf16IntoFp32) return add_bf16_product(out, a, b);
     return reference::matmul_into(out, a, b, addend);
   }
@@ -120,7 +120,7 @@ double thread_seconds() {
   return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
 }
 
-Gemm race_on_this_thread(GemmKind kind) {
+GemmProvider race_on_this_thread(GemmKind kind) {
   constexpr int64_t tokens = 256;
   constexpr int64_t inputs = 384;
   constexpr int64_t outputs = 768;
@@ -137,7 +137,7 @@ Gemm race_on_this_thread(GemmKind kind) {
   const at::Tensor gradient = ones({outputs, inputs});
   const at::Tensor output = y.clone();
   const at::Tensor of_input = x.clone();
-  const auto seconds = [&](Gemm gemm) {
+  const auto seconds = [&](GemmProvider gemm) {
     const double start = thread_seconds();
     if (kind != GemmKind::Bf16IntoFp32) {
       multiply_with(gemm, output, x, weight.t(), {});
@@ -150,12 +150,12 @@ Gemm race_on_this_thread(GemmKind kind) {
   double ours = INFINITY;
   double theirs = INFINITY;
   for (int round = 0; round < rounds; ++round) {
-    ours = std::min(ours, seconds(Gemm::Own));
-    theirs = std::min(theirs, seconds(Gemm::LibTorch));
+    ours = std::min(ours, seconds(GemmProvider::Own));
+    theirs = std::min(theirs, seconds(GemmProvider::LibTorch));
     // The first round includes oneDNN's code generation.
     if (round > 0 && theirs > hopeless * ours) break;
   }
-  return ours > least_gain * theirs ? Gemm::LibTorch : Gemm::Own;
+  return ours > least_gain * theirs ? GemmProvider::LibTorch : GemmProvider::Own;
 }
 
 }  // namespace
@@ -164,14 +164,14 @@ bool libtorch_has(GemmKind kind) {
   return kind != GemmKind::Bf16IntoFp32 || mkl_bf16_gemm() != nullptr;
 }
 
-void use_gemm(GemmKind kind, Gemm gemm) {
-  TORCH_CHECK(gemm == Gemm::Own || libtorch_has(kind),
+void use_gemm(GemmKind kind, GemmProvider gemm) {
+  TORCH_CHECK(gemm == GemmProvider::Own || libtorch_has(kind),
               "this LibTorch has no MKL, so it cannot add a product of bf16 factors in fp32");
   gemm_in_use(kind) = gemm;
 }
 
-Gemm faster_gemm(GemmKind kind) {
-  if (!libtorch_has(kind)) return Gemm::Own;
+GemmProvider faster_gemm(GemmKind kind) {
+  if (!libtorch_has(kind)) return GemmProvider::Own;
   // A thread of its own leaves the caller's thread count alone.
   return std::async(std::launch::async,
                     [kind] {

@@ -16,16 +16,16 @@ enum class GemmKind : uint8_t {
 
 /// Ours widens bf16 factors and multiplies them as GemmKind::Fp32. LibTorch's uses AMX or AVX-512
 /// BF16 where the CPU has them.
-enum class Gemm : uint8_t { Own, LibTorch };
+enum class GemmProvider : uint8_t { Own, LibTorch };
 
-/// For the whole process. Until then it is Gemm::Own.
-void use_gemm(GemmKind kind, Gemm gemm);
+/// For the whole process. Until then it is GemmProvider::Own.
+void use_gemm(GemmKind kind, GemmProvider gemm);
 
 /// Whether this LibTorch has a product of that kind.
 bool libtorch_has(GemmKind kind);
 
 /// Times both on the products of a linear layer, on one thread. Ours wins a near tie.
-Gemm faster_gemm(GemmKind kind);
+GemmProvider faster_gemm(GemmKind kind);
 
 /// ops::matmul_into for factors on the CPU, whose shapes have been checked.
 void gemm_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
