@@ -8,6 +8,10 @@ AXES = ["tensor", "sequence", "sequence_mode", "zero", "offload", "collectives"]
 WITHOUT_NCCL = {"parallel.transport": "mpi"}
 
 
+# `eval` gives a run's own figures to the bit only in the run's layout, which the planner's is not.
+AS_EVAL_RUNS = {"pipeline.stages": 1}
+
+
 def layout(stages=1, replicas=1, **keys):
     settings = {
         f"{'parallel' if key in AXES else 'pipeline'}.{key}": value for key, value in keys.items()

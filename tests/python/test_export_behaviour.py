@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from layouts import AS_EVAL_RUNS
 from oracle import DEFAULTS
 from samples import IGNORED, VOCAB_SIZE
 from test_random_layouts import draw_workers, workers_in
@@ -119,7 +120,7 @@ def test_a_grown_vocabulary_starts_as_in_transformers(oracle, workspace, model):
 
 def test_an_adapter_on_its_source_names_it_and_copies_nothing(oracle, workspace):
     settings = {"model.lora.rank": 2, "model.config.attention_dropout": 0.1}
-    settings |= {"data.eval": "train.jsonl"}
+    settings |= {"data.eval": "train.jsonl"} | AS_EVAL_RUNS
     run = workspace.train(oracle.settings(workspace, "qwen2", settings))
     config = json.loads((run.model / "adapter_config.json").read_text())
     assert config["base_model_name_or_path"] == str(oracle.folder("qwen2"))

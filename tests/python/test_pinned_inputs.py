@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from layouts import AS_EVAL_RUNS
 from long_runs import assert_identical
 from program import ROOT, Run
 from tiny_tokenizers import TEMPLATES, save_tokenizer, untagged
@@ -21,6 +22,7 @@ def test_a_run_outlasts_its_source_its_cache_and_its_day(oracle, workspace):
     data = workspace.write_jsonl("chat.jsonl", CHATS).name
     settings = {"model.source": "base", "model.config.vocab_size": 330, "data.seq_len": 64}
     settings |= {"data.train": data, "data.eval": data, "train.batch_size": 2, "train.steps": 4}
+    settings |= AS_EVAL_RUNS
     today = {"TZ": "WEST+12"}
     unbroken = workspace.train(settings, name="unbroken", env=today)
     workspace.train(settings | {"train.steps": 2}, env=today)
@@ -37,7 +39,7 @@ def test_a_run_outlasts_its_source_its_cache_and_its_day(oracle, workspace):
 
 
 def test_a_topology_finds_the_run_beside_it_or_says_that_there_is_none(oracle, workspace):
-    settings = oracle.settings(workspace, "qwen2", {"data.eval": "train.jsonl"})
+    settings = oracle.settings(workspace, "qwen2", {"data.eval": "train.jsonl"} | AS_EVAL_RUNS)
     run = workspace.prepare(settings)
     assert "nothing has been trained" in workspace.actorpp("eval", run.topology).stderr
     workspace.train(settings)

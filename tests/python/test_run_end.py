@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from layouts import AS_EVAL_RUNS
 from long_runs import assert_identical, checkpoint_steps, settings_for, snapshot
 from program import ACTORPP, NO_GPU, ROOT
 
@@ -172,7 +173,7 @@ def test_finished_means_that_the_model_is_whole_and_that_steps(workspace, settin
 
 
 def test_a_whole_model_outlasts_damage_to_the_rest(workspace, settings):
-    settings |= {"data.eval": settings["data.train"]}
+    settings |= {"data.eval": settings["data.train"]} | AS_EVAL_RUNS
     run = workspace.train(settings)
     resolved = run.dir / "resolved.toml"
     resolved.write_text(resolved.read_text()[:95])

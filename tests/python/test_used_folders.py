@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from layouts import AS_EVAL_RUNS
 from long_runs import settings_for, snapshot
 from program import Workspace
 
@@ -52,7 +53,7 @@ def test_damaged_metrics_do_not_stop_a_resume(workspace):
 
 
 def test_eval_of_an_exported_model_knows_its_run(workspace):
-    settings = settings_for(workspace) | NO_CHECKPOINTS
+    settings = settings_for(workspace) | NO_CHECKPOINTS | AS_EVAL_RUNS
     run = workspace.train(settings | {"data.eval": settings["data.train"]})
     assert [workspace.actorpp("eval", run.topology, "--json").json()] == run.events("eval")
     for key in ("model.config.rope_theta", "model.lora.rank"):
