@@ -75,7 +75,11 @@ def growth(effort: Effort, record: Record) -> None:
             run = run_actorpp("tiny", steps | settings)
             record(of=what, factor=factor, seconds=run.step_seconds(), memory_mib=run.memory_mib())
 
-        with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, ACTORPP_CACHE=folder):
+        # An empty cache would also time the matrix products, which does not grow with the data.
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            patch.dict(os.environ, ACTORPP_CACHE=folder, ACTORPP_CPU_GEMM="own"),
+        ):
             data = Path(folder, "train.jsonl")
             write_records(data, factor * RECORDS)
             run = run_actorpp("tiny", steps | {"data.train": str(data)})
