@@ -22,9 +22,15 @@ namespace {
 using Jump = std::array<void*, 5>;
 
 [[gnu::noinline]] void jump_to(Jump& target) { __builtin_longjmp(target.data(), 1); }
-[[gnu::noinline]] void switch_to(Jump& target, Jump& from) {
+void save_and_jump(Jump& target, Jump& from) {
   if (__builtin_setjmp(from.data()) == 0) jump_to(target);
 }
+void save_and_start(const ucontext_t& target, Jump& from) {
+  if (__builtin_setjmp(from.data()) == 0) setcontext(&target);
+}
+// Through pointers, or the compiler would keep values in registers that these seem to leave alone.
+auto* const volatile switch_to = save_and_jump;
+auto* const volatile start = save_and_start;
 
 struct Barrier {
   unsigned arrived = 0;
@@ -80,13 +86,13 @@ void serve_blocks() {
   }
 }
 
-[[gnu::noinline]] void add_fiber() {
+void add_fiber() {
   scheduler->current = &scheduler->fibers.emplace_back();
   ucontext_t context;
   getcontext(&context);
   context.uc_stack = {scheduler->current->stack.get(), 0, Fiber::stack_bytes};
   makecontext(&context, serve_blocks, 0);
-  if (__builtin_setjmp(scheduler->resume.data()) == 0) setcontext(&context);
+  start(context, scheduler->resume);
 }
 
 /// A warp goes as far as it can before the next one moves, which is what a missing barrier allows.
