@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import tomllib
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -58,16 +59,19 @@ def main() -> None:
         return report(f"actorpp {label}", run.step_seconds(WARM_UP_STEPS))
 
     bf16 = ours("bf16", {})
-    staged = ours("bf16, 4 stages", {"pipeline.stages": 4})
+    staged = ours("bf16, 4 stages", {"pipeline.stages": 4, "pipeline.chunks": 2 * work.chunks})
     has_fp8 = device == "cpu" or torch.cuda.get_device_capability() >= (8, 9)
     fp8 = ours("fp8", {"train.precision": "fp8"}) if has_fp8 else None
-    eager = report("PyTorch eager", step_seconds(work, compiled=False))
+    # Its fp32 logits leave eager PyTorch room for only half of our microbatch.
+    report("PyTorch eager", step_seconds(replace(work, chunks=2 * work.chunks), compiled=False))
+    torch.cuda.empty_cache()
+    compiled = report("PyTorch compiled", step_seconds(work, compiled=True))
 
     peak = next((tflops for part, tflops in PEAK_TFLOPS.items() if part in name), None)
     tflops = flops_a_token(work.config, work.seq_len) * tokens / bf16 / 1e12
     targets = [
-        ("speed over PyTorch eager", eager / bf16, 1.15),
-        ("MFU", tflops / peak if peak else None, 0.40),
+        ("speed over PyTorch compiled", compiled / bf16, 1.15),
+        ("MFU", tflops / peak if peak else None, 0.55),
         ("fp8's speed over our bf16", bf16 / fp8 if fp8 else None, 1.2),
         ("4 stages' speed over 1", bf16 / staged, 1 / 1.1),
     ]
@@ -75,13 +79,9 @@ def main() -> None:
     missed = False
     for label, figure, least in targets:
         met = figure is not None and figure >= least
-        verdict = "unknown" if figure is None else f"{figure:.2f}, {'met' if met else 'MISSED'}"
-        print(f"  {label:26} at least {least:.2f}: {verdict}")
+        verdict = "unknown" if figure is None else f"{figure:.3f}, {'met' if met else 'MISSED'}"
+        print(f"  {label:28} at least {least:.2f}: {verdict}")
         missed |= not met
-
-    # Last, because compiling takes longest and needs the most of the machine.
-    torch.cuda.empty_cache()
-    report("PyTorch compiled", step_seconds(work, compiled=True))
     sys.exit(1 if missed and "H100" in name else 0)
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-WARM_UP_STEPS = 3
+WARM_UP_STEPS = 4  # ours include the capture of CUDA graphs
 
 
 @dataclass

@@ -47,12 +47,16 @@ if not get_option('sim_only')
       'NCCL': ['nccl', ['3', on_ranks, '--source-file=*comm/*']],
       'jobs': ['staged', ['2', on_ranks, '--source-file=*actors/*', '--test-case-exclude=live*']],
       'host memory': ['staged', ['3', on_ranks, '--source-file=*comm/*']],
-      'operations': ['staged', ['1', on_ranks, '--source-file=*ops/cuda_*']],
       # That subcase is a device-side assertion, which ends the process.
       'modules': ['', ['1', module_tests, '--subcase-exclude=a counter*']],
     }
       test('emulated GPU, ' + name, emulate_gpu, args: on_gpus + run[1], depends: emulator,
         env: {'TRANSPORT': run[0], 'TEST_DEVICE': 'cuda', 'ACTORPP_TEST_LAYOUTS': '8'}, timeout: 300)
+    endforeach
+    foreach order, name : {'0': 'forwards', '1': 'backwards', '2': 'shuffled'}
+      test('emulated GPU, kernels ' + name, emulate_gpu, depends: emulator, timeout: 300,
+        args: [on_ranks, '--source-file=*ops/cuda_*', order == '0' ? [] : '--test-case-exclude=*2^31'],
+        env: {'TRANSPORT': 'staged', 'EMULATED_THREAD_ORDER': order})
     endforeach
   endif
 endif

@@ -12,6 +12,7 @@
 #include "device/failure.hpp"
 #include "engine/fp8_transfer.hpp"
 #include "engine/loading.hpp"
+#include "spec/loss_chunks.hpp"
 #include "store/checkpoint.hpp"
 #include "store/model_export.hpp"
 
@@ -182,7 +183,8 @@ void Worker::begin_passes(Mode mode, int64_t step) {
                    .tensor_group = tensor_group_.get(),
                    .context_group = context_group_.get(),
                    .sequence_mode = layout().sequence_mode,
-                   .last_replica = layout().index(index_, Axis::Replica) + 1 == layout().replicas};
+                   .last_replica = layout().index(index_, Axis::Replica) + 1 == layout().replicas,
+                   .chunk_logits = stream_->device().is_cpu() ? 0 : loss_chunk_logits};
   if (layout().schedule.stage_of_piece.front() == stage_) {
     feed_.emplace(assignment_, *machine_.placement(), index_, machine_.order());
   }

@@ -9,7 +9,6 @@
 
 #include "actorpp/values.hpp"
 #include "comm/process_group.hpp"
-#include "spec/loss_chunks.hpp"
 #include "spec/model_spec.hpp"
 
 namespace actorpp {
@@ -59,9 +58,11 @@ struct Context {
   ProcessGroup* tensor_group = nullptr;  // each is null for a worker that is alone on that axis
   ProcessGroup* context_group = nullptr;
   Topology::SequenceMode sequence_mode = Topology::SequenceMode::None;
-  bool recomputing = false;                  // this microbatch has been through here before
-  bool last_replica = true;                  // the one that has samples in every step
-  int64_t chunk_logits = loss_chunk_logits;  // the most that a GPU's head computes at a time
+  bool recomputing = false;  // this microbatch has been through here before
+  bool last_replica = true;  // the one that has samples in every step
+  /// Unless it is 0, a head with resident weights computes at most this many logits at a time, and
+  /// runs their backward at once.
+  int64_t chunk_logits = 0;
 };
 
 /// Work that adds to weights' gradients, and owns the tensors that it needs.

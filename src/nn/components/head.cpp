@@ -10,6 +10,7 @@
 #include "nn/model_layer.hpp"
 #include "nn/parallel/split_linear.hpp"
 #include "objective/objective.hpp"
+#include "spec/loss_chunks.hpp"
 #include "spec/sharding.hpp"
 
 namespace actorpp::nn {
@@ -111,7 +112,7 @@ class Head final : public ModelLayer {
     }
 
     const Variable normalized = normalize(pass, x);
-    if (resident_ && !x.value.is_cpu())
+    if (resident_ && pass.context().chunk_logits > 0)
       return score_in_chunks(pass, tensor_rows, normalized, scored);
     add_scores(pass, tensor_rows, normalized, scored);
   }
