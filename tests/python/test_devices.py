@@ -51,7 +51,8 @@ def test_two_ranks(oracle, workspace, monkeypatch, transport, model, where):
 def test_out_of_memory_names_the_stage(workspace):
     workspace.use_gpus(1, "--no-values")
     logits_of_a_terabyte = {"model.config.vocab_size": 2**20, "train.batch_size": 2**14}
-    run = workspace.train(TINY | layout(2, chunks=1) | logits_of_a_terabyte, status=1)
+    unchunked = layout(2, chunks=1, offload="all")
+    run = workspace.train(TINY | unchunked | logits_of_a_terabyte, status=1)
     assert "stage 1" in run.outcome.stderr
     assert "out of memory" in run.outcome.stderr
     assert "pipeline.chunks" in run.outcome.stderr

@@ -51,7 +51,6 @@ def test_launches_of_a_block_and_waits_of_a_step(workspace, name):
         return after["launches"] - before["launches"]
 
     launches = (step(5, 2) - step(5, 1)) - (step(4, 2) - step(4, 1))
-    print(name, launches)
     assert 20 < launches <= most
 
 

@@ -96,10 +96,10 @@ def test_attention_never_holds_a_samples_scores(workspace, settings):
     assert "full scores" not in workspace.train(settings | {"train.steps": 1}).outcome.output
 
 
-def test_a_gpu_without_fused_attention_is_told_once(oracle, workspace):
+def test_a_gpu_without_fused_kernels_is_told_once(oracle, workspace):
     workspace.emulate(2, "--capability", 130)
     run = oracle.check(workspace, "t5", layout(1, 2, chunks=1), ranks=2)
-    assert run.outcome.stderr.count("no fused attention for compute capability 13.0") == 1
+    assert run.outcome.stderr.count("no fused kernels for compute capability 13.0") == 1
 
 
 @pytest.mark.parametrize(

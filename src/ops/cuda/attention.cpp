@@ -27,6 +27,10 @@ struct Operator {
   bool takes_groups = true;  // of query heads that share a key head
 };
 
+bool are_equal(std::span<const int64_t> lengths) {
+  return std::ranges::adjacent_find(lengths, std::not_equal_to()) == lengths.end();
+}
+
 /// cuDNN uses Hopper's and Blackwell's own instructions, which LibTorch's FlashAttention-2 does
 /// not.
 bool suits_cudnn(const AttentionOperands& operands, const AttentionShape& shape, int capability) {

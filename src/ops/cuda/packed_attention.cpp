@@ -4,7 +4,6 @@
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_scaled_dot_product_cudnn_attention.h>
 #include <ATen/ops/_scaled_dot_product_cudnn_attention_backward.h>
-#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
@@ -21,12 +20,6 @@ constexpr int64_t statistics_multiple = 32;
 struct Boundaries {
   Boundaries(const std::vector<int64_t>& lengths, at::Device device)
       : longest(std::ranges::max(lengths)) {
-    // Without an upload, a CUDA graph can hold the call.
-    if (are_equal(lengths)) {
-      starts = at::arange(0, longest * std::ssize(lengths) + 1, longest,
-                          at::TensorOptions(device).dtype(at::kInt));
-      return;
-    }
     std::vector<int32_t> rows = {0};
     for (const int64_t length : lengths) rows.push_back(rows.back() + static_cast<int32_t>(length));
     starts = upload_numbers(rows, device);

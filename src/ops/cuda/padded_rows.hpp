@@ -2,10 +2,8 @@
 
 #include <ATen/ceil_div.h>
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/tensor.h>
 
-#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -17,10 +15,6 @@ namespace actorpp::ops::cuda {
 template <class Number>
 at::Tensor upload_numbers(const std::vector<Number>& numbers, at::Device device) {
   return upload(at::tensor(numbers, c10::CppTypeToScalarType<Number>::value), device);
-}
-
-inline bool are_equal(std::span<const int64_t> lengths) {
-  return std::ranges::adjacent_find(lengths, std::not_equal_to()) == lengths.end();
 }
 
 /// Selects some of `all` rows, and puts results back with `fill` for the others.
@@ -46,34 +40,28 @@ class RowSelection {
   at::Tensor rows_;  // undefined for all of them
 };
 
-/// Converts between packed sequences [rows, columns] and a padded batch [sequences, length,
-/// columns]. Sequences of one length need no upload.
+/// Converts between packed sequences [rows, ...] and a padded batch [sequences, length, ...].
+/// Where no sequence needs padding, both are views.
 class PaddedRows {
  public:
   PaddedRows(std::span<const int64_t> lengths, int64_t length, at::Device device)
-      : sequences_(std::ssize(lengths)),
-        length_(length),
-        kept_(are_equal(lengths) ? lengths.front() : length) {
+      : sequences_(std::ssize(lengths)), length_(length) {
     std::vector<int64_t> places;
     for (int64_t index = 0; index < sequences_; ++index) {
-      for (int64_t row = 0; row < lengths[index]; ++row) places.push_back(index * kept_ + row);
+      for (int64_t row = 0; row < lengths[index]; ++row) places.push_back(index * length + row);
     }
-    rows_ = {places, sequences_ * kept_, device};
+    rows_ = {places, sequences_ * length, device};
   }
 
-  at::Tensor pad(const at::Tensor& packed, double fill) const {
-    const at::Tensor batch = rows_.restore(packed, fill).unflatten(0, {sequences_, kept_});
-    return kept_ == length_ ? batch : at::constant_pad_nd(batch, {0, 0, 0, length_ - kept_}, fill);
+  at::Tensor pad(const at::Tensor& packed, double fill = 0) const {
+    return rows_.restore(packed, fill).unflatten(0, {sequences_, length_});
   }
-  at::Tensor unpad(const at::Tensor& padded) const {
-    return rows_.select(padded.narrow(1, 0, kept_).flatten(0, 1));
-  }
+  at::Tensor unpad(const at::Tensor& padded) const { return rows_.select(padded.flatten(0, 1)); }
 
  private:
   int64_t sequences_;
   int64_t length_;
-  int64_t kept_;       // rows of each sequence, beyond which all is padding
-  RowSelection rows_;  // the packed rows among those
+  RowSelection rows_;  // the packed rows within the flattened batch
 };
 
 }  // namespace actorpp::ops::cuda
