@@ -5,7 +5,7 @@ cpp = meson.get_compiler('cpp')
 versions = configuration_data()
 versions.set_quoted('ACTORPP_VERSION', meson.project_version())
 versions.set_quoted('ACTORPP_LIBTORCH_VERSION', dependency('libtorch').version())
-versions.set('ACTORPP_CAF_VERSION', cpp.get_define('CAF_VERSION', prefix: '#include <caf/config.hpp>'))
+versions.set('ACTORPP_CAF_VERSION', caf_version)
 versions.set('ACTORPP_NCCL_VERSION', cuda_deps.length() == 0 ? '0' :
   cpp.get_define('NCCL_VERSION_CODE', prefix: '#include <nccl.h>', dependencies: cuda_deps))
 configure_file(output: 'built_with.hpp', configuration: versions)

@@ -18,7 +18,7 @@ Topology topology_in(const fs::path& folder) {
   if (RecordedRun::is_started(folder)) {
     if (auto recorded = RecordedRun(folder).topology) return *recorded;
   }
-  if (fs::exists(folder / "manifest.json")) return topology_of(StoredRun(folder));
+  if (is_checkpoint(folder)) return topology_of(StoredRun(folder));
   const StoredRun stored = require_stored_run(folder, {});
   Topology topology = topology_of(stored);
   // The default length must not refuse a model with few positions.

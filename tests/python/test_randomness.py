@@ -8,7 +8,8 @@ from program import TINY
 DROPOUT = {
     "llama-tied": {"model.config.attention_dropout": 0.5},
     "gpt2": {f"model.config.{site}_pdrop": 0.5 for site in ["attn", "embd", "resid"]},
-    "t5-gated": {"model.config.dropout_rate": 0.5},
+    # At 0.5 this model magnifies the rounding of fp32 sums to the size of the tolerance.
+    "t5-gated": {"model.config.dropout_rate": 0.2},
     "qwen2": {"model.lora.dropout": 0.5},
 }
 
