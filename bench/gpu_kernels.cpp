@@ -193,7 +193,9 @@ void time_attention(Bench& bench, const std::string& name, const std::vector<int
 int main() try {
   const at::Device gpu(at::kCUDA, 0);
   const int capability = device_of(gpu).compute_capability();
-  for (const std::string& notice : cuda::checked_kernels(gpu).notices) fmt::print("{}\n", notice);
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    for (const auto& notice : cuda::checked_kernels(gpu, type).notices) fmt::print("{}\n", notice);
+  }
   Bench bench;
   time_layers(bench);
   time_optimizer(bench);

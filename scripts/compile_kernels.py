@@ -14,12 +14,19 @@ ARCHITECTURES = (80, 89, 90, 100, 120)
 USAGE = re.compile(r"Function properties for (\w+)\n.*?(\d+) bytes stack frame, (\d+) bytes spill")
 
 
+def version_of(nvrtc: ctypes.CDLL) -> tuple[int, int]:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return major.value, minor.value
+
+
 def compile_for(nvrtc: ctypes.CDLL, architecture: int) -> tuple[bytes, str]:
     """The cubin, which is empty after an error, and the compiler's log."""
     program = ctypes.c_void_p()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), PROGRAM, b"kernels", 0, None, None)
     options = [f"--gpu-architecture=sm_{architecture}", "--std=c++20", f"-I{SOURCES}"]
-    options += ["--ptxas-options=-v", "--no-cache"]
+    # A result from NVRTC's cache would come without the report of spills.
+    options += ["--ptxas-options=-v", *(["--no-cache"] if version_of(nvrtc) >= (12, 9) else [])]
     encoded = (ctypes.c_char_p * len(options))(*(option.encode() for option in options))
     failed = nvrtc.nvrtcCompileProgram(program, len(options), encoded) != 0
 
@@ -54,12 +61,15 @@ def main() -> None:
     for builtins in arguments.nvrtc.parent.glob("libnvrtc-builtins.so.*"):
         ctypes.CDLL(str(builtins))
     nvrtc = ctypes.CDLL(str(arguments.nvrtc))
+    architectures = ARCHITECTURES if version_of(nvrtc) >= (12, 8) else ()
+    if not architectures:
+        print("The fused kernels need CUDA 12.8 or later, and are left out", file=sys.stderr)
     with ThreadPoolExecutor(2) as pool:
-        compiled = list(pool.map(lambda each: compile_for(nvrtc, each), ARCHITECTURES))
+        compiled = list(pool.map(lambda each: compile_for(nvrtc, each), architectures))
 
     lines = ['#include "device/cuda/cubins.hpp"', "namespace actorpp::cuda {"]
     entries = []
-    for architecture, (cubin, log) in zip(ARCHITECTURES, compiled, strict=True):
+    for architecture, (cubin, log) in zip(architectures, compiled, strict=True):
         problems = problems_in(log)
         for problem in problems:
             print(f"sm_{architecture}: {problem}", file=sys.stderr)

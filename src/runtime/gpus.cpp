@@ -68,6 +68,16 @@ void check_precision(const Topology& topology, const std::string& name, int capa
                   capability % 10, capability >= least_for_bf16 ? "bf16" : "fp32"));
 }
 
+/// Before NCCL starts, since a kernel that is loaded while NCCL's spin may wait for them for ever.
+std::vector<std::string> check_kernels_now(const Topology& topology, const std::string& gpu) {
+  std::vector<std::string> notices =
+      ops::cuda::checked_kernels(at::Device(gpu), at::kFloat).notices;
+  if (topology.train.precision == Topology::Precision::Fp32) return notices;
+  std::ranges::copy(ops::cuda::checked_kernels(at::Device(gpu), at::kBFloat16).notices,
+                    std::back_inserter(notices));
+  return notices;
+}
+
 void warn_of_unused_kernels(const Session& session, const std::vector<WorkerGpu>& gpus) {
   std::set<std::string> said;
   for (const WorkerGpu& gpu : gpus) {
@@ -114,10 +124,9 @@ std::vector<WorkerGpu> gather_gpus(const Session& session, const Topology& topol
       if (layout.rank_of(worker) != session.transport().rank()) continue;
       const Device& gpu = open_gpu(topology, layout.devices[worker]);
       check_precision(topology, layout.devices[worker], gpu.compute_capability());
-      // Now, since a kernel that is loaded while NCCL's kernels spin may wait for them for ever.
-      const auto& kernels = ops::cuda::checked_kernels(at::Device(layout.devices[worker]));
-      write_bytes(mine, WorkerGpu{gpu.identity(), nccl_host != nullptr ? nccl_host : "",
-                                  gpu.memory_bytes(), kernels.notices});
+      write_bytes(
+          mine, WorkerGpu{gpu.identity(), nccl_host != nullptr ? nccl_host : "", gpu.memory_bytes(),
+                          check_kernels_now(topology, layout.devices[worker])});
     }
   });
   std::vector<WorkerGpu> gpus;

@@ -79,6 +79,8 @@ struct Kernel {
 };
 /// Null for one of LibTorch's.
 const Kernel* own_kernel(const void* function);
+/// Whether EMULATED_BROKEN_KERNEL names it.
+bool is_broken(const std::string& name);
 
 // ---- cuBLASLt, where the program calls it itself
 

@@ -50,11 +50,6 @@ fibers::Order order_for(dim3 grid) {
   return static_cast<fibers::Order>(given >= 0 ? given : grid.x * grid.y % 2);
 }
 
-bool is_broken(const std::string& name) {
-  const char* broken = std::getenv("EMULATED_BROKEN_KERNEL");
-  return broken != nullptr && name == broken;
-}
-
 template <class Arguments>
 bool add_kernel(const std::string& name, void (*body)(const Arguments&)) {
   kernels()[name] = {
@@ -71,6 +66,11 @@ bool add_kernel(const std::string& name, void (*body)(const Arguments&)) {
 }
 
 }  // namespace
+
+bool is_broken(const std::string& name) {
+  const char* broken = std::getenv("EMULATED_BROKEN_KERNEL");
+  return broken != nullptr && name == broken;
+}
 
 const Kernel* own_kernel(const void* function) {
   for (const auto& [name, kernel] : kernels()) {

@@ -56,6 +56,7 @@ void expect_flash_equals_cudnn(Call& call) {
 
 Call pop_call(const c10::OperatorHandle& op, c10::Stack* stack) {
   Call call{op, torch::jit::pop(*stack, op.schema().arguments().size())};
+  TORCH_CHECK(!is_broken("cuDNN"), "cuDNN has no execution plan");
   expect_flash_equals_cudnn(call);
   return call;
 }

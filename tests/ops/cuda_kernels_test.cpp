@@ -82,7 +82,9 @@ bool same_bytes(const Scaled& found, const Scaled& expected) {
 TEST_SUITE_BEGIN("fused kernels" * doctest::skip(without_gpu));
 
 TEST_CASE("every kernel passes its own check, so those below are the ones that run") {
-  for (const std::string& notice : cuda::checked_kernels(gpu()).notices) FAIL_CHECK(notice);
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    for (const std::string& notice : cuda::checked_kernels(gpu(), type).notices) FAIL_CHECK(notice);
+  }
   CHECK((cuda::kernels_for(placed(at::ones(1))).add_norm != reference::add_norm));
 }
 

@@ -67,7 +67,7 @@ def test_the_head_never_holds_all_logits(workspace):
     ("kernel", "named"),
     [
         ("NormBackward_Float", "norms"),
-        ("Rotate_BFloat16", "rotary positions"),
+        ("Rotate_Float", "rotary positions"),
         ("Softmax_Float", "the loss"),
         ("AdamW_BFloat16", "AdamW and the gradient norm"),
     ],
@@ -87,8 +87,19 @@ def test_a_wrong_kernel_is_named_once_and_replaced(oracle, workspace, monkeypatc
 def test_every_other_kernel_is_checked_too(workspace, kernel):
     workspace.emulate(1)
     broken = {"EMULATED_BROKEN_KERNEL": f"{kernel}_BFloat16"}
-    run = workspace.train(TINY | QUIET | {"train.steps": 1}, env=broken)
+    run = workspace.train(TINY | QUIET | BF16 | {"train.steps": 1}, env=broken)
     assert "does not give LibTorch's result" in run.outcome.output
+
+
+def test_flash_attention_stands_in_for_a_cudnn_that_fails(workspace):
+    workspace.emulate(1)
+    settings = TINY | QUIET | BF16 | {"data.seq_len": 128, "train.batch_size": 2}
+    settings |= {"pipeline.chunks": 1}
+    working = workspace.train(settings, name="working")
+    broken = workspace.train(settings, env={"EMULATED_BROKEN_KERNEL": "cuDNN"})
+    assert "cuDNN" not in working.outcome.output
+    assert broken.outcome.output.count("cuDNN's attention fails on this GPU") == 1
+    assert broken.losses == pytest.approx(working.losses, rel=1e-3)
 
 
 @pytest.mark.parametrize("model", ["llama-tied", "t5-gated"])

@@ -133,8 +133,7 @@ bool multiply_with_cublas(const Gemm& gemm) {
   const cublasStatus_t status =
       cublasLtMatmulAlgoGetHeuristic(cublas_handle(), product.get(), of_b.get(), of_a.get(),
                                      of_c.get(), of_out.get(), preference->get(), 1, &best, &found);
-  if (status != CUBLAS_STATUS_NOT_SUPPORTED) check_cublas(status);
-  if (found == 0) return false;
+  if (status != CUBLAS_STATUS_SUCCESS || found == 0) return false;
 
   const c10::DataPtr workspace =
       c10::cuda::CUDACachingAllocator::get()->allocate(best.workspaceSize);

@@ -39,6 +39,10 @@ class CudaLauncher final : public Launcher {
   bool multiply(const Gemm& gemm) override { return multiply_with_cublas(gemm); }
 
  private:
+#if CUDART_VERSION < 12080
+  // Its runtime cannot load a cubin, so none is built.
+  static const void* find(int /*ordinal*/, const std::string& /*name*/) { return nullptr; }
+#else
   struct Library {
     cudaLibrary_t handle = nullptr;
     std::unordered_map<std::string, cudaKernel_t> kernels;
@@ -60,6 +64,7 @@ class CudaLauncher final : public Launcher {
 
   std::mutex mutex_;
   std::map<int, Library> libraries_;  // by GPU
+#endif
 };
 
 }  // namespace

@@ -1,13 +1,24 @@
 #include <ATen/Context.h>
+#include <dlfcn.h>
 
 #include <map>
 #include <mutex>
+#include <string>
 
 #include "device/cuda/gpu.hpp"
 #include "device/cuda_module.hpp"
 
 namespace actorpp::cuda {
 namespace {
+
+// cuDNN compiles its attention with NVRTC, and both open their libraries by name alone. A wheel's
+// folder is on this module's search path but not on theirs. If this fails, cuDNN's check says so.
+void load_nvrtc() {
+  const std::string major = std::to_string(CUDART_VERSION / 1000);
+  const std::string minor = std::to_string(CUDART_VERSION % 1000 / 10);
+  dlopen(("libnvrtc-builtins.so." + major + "." + minor).c_str(), RTLD_NOW);
+  dlopen(("libnvrtc.so." + major).c_str(), RTLD_NOW);
+}
 
 class Module final : public CudaModule {
  public:
@@ -16,6 +27,7 @@ class Module final : public CudaModule {
     std::unique_ptr<Device>& gpu = gpus_[ordinal];
     if (!gpu) {
       at::globalContext().lazyInitDevice(at::kCUDA);
+      load_nvrtc();
       gpu = make_gpu(ordinal);
     }
     return *gpu;

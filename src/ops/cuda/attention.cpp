@@ -1,6 +1,5 @@
 #include "ops/cuda/attention.hpp"
 
-#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/constant_pad_nd.h>
 
 #include <algorithm>
@@ -31,16 +30,13 @@ bool are_equal(std::span<const int64_t> lengths) {
   return std::ranges::adjacent_find(lengths, std::not_equal_to()) == lengths.end();
 }
 
-/// cuDNN uses Hopper's and Blackwell's own instructions, which LibTorch's FlashAttention-2 does
-/// not.
-bool suits_cudnn(const AttentionOperands& operands, const AttentionShape& shape, int capability) {
-  const std::vector<int64_t>& lengths = shape.query_lengths;
-  const int64_t queries = lengths.front();
+bool suits_cudnn(const AttentionOperands& operands, const AttentionShape& shape) {
+  const int64_t queries = shape.query_lengths.front();
   const int64_t keys = shape.key_lengths.front();
-  return (capability / 10 == 9 || capability / 10 == 10) &&
-         operands.query.size(2) <= cudnn_widest && are_equal(lengths) &&
-         are_equal(shape.key_lengths) && keys > 0 && (queries == keys || !shape.causal) &&
-         (queries | keys) % cudnn_length_multiple == 0 && at::detail::getCUDAHooks().hasCuDNN();
+  return kernels_for(operands.query).has_cudnn_attention &&
+         operands.query.size(2) <= cudnn_widest && are_equal(shape.query_lengths) &&
+         are_equal(shape.key_lengths) && (queries == keys || !shape.causal) &&
+         (queries | keys) % cudnn_length_multiple == 0;
 }
 
 /// None for what LibTorch's operators cannot do.
@@ -57,7 +53,7 @@ std::optional<Operator> operator_for(const AttentionOperands& operands,
   if (query.scalar_type() != at::kBFloat16 || query.size(2) > widest) {
     return Operator{efficient_attention, efficient_attention_backward, false};
   }
-  if (suits_cudnn(operands, shape, capability)) {
+  if (suits_cudnn(operands, shape)) {
     return Operator{cudnn_attention, cudnn_attention_backward};
   }
   return Operator{flash_attention, flash_attention_backward};

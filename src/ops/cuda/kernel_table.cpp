@@ -8,6 +8,7 @@
 
 #include "actorpp/error.hpp"
 #include "device/cuda_module.hpp"
+#include "device/failure.hpp"
 #include "ops/cuda/self_checks.hpp"
 
 namespace actorpp::ops::cuda {
@@ -21,8 +22,8 @@ bool are_kernels_wanted() {
       "ACTORPP_FUSED_KERNELS is {:?}; set it to 0 for LibTorch's operators, or to 1", value));
 }
 
-CheckedKernels check_kernels(at::Device gpu) {
-  constexpr std::string_view cost = "which are slower, and take more memory than `check` says";
+CheckedKernels check_kernels(at::Device gpu, at::ScalarType type) {
+  constexpr std::string_view cost = "which are slower, and may take more memory than `check` says";
   if (!are_kernels_wanted()) {
     return {{}, {fmt::format("ACTORPP_FUSED_KERNELS is 0, so LibTorch's operators run, {}", cost)}};
   }
@@ -35,29 +36,33 @@ CheckedKernels check_kernels(at::Device gpu) {
   }
   CheckedKernels checked;
   for (const SelfCheck& check : self_checks()) {
-    if (capability < check.least_capability) continue;
-    if (passes(check, gpu)) {
+    if (!check.applies(capability, type)) continue;
+    bool passed = false;
+    const std::string error = failure_in([&] { passed = passes(check, gpu, type); });
+    if (passed) {
       check.install(checked.table);
-    } else {
-      checked.notices.push_back(
-          fmt::format("the fused kernel for {} does not give LibTorch's result on this GPU, so "
-                      "LibTorch's operators run in its place, {}",
-                      check.name, cost));
+      continue;
     }
+    checked.notices.push_back(
+        fmt::format("the fused kernel for {} {} on this GPU, so LibTorch's own operators run in "
+                    "its place, {}{}",
+                    check.name, error.empty() ? "does not give LibTorch's result" : "fails", cost,
+                    error.empty() ? "" : ". " + error));
   }
   return checked;
 }
 
 }  // namespace
 
-const CheckedKernels& checked_kernels(at::Device gpu) {
-  struct OfGpu {
+const CheckedKernels& checked_kernels(at::Device gpu, at::ScalarType type) {
+  struct Entry {
     std::once_flag once;
     CheckedKernels kernels;
   };
-  static auto& all = *new std::array<OfGpu, std::numeric_limits<c10::DeviceIndex>::max() + 1>;
-  OfGpu& own = all.at(gpu.index());
-  std::call_once(own.once, [&] { own.kernels = check_kernels(gpu); });
+  static auto& all =
+      *new std::array<std::array<Entry, 2>, std::numeric_limits<c10::DeviceIndex>::max() + 1>;
+  Entry& own = all.at(gpu.index())[type == at::kFloat ? 0 : 1];
+  std::call_once(own.once, [&] { own.kernels = check_kernels(gpu, type); });
   return own.kernels;
 }
 
@@ -65,7 +70,7 @@ const KernelTable& kernels_for(const at::Tensor& x) {
   static constexpr KernelTable defaults;
   const bool fused = x.is_cuda() && x.numel() > 0 &&
                      (x.scalar_type() == at::kFloat || x.scalar_type() == at::kBFloat16);
-  return fused ? checked_kernels(x.device()).table : defaults;
+  return fused ? checked_kernels(x.device(), x.scalar_type()).table : defaults;
 }
 
 }  // namespace actorpp::ops::cuda

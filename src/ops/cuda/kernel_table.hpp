@@ -29,6 +29,7 @@ struct KernelTable {
   decltype(&reference::scaled_product_into) scaled_product_into = reference::scaled_product_into;
   decltype(&reference::adamw) adamw = reference::adamw;
   decltype(&reference::sum_of_squares) sum_of_squares = reference::sum_of_squares;
+  bool has_cudnn_attention = false;
 };
 
 struct CheckedKernels {
@@ -36,9 +37,9 @@ struct CheckedKernels {
   std::vector<std::string> notices;  // of the kernels that are not used, and why
 };
 
-/// The first call for a GPU checks each kernel there, and waits for the results. Throws InputError
-/// for a bad ACTORPP_FUSED_KERNELS.
-const CheckedKernels& checked_kernels(at::Device gpu);
+/// For operands in fp32 or bf16. The first call for a GPU and a type checks each kernel, and waits
+/// for the results. Throws InputError for a bad ACTORPP_FUSED_KERNELS.
+const CheckedKernels& checked_kernels(at::Device gpu, at::ScalarType type);
 
 /// The defaults, unless x is on a GPU, in fp32 or bf16, and not empty.
 const KernelTable& kernels_for(const at::Tensor& x);

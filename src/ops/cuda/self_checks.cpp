@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 
 #include "device/device.hpp"
+#include "ops/cuda/attention_kernels.hpp"
 #include "ops/cuda/fused.hpp"
 #include "ops/indices.hpp"
 
@@ -19,6 +20,7 @@ class CheckOperands {
     return device_.is_cpu() ? rounded.to(at::kFloat) : upload(rounded, device_);
   }
   at::Tensor fp32(at::IntArrayRef sizes) { return upload(drawn(sizes), device_); }
+  at::ScalarType type() const { return type_; }
   at::Tensor placed(const at::Tensor& x) const { return upload(x, device_); }
   /// For operands that are derived from others, by a reference that rounds nothing.
   CheckOperands on_cpu() const {
@@ -127,6 +129,24 @@ Results attention_results(const KernelTable& table, CheckOperands& make) {
   return {y.output, y.statistics, of.query, of.key, of.value, of.bias};
 }
 
+Results cudnn_results(const KernelTable& table, CheckOperands& make) {
+  const AttentionShape shape{{128, 128}, {128, 128}, true, 0.125};
+  const auto operands = [&] {
+    const auto parts = make({256, 4, 64}).split_with_sizes({2, 1, 1}, 1);
+    return AttentionOperands{parts[0], parts[1], parts[2]};
+  };
+  const AttentionOperands x = operands();
+  AttentionOperands of = operands();
+  const at::Tensor gradient = make(x.query.sizes());
+  const Attended y = (table.has_cudnn_attention ? cudnn_attention : reference::attention)(x, shape);
+  if (table.has_cudnn_attention) {
+    of = cudnn_attention_backward(x, shape, {y.output, y.statistics, gradient});
+  } else {
+    reference::attention_backward(gradient.flatten(1), x, y, shape, of);
+  }
+  return {y.output, y.statistics, of.query, of.key, of.value};
+}
+
 Results optimizer_results(const KernelTable& table, CheckOperands& make) {
   const auto flat = [&] { return make.fp32({check_width + 1}).narrow(0, 1, check_width); };
   const at::Tensor weight = flat();
@@ -157,7 +177,9 @@ Results fp8_results(const KernelTable& table, CheckOperands& make) {
   const Fp8Matrix b = table.cast_to_fp8(weight, {at::kFloat8_e4m3fn, table.maxima(weight)});
   const at::Tensor product = make({check_rows, 32});
   const at::Tensor sum = make.fp32(product.sizes());
-  table.scaled_product_into(product, a.plain, b.plain, make({32}), /*fast=*/false);
+  // cuBLASLt adds a bias only to a result in bf16.
+  const at::Tensor addend = make.type() == at::kBFloat16 ? make({32}) : make(product.sizes());
+  table.scaled_product_into(product, a.plain, b.plain, addend, /*fast=*/true);
   table.scaled_product_into(sum, a.plain, b.plain, sum, /*fast=*/false);
   // The tensor cores sum fp8's products in less than fp32.
   return {observed, a.transposed.values.to(at::kFloat), product.to(at::kBFloat16),
@@ -208,39 +230,41 @@ std::span<const SelfCheck> self_checks() {
        },
        optimizer_results},
       {"products with a residual",
-       [](KernelTable& table) { table.matmul_into = fused::matmul_into; }, residual_results},
+       [](KernelTable& table) { table.matmul_into = fused::matmul_into; }, residual_results,
+       [](int, at::ScalarType type) { return type == at::kBFloat16; }},
+      // It uses Hopper's and Blackwell's own instructions, which FlashAttention-2 does not.
+      {"cuDNN's attention", [](KernelTable& table) { table.has_cudnn_attention = true; },
+       cudnn_results,
+       [](int capability, at::ScalarType type) {
+         return type == at::kBFloat16 && (capability / 10 == 9 || capability / 10 == 10);
+       }},
       {"fp8",
        [](KernelTable& table) {
          table.maxima = fused::maxima;
          table.cast_to_fp8 = fused::cast_to_fp8;
          table.scaled_product_into = fused::scaled_product_into;
        },
-       fp8_results, 89},
+       fp8_results, [](int capability, at::ScalarType) { return capability >= 89; }},
   };
   return checks;
 }
 
-bool passes(const SelfCheck& check, at::Device gpu) {
+bool passes(const SelfCheck& check, at::Device gpu, at::ScalarType type) {
   const at::AutoDispatchBelowADInplaceOrView without_autograd;
   KernelTable candidate;
   check.install(candidate);
-  Results found;
-  Results expected;
+  CheckOperands on_gpu(gpu, type);
+  CheckOperands on_cpu = on_gpu.on_cpu();
+  Results found = check.results(candidate, on_gpu);
+  Results expected = check.results({}, on_cpu);
   Results allowed;
-  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
-    CheckOperands on_gpu(gpu, type);
-    CheckOperands on_cpu = on_gpu.on_cpu();
-    const Results ours = check.results(candidate, on_gpu);
-    const Results theirs = check.results({}, on_cpu);
-    for (size_t index = 0; index < ours.size(); ++index) {
-      // As a share of the result's largest element.
-      const bool rounded = type == at::kBFloat16 || ours[index].scalar_type() == at::kBFloat16;
-      const double tolerance = rounded ? 2e-2 : 1e-4;
-      const at::Tensor right = theirs[index].to(at::kFloat).flatten();
-      found.push_back(ours[index].to(at::kFloat).flatten());
-      expected.push_back(right);
-      allowed.push_back(right.abs().max().mul(tolerance).expand_as(right));
-    }
+  for (size_t index = 0; index < found.size(); ++index) {
+    // As a share of the result's largest element.
+    const bool rounded = type == at::kBFloat16 || found[index].scalar_type() == at::kBFloat16;
+    const double tolerance = rounded ? 2e-2 : 1e-4;
+    found[index] = found[index].to(at::kFloat).flatten();
+    const at::Tensor& right = expected[index] = expected[index].to(at::kFloat).flatten();
+    allowed.push_back(right.abs().max().mul(tolerance).expand_as(right));
   }
   const at::Tensor errors = at::cat(found).sub_(upload(at::cat(expected), gpu)).abs_();
   return errors.le(upload(at::cat(allowed), gpu)).all().item<bool>();

@@ -16,12 +16,12 @@ struct SelfCheck {
   std::string_view name;
   void (*install)(KernelTable& table);
   std::vector<at::Tensor> (*results)(const KernelTable& table, CheckOperands& make);
-  int least_capability = 80;
+  bool (*applies)(int capability, at::ScalarType type) = [](int, at::ScalarType) { return true; };
 };
 
 std::span<const SelfCheck> self_checks();
 
-/// In fp32 and in bf16. It waits for the GPU.
-bool passes(const SelfCheck& check, at::Device gpu);
+/// It waits for the GPU.
+bool passes(const SelfCheck& check, at::Device gpu, at::ScalarType type);
 
 }  // namespace actorpp::ops::cuda
