@@ -1,4 +1,4 @@
-"""Compiles the CUDA kernels with NVRTC, into a C++ file that holds a cubin for each architecture."""
+"""Compiles the CUDA kernels with NVRTC, into a C++ file with a cubin for each architecture."""
 
 import argparse
 import ctypes

@@ -81,8 +81,10 @@ def test_a_wrong_kernel_is_named_once_and_replaced(oracle, workspace, monkeypatc
 
 @pytest.mark.parametrize(
     "kernel",
-    ["NormForward", "AddRows", "Activate", "DropElements", "Reduce", "CastToFp8"]
-    + ["AttentionForward", "AttentionQueryBackward", "AttentionKeyBackward"],
+    [
+        *("NormForward", "AddRows", "Activate", "DropElements", "Reduce", "CastToFp8"),
+        *("AttentionForward", "AttentionQueryBackward", "AttentionKeyBackward"),
+    ],
 )
 def test_every_other_kernel_is_checked_too(workspace, kernel):
     workspace.emulate(1)

@@ -77,7 +77,8 @@ Owned<cublasLtMatmulDescOpaque_t> describe(const Gemm& gemm, bool has_bias) {
   auto product =
       create(cublasLtMatmulDescDestroy, cublasLtMatmulDescCreate, CUBLAS_COMPUTE_32F, CUDA_R_32F);
   const auto set = [&](cublasLtMatmulDescAttributes_t name, auto value) {
-    check_cublas(cublasLtMatmulDescSetAttribute(product.get(), name, &value, sizeof value));
+    check_cublas(cublasLtMatmulDescSetAttribute(product.get(), name,
+                                                static_cast<const void*>(&value), sizeof value));
   };
   set(CUBLASLT_MATMUL_DESC_TRANSA, gemm.b.stride(1) == 1 ? CUBLAS_OP_N : CUBLAS_OP_T);
   set(CUBLASLT_MATMUL_DESC_TRANSB, gemm.a.stride(1) == 1 ? CUBLAS_OP_N : CUBLAS_OP_T);
