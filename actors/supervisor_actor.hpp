@@ -98,6 +98,9 @@ class SupervisorActor final : public caf::event_based_actor {
     state.step = parts.progress.step;
     state.updates = parts.progress.updates;
     state.cursor = parts.progress.cursor;
+    if (const auto& scale = parts.progress.loss_scale) {
+      state.loss_scale.emplace(scale->scale, scale->finite_steps);
+    }
     publish_checkpoint(setup_->assignment.topology.output.dir, state, parts.receipts,
                        setup_->supervision.export_sources.companions);
     retire(state.step, parts.keep);

@@ -6,6 +6,8 @@
 #include "dsl/device_map.hpp"
 #include "dsl/forms.hpp"
 #include "dsl/nearest.hpp"
+#include "dsl/parallel.hpp"
+#include "dsl/size.hpp"
 
 namespace actorpp::dsl {
 namespace {
@@ -43,6 +45,16 @@ struct Table {
         [=](const Part& from) {
           return text_if(from.*field != Part().*field, toml_text(from.*field));
         });
+  }
+
+  /// A key that is not written while it is unset.
+  template <class T>
+  void add_optional(const std::string& name, std::optional<T> Part::* field,
+                    const Form<T>& form) const {
+    add(
+        name, form.expected, form.shape,
+        [=](const Given& given, Part& into) { into.*field = form.read(given); },
+        [=](const Part& from) { return from.*field ? Text(form.write(*(from.*field))) : Text(); });
   }
 
   void add(const std::string& name, const std::string& expected, const std::string& shape,
@@ -160,6 +172,7 @@ void add_layout_keys(std::vector<Key>& keys) {
   const Table<Pipeline> pipeline{keys, "pipeline", &Topology::pipeline};
   pipeline.add("stages", &Pipeline::stages, whole<int>(1, max_stages));
   pipeline.add("chunks", &Pipeline::chunks, or_auto(whole<int>(1, max_chunks)));
+  pipeline.add_optional("microbatch_size", &Pipeline::microbatch_size, whole<int64_t>(1, max_size));
   pipeline.add("schedule", &Pipeline::schedule,
                {R"(a schedule's name, such as "1f1b", or a .csv file)", shape::text(),
                 [](const Given& given) {
@@ -222,6 +235,43 @@ std::string offload_text(const Topology::Offload& offload) {
                      toml_text(parameters));
 }
 
+Form<Topology::SequenceMode> sequence_modes() {
+  using Mode = Topology::SequenceMode;
+  const auto one = choice<Mode>({"none", "split_gather", "ring", "all_to_all", "ring_attn"});
+  return {one.expected + R"(, or a list of two as in ["split_gather", "ring_attn"])",
+          shape::either({one.shape, shape::list(one.shape, 1, 2)}),
+          [=](const Given& given) {
+            const std::vector<Given> items = given.items();
+            if (items.empty() || items.size() > 2) given.mismatch();
+            Mode tensor = Mode::None;
+            Mode context = Mode::None;
+            for (const Given& item : items) {
+              const Mode mode = one.read(item);
+              if (mode == Mode::None) continue;
+              if (std::exchange(tensor_mode(mode) == mode ? tensor : context, mode) == Mode::None)
+                continue;
+              given.refuse(R"(a list takes one mode for the tensor workers, "split_gather" or )"
+                           R"("ring", and one for the sequence workers, "all_to_all" or )"
+                           R"("ring_attn")");
+            }
+            return both_modes(tensor, context);
+          },
+          [](Mode mode) {
+            const std::vector<std::string> names = mode_names(mode);
+            return names.size() == 1 ? toml_text(names.front()) : toml_list(names);
+          }};
+}
+
+Form<int64_t> size_in_bytes() {
+  return {R"(a size with its unit, such as "80GB")", shape::text(),
+          [](const Given& given) {
+            const std::optional<int64_t> bytes = parse_bytes(given.text());
+            if (!bytes) given.mismatch();
+            return *bytes;
+          },
+          [](int64_t bytes) { return toml_text(exact_bytes_text(bytes)); }};
+}
+
 void add_parallel_keys(std::vector<Key>& keys) {
   using Parallel = Topology::Parallel;
   const Table<Parallel> parallel{keys, "parallel", &Topology::parallel};
@@ -232,17 +282,27 @@ void add_parallel_keys(std::vector<Key>& keys) {
                choice<Topology::Collectives>({"auto", "ordered", "native"}));
   parallel.add("tensor", &Parallel::tensor, whole<int>(1, 1024));
   parallel.add("sequence", &Parallel::sequence, whole<int>(1, 1024));
-  parallel.add(
-      "sequence_mode", &Parallel::sequence_mode,
-      choice<Topology::SequenceMode>({"none", "split_gather", "ring", "all_to_all", "ring_attn"}));
+  parallel.add("sequence_mode", &Parallel::sequence_mode, sequence_modes());
   parallel.add("zero", &Parallel::zero, whole<int>(0, 3));
   const std::string portion = shape::number({.high = 1});
-  parallel.add("offload", &Parallel::offload,
-               {R"("none", "optimizer", "all", or fractions from 0 to 1 as in )"
-                "{ optimizer = 0.5, parameters = 0.0 }",
-                shape::either({shape::words({"none", "optimizer", "all"}),
-                               shape::table({{"optimizer", portion}, {"parameters", portion}})}),
-                read_offload, offload_text});
+  parallel.add("zero_group", &Parallel::zero_group, or_auto(whole<int>(1, 65536)));
+  parallel.add("zero_parameters", &Parallel::zero_parameters,
+               number("a number from 0 to 1", {.high = 1}));
+  parallel.add("prefetch", &Parallel::prefetch, or_auto(whole<int>(0, max_blocks)));
+  parallel.add(
+      "offload",
+      R"("none", "optimizer", "all", "auto", or fractions from 0 to 1 as in )"
+      "{ optimizer = 0.5, parameters = 0.0 }",
+      shape::either({shape::words({"none", "optimizer", "all", "auto"}),
+                     shape::table({{"optimizer", portion}, {"parameters", portion}})}),
+      [](const Given& given, Parallel& into) {
+        into.auto_offload = given.is_word("auto");
+        if (!into.auto_offload) into.offload = read_offload(given);
+      },
+      [](const Parallel& from) {
+        return from.auto_offload ? R"("auto")" : offload_text(from.offload);
+      });
+  parallel.add_optional("memory_limit", &Parallel::memory_limit, size_in_bytes());
 }
 
 void add_train_keys(std::vector<Key>& keys) {
@@ -253,15 +313,15 @@ void add_train_keys(std::vector<Key>& keys) {
       "steps", steps.expected, steps.shape,
       [=](const Given& given, Train& into) { into.steps = steps.read(given); },
       [](const Train& from) { return text_if(!from.epochs, toml_text(from.steps)); });
-  const auto epochs =
-      number("a number above 0, at most 1000000", {.high = 1e6, .without_low = true});
-  train.add(
-      "epochs", epochs.expected, epochs.shape,
-      [=](const Given& given, Train& into) { into.epochs = epochs.read(given); },
-      [](const Train& from) { return from.epochs ? Text(toml_text(*from.epochs)) : Text(); });
+  train.add_optional(
+      "epochs", &Train::epochs,
+      number("a number above 0, at most 1000000", {.high = 1e6, .without_low = true}));
   train.add("batch_size", &Train::batch_size, whole<int64_t>(1, max_size));
   train.add("seed", &Train::seed, whole<uint64_t>(0, endless));
-  train.add("precision", &Train::precision, choice<Topology::Precision>({"fp32", "bf16", "fp8"}));
+  train.add("precision", &Train::precision,
+            choice<Topology::Precision>({"fp32", "bf16", "fp8", "fp16"}));
+  train.add("loss_scale", &Train::loss_scale,
+            number("a number from 1 to 2^64, such as 65536", {.low = 1, .high = 0x1p64}));
   train.add("eval_every", &Train::eval_every, whole<int64_t>(0, max_steps));
   train.add("threads", &Train::threads, or_auto(whole<int>(1, 1024)));
 }
@@ -269,10 +329,19 @@ void add_train_keys(std::vector<Key>& keys) {
 void add_fp8_keys(std::vector<Key>& keys) {
   using Fp8 = Topology::Fp8;
   const Table<Fp8> fp8{keys, "fp8", &Topology::fp8};
-  fp8.add("recipe", &Fp8::recipe, choice<Fp8::Recipe>({"delayed", "current"}));
+  fp8.add("recipe", &Fp8::recipe, choice<Fp8::Recipe>({"delayed", "current", "blockwise"}));
   fp8.add("format", &Fp8::format, choice<Fp8::Format>({"hybrid", "e4m3"}));
   fp8.add("amax_history", &Fp8::amax_history, whole<int64_t>(1, 65536));
-  fp8.add("communication", &Fp8::communication, flag());
+  fp8.add(
+      "communication", R"(true, false or "all")",
+      shape::either({shape::flag(), shape::words({"all"})}),
+      [](const Given& given, Fp8& into) {
+        into.collectives = given.is_word("all");
+        into.communication = into.collectives || given.flag();
+      },
+      [](const Fp8& from) {
+        return from.collectives ? R"("all")" : toml_text(from.communication);
+      });
 }
 
 void add_optimizer_keys(std::vector<Key>& keys) {
@@ -294,8 +363,10 @@ void add_optimizer_keys(std::vector<Key>& keys) {
   optimizer.add("decay_vectors", &Optimizer::decay_vectors, flag());
   optimizer.add("clip_norm", &Optimizer::clip_norm, not_negative());
   optimizer.add("schedule", &Optimizer::schedule,
-                choice<Topology::RateSchedule>({"constant", "linear", "cosine", "step"}));
+                choice<Topology::RateSchedule>({"constant", "linear", "cosine", "step", "wsd"}));
   optimizer.add("warmup_steps", &Optimizer::warmup_steps, whole<int64_t>(0, max_steps));
+  optimizer.add("min_lr", &Optimizer::min_lr, not_negative());
+  optimizer.add_optional("decay_steps", &Optimizer::decay_steps, whole<int64_t>(1, max_steps));
   optimizer.add("step_size", &Optimizer::step_size, whole<int64_t>(0, max_steps));
   optimizer.add("gamma", &Optimizer::gamma, not_negative());
 }
@@ -335,6 +406,7 @@ void add_operation_keys(std::vector<Key>& keys) {
         const bool some = from.trace && from.trace != every_step;
         return some ? toml_list(*from.trace) : toml_text(from.trace.has_value());
       });
+  output.add("profile", &Output::profile, flag());
   output.add("ignore_steps", &Output::ignore_steps, whole<int64_t>(0, max_steps));
   output.add("tensorboard", &Output::tensorboard, flag());
 }

@@ -11,6 +11,7 @@ sim_sources += files(
   'parallel.cpp',
   'schema.cpp',
   'settings.cpp',
+  'size.cpp',
   'topology.cpp',
   'unknown_key.cpp',
 )

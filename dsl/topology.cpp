@@ -41,11 +41,49 @@ void locate_keys(const dsl::Document& document, const toml::table& entries,
   }
 }
 
+void check_decay(const Topology& topology) {
+  using enum Topology::RateSchedule;
+  const Topology::Optimizer& optimizer = topology.optimizer;
+  const Topology::RateSchedule schedule = optimizer.schedule;
+  if (schedule == Step && optimizer.step_size == 0) {
+    topology.refuse("optimizer.schedule",
+                    R"("step" needs optimizer.step_size, the steps between decays: 1 or more)");
+  }
+  if (schedule == Wsd && !optimizer.decay_steps) {
+    topology.refuse("optimizer.schedule",
+                    R"("wsd" needs optimizer.decay_steps, the last steps, over which it decays)");
+  }
+  if (optimizer.min_lr > optimizer.lr) {
+    topology.refuse("optimizer.min_lr", fmt::format("{} is above optimizer.lr, {}; lower it",
+                                                    optimizer.min_lr, optimizer.lr));
+  }
+  const auto refuse_unused = [&](const char* key) {
+    topology.refuse(key, fmt::format(R"(the "{}" schedule has no use for it; set )"
+                                     R"(optimizer.schedule to "linear", "cosine" or "wsd")",
+                                     schedule == Step ? "step" : "constant"));
+  };
+  if (optimizer.min_lr > 0 && schedule == Constant) refuse_unused("optimizer.min_lr");
+  if (!optimizer.decay_steps || schedule == Wsd) return;
+  if (schedule == Constant || schedule == Step) refuse_unused("optimizer.decay_steps");
+  if (*optimizer.decay_steps <= optimizer.warmup_steps) {
+    topology.refuse("optimizer.decay_steps",
+                    fmt::format("the decay would end at step {}, within the {} warmup_steps; it "
+                                "counts from the run's start, so raise it",
+                                *optimizer.decay_steps, optimizer.warmup_steps));
+  }
+}
+
 void check_combinations(const Topology& topology) {
   const auto given = [&](const char* key) { return topology.origins.contains(key); };
   if (given("train.steps") && given("train.epochs")) {
     topology.refuse("train.epochs", fmt::format("train.steps is given too ({}); remove one of them",
                                                 topology.origins.at("train.steps")));
+  }
+  if (topology.pipeline.chunks && topology.pipeline.microbatch_size) {
+    topology.refuse("pipeline.microbatch_size",
+                    fmt::format(R"(pipeline.chunks is given too ({}); remove one of them, or set )"
+                                R"(chunks = "auto")",
+                                topology.origins.at("pipeline.chunks")));
   }
   if (given("model.init") && !topology.model.random_init && topology.model.source.empty()) {
     topology.refuse("model.init", R"("pretrained" needs weights; give model.source, or set )"
@@ -55,10 +93,7 @@ void check_combinations(const Topology& topology) {
     topology.refuse("model.revision", "needs a hub name in model.source; give one, or remove it");
   }
   const Topology::Optimizer& optimizer = topology.optimizer;
-  if (optimizer.schedule == Topology::RateSchedule::Step && optimizer.step_size == 0) {
-    topology.refuse("optimizer.schedule",
-                    R"("step" needs optimizer.step_size, the steps between decays: 1 or more)");
-  }
+  check_decay(topology);
   if (optimizer.algorithm == Topology::Algorithm::AdamW && optimizer.momentum != 0) {
     topology.refuse("optimizer.momentum",
                     R"(AdamW has none; use optimizer.betas, or set name = "sgd")");

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -26,6 +27,15 @@ struct HeldBytes {
   int64_t offloaded = 0;  // in the host's memory, and in none of the above
 };
 
+/// One operator's calls in a step.
+struct OperatorSeconds {
+  std::string name;
+  int64_t calls = 0;
+  double seconds = 0;
+  double flops = 0;  // of its matrix products
+  double bytes = 0;  // of its operands and results
+};
+
 /// What one worker measured in one step.
 struct WorkerProfile {
   double compute_seconds = 0;     // F, B and W
@@ -35,6 +45,7 @@ struct WorkerProfile {
   std::vector<LayerSeconds> layers;
   std::vector<Span> spans;  // only in traced steps, the first measured step and the last
   HeldBytes held;
+  std::vector<OperatorSeconds> operators;  // only in the steps of output.profile
 };
 
 struct StartEvent {
@@ -61,6 +72,7 @@ struct StepEvent {
   double seconds = 0;
   bool skipped = false;
   std::vector<WorkerProfile> workers;
+  std::optional<double> loss_scale;  // in fp16: the one that this step used
 };
 
 struct EvalEvent {
@@ -69,6 +81,15 @@ struct EvalEvent {
   double perplexity = 0;
   double accuracy = 0;
   int64_t tokens = 0;
+};
+
+/// What the model made of one sample in an evaluation.
+struct Prediction {
+  int64_t step = 0;
+  int64_t index = 0;                 // of the sample in the data, or in the batch
+  double loss = 0;                   // the mean over its scored tokens; NaN if it has none
+  std::vector<int64_t> labels;       // the scored tokens, in order
+  std::vector<int64_t> predictions;  // the likeliest token in the place of each
 };
 
 struct RebalanceEvent {

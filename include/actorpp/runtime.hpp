@@ -132,6 +132,8 @@ class Runtime {
   void set_learning_rate(std::optional<double> lr);
   /// Adds a callback. It runs on the calling thread, within the calls above, and makes none itself.
   void on_event(Callback callback);
+  /// Likewise, for each sample of every evaluation, once and in order. For a built-in model.
+  void on_prediction(std::function<void(const Prediction&)> callback);
 
   std::vector<std::string> parameter_names() const;
   /// Your own modules' buffers, which `parameter` reads too.

@@ -55,14 +55,28 @@ struct Topology {
     std::vector<std::string> devices;  // device_map as a list: one a worker
     std::vector<int> ordinals;         // device_map as ranges: one a stage; it sets `layers` too
     std::string hardware;              // a GPU's name, an absolute file, or empty for this machine
+    std::optional<int64_t> microbatch_size;  // in place of `chunks`
   };
   enum class Collectives { Auto, Ordered, Native };
   enum class Transport { Auto, Mpi, Nccl };
-  enum class SequenceMode { None, SplitGather, Ring, AllToAll, RingAttention };
+  /// The last four are lists: a mode for the tensor workers, and one for the sequence workers.
+  enum class SequenceMode {
+    None,
+    SplitGather,
+    Ring,
+    AllToAll,
+    RingAttention,
+    SplitGatherAndAllToAll,
+    RingAndAllToAll,
+    SplitGatherAndRingAttention,
+    RingAndRingAttention,
+  };
   /// The fractions that live in the host's memory.
   struct Offload {
     double optimizer = 0;
     double parameters = 0;
+
+    bool operator==(const Offload&) const = default;
   };
   struct Parallel {
     std::optional<int> replicas;
@@ -73,8 +87,13 @@ struct Topology {
     int zero = 0;
     Offload offload;
     Collectives collectives = Collectives::Auto;
+    std::optional<int> zero_group;
+    double zero_parameters = 1;
+    std::optional<int> prefetch;
+    bool auto_offload = false;            // offload = "auto"
+    std::optional<int64_t> memory_limit;  // in bytes
   };
-  enum class Precision { Fp32, Bf16, Fp8 };
+  enum class Precision { Fp32, Bf16, Fp8, Fp16 };
   struct Train {
     int64_t steps = 100;
     std::optional<double> epochs;  // if given, it decides the steps
@@ -83,17 +102,19 @@ struct Topology {
     Precision precision = Precision::Fp32;
     int64_t eval_every = 0;
     std::optional<int> threads;
+    double loss_scale = 65536;  // where it starts, in fp16
   };
   struct Fp8 {
-    enum class Recipe { Delayed, Current };
+    enum class Recipe { Delayed, Current, Blockwise };
     enum class Format { Hybrid, E4m3 };
     Recipe recipe = Recipe::Delayed;
     Format format = Format::Hybrid;
     int64_t amax_history = 16;
-    bool communication = false;
+    bool communication = false;  // between stages
+    bool collectives = false;    // communication = "all"
   };
   enum class Algorithm { AdamW, Sgd };
-  enum class RateSchedule { Constant, Linear, Cosine, Step };
+  enum class RateSchedule { Constant, Linear, Cosine, Step, Wsd };
   struct Optimizer {
     Algorithm algorithm = Algorithm::AdamW;
     double lr = 3e-4;
@@ -107,6 +128,8 @@ struct Topology {
     int64_t warmup_steps = 0;
     int64_t step_size = 0;  // required by the step schedule
     double gamma = 0.1;
+    double min_lr = 0;
+    std::optional<int64_t> decay_steps;  // required by the wsd schedule
   };
   struct Checkpoint {
     int64_t every = 100;
@@ -123,6 +146,7 @@ struct Topology {
     std::optional<std::array<int64_t, 2>> trace;  // first and last step; true is {1, INT64_MAX}
     int64_t ignore_steps = 1;
     bool tensorboard = false;
+    bool profile = false;
   };
 
   Model model;

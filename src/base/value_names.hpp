@@ -14,7 +14,7 @@ inline constexpr std::string_view decoder_lengths = "decoder_lengths";
 inline constexpr std::string_view targets = "targets";  // what each output row should predict
 inline constexpr std::string_view samples = "samples";  // [samples]: places in the global order
 inline constexpr std::string_view loss_scale =
-    "loss_scale";  // float64: 1 / the step's scored tokens
+    "loss_scale";  // float64: fp16's loss scale, or 1, over the step's scored tokens
 
 inline constexpr std::string_view loss = "loss";        // float64 sum over scored rows, unscaled
 inline constexpr std::string_view scored = "scored";    // how many rows that was

@@ -19,7 +19,7 @@ MpiCollective::MpiCollective(const NativeCall& native, MPI_Comm communicator)
     counts_.push_back(static_cast<int>(count));
   }
   const auto type_of = [](const at::Tensor& tensor) {
-    if (tensor.scalar_type() == at::kBFloat16) return MPI_UINT16_T;
+    if (tensor.itemsize() <= 2) return tensor.itemsize() == 2 ? MPI_UINT16_T : MPI_BYTE;
     return tensor.scalar_type() == at::kDouble ? MPI_DOUBLE : MPI_FLOAT;
   };
   if (native.call.kind == CollectiveKind::AllGather) {
@@ -28,7 +28,7 @@ MpiCollective::MpiCollective(const NativeCall& native, MPI_Comm communicator)
                               &request_));
     return;
   }
-  // MPI cannot add bf16, and its reduce-scatter cannot write to a shard of its input.
+  // MPI cannot add 16-bit numbers, and its reduce-scatter cannot write to a shard of its input.
   const bool scatters = native.call.kind == CollectiveKind::ReduceScatter;
   input_ = input_.to(at::promoteTypes(input_.scalar_type(), at::kFloat));
   if (scatters || input_.dtype() != output_.dtype()) buffer_ = input_.new_empty(output_.sizes());

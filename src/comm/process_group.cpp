@@ -99,8 +99,8 @@ Work ProcessGroup::start(TensorCall call, const DeviceEventPtr& /*ready*/) {
 
 at::Tensor TensorOps::sum(const std::vector<Tensor>& addends) {
   const at::ScalarType type = addends.front().scalar_type();
-  // ATen adds two bf16 numbers in fp32 by itself.
-  const bool widens = type == at::kBFloat16 && addends.size() > 2;
+  // ATen adds two 16-bit numbers in fp32 by itself.
+  const bool widens = at::isReducedFloatingType(type) && addends.size() > 2;
   const Tensor total =
       widens ? addends[0].to(at::kFloat).add_(addends[1]) : addends[0].add(addends[1]);
   for (size_t index = 2; index < addends.size(); ++index) total.add_(addends[index]);

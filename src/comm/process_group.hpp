@@ -81,7 +81,7 @@ class ProcessGroup {
 struct TensorOps {
   using Tensor = at::Tensor;
   static Tensor rows(const Tensor& tensor, Range rows) { return rows_of(tensor, rows); }
-  /// bf16 is summed in fp32.
+  /// bf16 and fp16 are summed in fp32.
   static Tensor sum(const std::vector<Tensor>& addends);
   static void accumulate(const Tensor& into, const Tensor& other, ReduceOp op);
   static Tensor concatenate(const std::vector<Tensor>& parts);

@@ -87,13 +87,14 @@ Json fit_json(const Topology& topology, const Fit& fit) {
 
 Json layout_json(const Topology& topology, const Layout& layout) {
   const Topology::Offload& offload = topology.parallel.offload;
+  const std::vector<std::string> modes = dsl::mode_names(layout.sequence_mode);
   return {{"mode", mode_of(layout)},
           {"ranks", layout.ranks},
           {"stages", layout.stages()},
           {"replicas", layout.replicas},
           {"tensor", layout.tensor},
           {"sequence", layout.context},
-          {"sequence_mode", dsl::mode_name(layout.sequence_mode)},
+          {"sequence_mode", modes.size() == 1 ? Json(modes.front()) : Json(modes)},
           {"zero", layout.zero},
           {"offload", {{"optimizer", offload.optimizer}, {"parameters", offload.parameters}}},
           {"chunks", layout.schedule.chunks},

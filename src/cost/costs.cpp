@@ -86,6 +86,11 @@ int64_t replica_samples(const Topology& topology, int replicas) {
   return (topology.train.batch_size + replicas - 1) / replicas;
 }
 
+int64_t chunks_of_size(const Topology& topology, int replicas) {
+  const int64_t size = topology.pipeline.microbatch_size.value();
+  return (replica_samples(topology, replicas) + size - 1) / size;
+}
+
 double microbatch_samples(const Topology& topology, int replicas, int chunks) {
   return std::max(1.0, static_cast<double>(replica_samples(topology, replicas)) / chunks);
 }

@@ -105,6 +105,9 @@ inline int state_shards(const Layout& layout) {
 /// The samples of the replica that gets most.
 int64_t replica_samples(const Topology& topology, int replicas);
 
+/// The fewest chunks in which that replica keeps to pipeline.microbatch_size, which is set.
+int64_t chunks_of_size(const Topology& topology, int replicas);
+
 /// The samples in that replica's mean microbatch, of those that are not empty.
 double microbatch_samples(const Topology& topology, int replicas, int chunks);
 

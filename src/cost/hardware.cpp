@@ -7,10 +7,8 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cmath>
 #include <filesystem>
-#include <map>
 
 #include "actorpp/error.hpp"
 #include "actorpp/topology.hpp"
@@ -174,21 +172,6 @@ std::string gpu_named_like(int capability, int64_t memory_bytes) {
     if (matches && known_gpu(index).memory_bytes <= memory_bytes) name = gpu_names.at(index);
   }
   return name;
-}
-
-std::optional<int64_t> parse_bytes(std::string_view text) {
-  static const std::map<std::string, double> units = {
-      {"b", 1},        {"kb", 1e3},     {"mb", 1e6},    {"gb", 1e9}, {"tb", 1e12},
-      {"k", 1e3},      {"m", 1e6},      {"g", 1e9},     {"t", 1e12}, {"kib", 0x1p10},
-      {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
-  double number = 0;
-  const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  std::string unit = lower_case(text.substr(rest - text.data()));
-  std::erase(unit, ' ');
-  if (error != std::errc() || !units.contains(unit)) return std::nullopt;
-  const double bytes = number * units.at(unit);
-  if (std::isnan(bytes) || bytes < 1 || bytes > 1e18) return std::nullopt;
-  return std::llround(bytes);
 }
 
 int64_t host_memory_bytes() {

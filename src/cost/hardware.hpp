@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "dsl/size.hpp"
+
 namespace actorpp {
 
 /// One worker's device, at the rates that training sustains. The defaults are one CPU core.
@@ -35,9 +37,6 @@ Hardware load_hardware(const std::string& name);
 /// The name of the largest known GPU of this compute capability, as 90 for 9.0, that has no more
 /// than this memory; empty if there is none.
 std::string gpu_named_like(int capability, int64_t memory_bytes);
-
-/// "80GB", "1.5 GiB", "512mb"; empty if `text` is no size.
-std::optional<int64_t> parse_bytes(std::string_view text);
 
 /// This machine's physical memory, or the cgroup's limit if that is less.
 int64_t host_memory_bytes();

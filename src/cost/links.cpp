@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include "dsl/parallel.hpp"
 
 namespace actorpp {
 namespace {
@@ -34,7 +35,9 @@ GroupLink group_link(const Hardware& hardware, int workers, int stride, int size
 Links links_of(const Hardware& hardware, const Layout& frame, int stages) {
   const int workers = stages * frame.pipeline_groups();
   const auto pattern = [&](Topology::SequenceMode ring) {
-    return frame.sequence_mode == ring ? Pattern::Neighbours : Pattern::AllToAll;
+    const Topology::SequenceMode mode = frame.sequence_mode;
+    return dsl::tensor_mode(mode) == ring || dsl::context_mode(mode) == ring ? Pattern::Neighbours
+                                                                             : Pattern::AllToAll;
   };
   return {
       .stages = group_link(hardware, workers, frame.pipeline_groups(), stages, Pattern::Neighbours),

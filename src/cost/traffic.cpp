@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "dsl/parallel.hpp"
 #include "spec/precision.hpp"
 
 namespace actorpp {
@@ -53,7 +54,8 @@ class TrafficCounter {
   CommCost collectives_cost(const LayerLoad& load, Axis axis, bool forward) const {
     const bool tensor = axis == Axis::Tensor;
     const double size = tensor ? frame_.tensor : frame_.context;
-    const bool ring = frame_.sequence_mode == (tensor ? Mode::Ring : Mode::RingAttention);
+    const Mode mode = (tensor ? dsl::tensor_mode : dsl::context_mode)(frame_.sequence_mode);
+    const bool ring = mode == Mode::Ring || mode == Mode::RingAttention;
     long double sum = 0;  // wide, so that the order of the collectives does not round it
     double rounds = 0;
     for (const Collective& each : load.collectives) {
@@ -76,7 +78,7 @@ class TrafficCounter {
       return cost(link, bytes, rounds, others(size) * (tensor ? 1 - attention : attention),
                   weight_cover);
     }
-    const bool regathers = !forward && frame_.sequence_mode == Mode::SplitGather;
+    const bool regathers = !forward && mode == Mode::SplitGather;
     CommCost result = cost(link, bytes, rounds, regathers ? 0.5 : 0, weight_cover);
     result.bare = regathers ? 1.0 / 3 : 0;
     return result;

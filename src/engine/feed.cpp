@@ -61,7 +61,8 @@ Feed::Feed(const Assignment& assignment, const Placement& placement, int worker,
       const Range range = split_range(samples_.count, part, parts_);
       scored += data_->scored_tokens({samples_.first + range.first, range.count});
     }
-    loss_scale_ = at::scalar_tensor(1.0 / std::max(1.0, static_cast<double>(scored)), at::kDouble);
+    loss_scale_ = at::scalar_tensor(train->loss_scale / std::max(1.0, static_cast<double>(scored)),
+                                    at::kDouble);
   } else if (const auto* evaluate = std::get_if<protocol::Evaluate>(&order)) {
     data_ = assignment.eval_data.get();
     samples_ = {evaluate->first_sample, evaluate->samples};

@@ -5,6 +5,7 @@
 
 #include "nn/components/fp8_product.hpp"
 #include "nn/model_layer.hpp"
+#include "ops/activation_type.hpp"
 #include "ops/fp8.hpp"
 
 namespace actorpp {
@@ -36,8 +37,7 @@ Values compress(Values values, bool gradients, const ModelSpec& model) {
 
 Values expand(Values values, const ModelSpec& model) {
   if (!model.fp8.communication) return values;
-  const at::ScalarType type =
-      model.precision == Topology::Precision::Fp32 ? at::kFloat : at::kBFloat16;
+  const at::ScalarType type = ops::activation_type(model.precision);
   for (const std::string_view name : compressed_names) {
     const Value* exponents = values.find(exponents_name(name));
     if (exponents == nullptr) continue;

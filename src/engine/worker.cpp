@@ -277,7 +277,8 @@ Payload Worker::read_local_shards(const Read& read) {
   for (const TensorSlice& slice : engine_.owned(read.gradient ? gradient_slot : weight_slot)) {
     if (slice.parameter->name != read.name || slice.values.numel() == 0) continue;
     values.set(std::to_string(slice.offset),
-               slice.values.to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true));
+               slice.values.to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true)
+                   .mul_(read.scale));
   }
   return to_payload(std::move(values), nullptr);
 }

@@ -1,5 +1,6 @@
 #include "ops/fp8.hpp"
 
+#include "device/operator_scope.hpp"
 #include "ops/cuda/kernel_table.hpp"
 #include "spec/precision.hpp"
 
@@ -10,7 +11,10 @@ double largest_of(at::ScalarType type) { return type == at::kFloat8_e4m3fn ? 448
 
 }  // namespace
 
-at::Tensor maxima(const at::Tensor& x) { return cuda::kernels_for(x).maxima(x); }
+at::Tensor maxima(const at::Tensor& x) {
+  const OperatorScope scope("fp8 amax", 0, x);
+  return cuda::kernels_for(x).maxima(x);
+}
 
 at::Tensor scale_for(const at::Tensor& amax, at::ScalarType type) {
   constexpr double least_scale = 0x1p-60;  // so that the product of two is a normal number
@@ -32,6 +36,7 @@ at::Tensor dequantize(const Scaled& x, at::ScalarType type) {
 
 Fp8Matrix cast_to_fp8(const at::Tensor& x, const Fp8Cast& cast) {
   TORCH_CHECK(x.dim() == 2 && x.numel() > 0, "a matrix of ", x.sizes(), " cannot be cast to fp8");
+  const OperatorScope scope("fp8 cast", 0, x, x.numel() * (int{cast.plain} + int{cast.transposed}));
   return cuda::kernels_for(x).cast_to_fp8(x, cast);
 }
 
@@ -44,6 +49,8 @@ void scaled_product_into(const at::Tensor& out, const Scaled& a, const Scaled& b
   TORCH_CHECK(
       a.values.scalar_type() == at::kFloat8_e4m3fn || b.values.scalar_type() == at::kFloat8_e4m3fn,
       "fp8 needs one factor in e4m3");
+  const OperatorScope scope("fp8 matmul", 2.0 * out.numel() * a.values.size(1), out, a.values,
+                            b.values, addend);
   cuda::kernels_for(out).scaled_product_into(out, a, b, addend, fast);
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <numeric>
 
+#include "device/operator_scope.hpp"
 #include "ops/cpu/bf16.hpp"
 #include "ops/cpu/gemm.hpp"
 #include "ops/cpu/support.hpp"
@@ -116,6 +117,22 @@ void check_attention_backward(const at::Tensor& gradient, const AttentionOperand
   expect_if_defined("the bias's gradient", gradients.bias, operands.bias.sizes());
 }
 
+/// Of the forward, without the scores that a causal mask hides.
+double attention_flops(const AttentionOperands& operands, const AttentionShape& shape) {
+  double scores = 0;
+  for (size_t index = 0; index < shape.key_lengths.size(); ++index) {
+    const auto queries = static_cast<double>(shape.query_lengths[index]);
+    scores += queries * (shape.key_lengths[index] - (shape.causal ? (queries - 1) / 2 : 0));
+  }
+  return 4 * scores * operands.query.size(1) * operands.query.size(2);
+}
+
+// Computing the scores again does not count, as it does not in MFU.
+OperatorScope attention_backward_scope(const AttentionOperands& x, const AttentionShape& shape) {
+  return {"attention backward", 2 * attention_flops(x, shape),
+          4 * (x.query.nbytes() + x.key.nbytes())};
+}
+
 bool tuned_attention(const AttentionOperands& x) {
   return tuned_by_rows(x.query, x.key, x.value, x.bias);
 }
@@ -142,6 +159,7 @@ void check_activated(bool gated, const at::Tensor& x) {
 
 void round_into(const at::Tensor& out, const at::Tensor& x) {
   expect("the rounded copy", out, x.sizes());
+  const OperatorScope scope("cast", 0, out, x);
   if (bf16::takes(out) && tuned(x)) return bf16::round_into(kernels(), out, x);
   out.copy_(x);
 }
@@ -155,6 +173,7 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b
     TORCH_CHECK(addend.numel() == b.size(1) && addend.size(-1) == b.size(1), "an addend of shape ",
                 addend.sizes(), " does not fit a product of ", out.sizes());
   }
+  const OperatorScope scope("matmul", 2.0 * out.numel() * a.size(1), out, a, b, addend);
   if (a.is_cuda()) return kernels_for(a).matmul_into(out, a, b, addend);
   if (a.is_cpu()) return cpu::gemm_into(out, a, b, addend);
   reference::matmul_into(out, a, b, addend);
@@ -172,6 +191,7 @@ at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ad
 Normalized norm(NormKind kind, const at::Tensor& x, const at::Tensor& weight,
                 const at::Tensor& bias, double epsilon) {
   expect_normalized(x, weight, bias);
+  const OperatorScope scope("norm", 0, x, x);
   if (x.is_cuda()) return kernels_for(x).add_norm(kind, x, {}, weight, bias, epsilon);
   if (bf16::takes(x)) return rounded(norm(kind, wide(x), wide(weight), wide(bias), epsilon));
   if (!tuned(x, weight, bias)) return reference::norm(kind, x, weight, bias, epsilon);
@@ -182,6 +202,7 @@ Normalized add_norm(NormKind kind, const at::Tensor& x, const at::Tensor& residu
                     const at::Tensor& weight, const at::Tensor& bias, double epsilon) {
   expect_normalized(x, weight, bias);
   expect("the residual", residual, x.sizes());
+  const OperatorScope scope("norm", 0, x, x, x, x);
   if (x.is_cuda()) return kernels_for(x).add_norm(kind, x, residual, weight, bias, epsilon);
   const at::Tensor sum = x.add(residual);
   Normalized result = norm(kind, sum, weight, bias, epsilon);
@@ -197,6 +218,7 @@ NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at:
   expect("the weight", weight, {x.size(1)});
   expect("the statistics", statistics, {x.size(0), 2});
   expect_if_defined("the addend", addend, x.sizes());
+  const OperatorScope scope("norm backward", 0, x, x, x, addend);
   if (x.is_cuda())
     return kernels_for(x).norm_backward(kind, gradient, x, weight, statistics, addend);
   if (bf16::takes(x))
@@ -210,11 +232,13 @@ NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at:
 
 void add_rows(const at::Tensor& sum, const at::Tensor& rows) {
   expect("the sum", sum, {rows.size(-1)});
+  const OperatorScope scope("bias gradient", 0, sum, sum, rows);
   kernels_for(rows).add_rows(sum, rows);
 }
 
 void rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, bool inverse) {
   expect_angles(x, cos, sin);
+  const OperatorScope scope("rotary", 0, x, x, cos, sin);
   if (x.is_cuda()) return kernels_for(x).rotate(x, cos, sin, inverse);
   if (bf16::takes(x)) {
     const at::Tensor copy = wide(x);
@@ -227,6 +251,7 @@ void rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, b
 
 at::Tensor activate(Activation function, bool gated, const at::Tensor& x) {
   check_activated(gated, x);
+  const OperatorScope scope("activation", 0, x, x.nbytes() / (gated ? 2 : 1));
   if (x.is_cuda()) return kernels_for(x).activate(function, gated, x);
   if (bf16::takes(x)) return rounded(activate(function, gated, wide(x)));
   if (!tuned(x)) return reference::activate(function, gated, x);
@@ -237,6 +262,7 @@ at::Tensor activate_backward(Activation function, bool gated, const at::Tensor& 
                              const at::Tensor& x) {
   check_activated(gated, x);
   expect("the gradient", gradient, {x.size(0), gated ? x.size(1) / 2 : x.size(1)});
+  const OperatorScope scope("activation backward", 0, gradient, x, x);
   if (x.is_cuda()) return kernels_for(x).activate_backward(function, gated, gradient, x);
   if (bf16::takes(x)) return rounded(activate_backward(function, gated, wide(gradient), wide(x)));
   if (!tuned(gradient, x)) return reference::activate_backward(function, gated, gradient, x);
@@ -246,6 +272,7 @@ at::Tensor activate_backward(Activation function, bool gated, const at::Tensor& 
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, double scale) {
   expect_dimensions("the logits", logits, 2);
   expect("the targets", targets, {logits.size(0)});
+  const OperatorScope scope("cross-entropy", 0, logits, logits);
   if (logits.is_cuda()) return kernels_for(logits).cross_entropy(logits, targets, scale);
   if (bf16::takes(logits)) {
     const at::Tensor copy = wide(logits);
@@ -260,6 +287,7 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, do
 
 at::Tensor log_sum_exp(const at::Tensor& logits) {
   TORCH_CHECK(logits.dim() == 2 && logits.size(1) > 0, "logits cannot have shape ", logits.sizes());
+  const OperatorScope scope("cross-entropy", 0, logits);
   if (logits.is_cuda()) return kernels_for(logits).log_sum_exp(logits);
   if (!tuned_logits(logits)) return reference::log_sum_exp(logits);
   return cpu::log_sum_exp(kernels(), wide(logits));
@@ -268,6 +296,7 @@ at::Tensor log_sum_exp(const at::Tensor& logits) {
 void exponentiate(const at::Tensor& logits, const at::Tensor& shifts, double scale) {
   TORCH_CHECK(logits.dim() == 2 && shifts.numel() == logits.size(0), "shifts of shape ",
               shifts.sizes(), " do not fit logits of ", logits.sizes());
+  const OperatorScope scope("cross-entropy", 0, logits, logits);
   if (logits.is_cuda()) return kernels_for(logits).exponentiate(logits, shifts, scale);
   if (!tuned_logits(logits)) return reference::exponentiate(logits, shifts, scale);
   const at::Tensor copy = wide(logits);
@@ -289,6 +318,7 @@ at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const 
   if (dropout.probability == 0) return x;
   expect_dimensions("the input", x, 2);
   expect_packed("the input", x, lengths, dropout);
+  const OperatorScope scope("dropout", 0, x, x);
   if (x.is_cuda()) return kernels_for(x).dropout(x, lengths, dropout);
   if (bf16::takes(x)) return rounded(ops::dropout(wide(x), lengths, dropout));
   if (!tuned(x)) return reference::dropout(x, lengths, dropout);
@@ -297,6 +327,8 @@ at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const 
 
 Attended attention(const AttentionOperands& operands, const AttentionShape& shape) {
   check_attention(operands, shape);
+  const OperatorScope scope("attention", attention_flops(operands, shape), operands.query,
+                            operands.query, operands.key, operands.value);
   if (operands.query.is_cuda()) return cuda::attention(operands, shape);
   if (bf16::takes(operands.query)) return rounded(attention(wide(operands), shape));
   if (!tuned_attention(operands)) return reference::attention(operands, shape);
@@ -308,6 +340,7 @@ void attention_backward(const at::Tensor& gradient, const AttentionOperands& ope
                         const AttentionOperands& gradients) {
   check_attention_backward(gradient, operands, attended, shape, gradients);
   const at::Tensor& query = operands.query;
+  const OperatorScope scope = attention_backward_scope(operands, shape);
   if (query.is_cuda())
     return cuda::attention_backward(gradient, operands, attended, shape, gradients, {}, {});
   if (bf16::takes(query)) {
@@ -343,6 +376,7 @@ void rotary_attention_backward(const at::Tensor& gradient, const AttentionOperan
   }
   check_attention_backward(gradient, operands, attended, shape, gradients);
   for (const at::Tensor& x : {gradients.query, gradients.key}) expect_angles(x, cos, sin);
+  const OperatorScope scope = attention_backward_scope(operands, shape);
   cuda::attention_backward(gradient, operands, attended, shape, gradients, cos, sin);
 }
 
@@ -353,6 +387,8 @@ void adamw(const at::Tensor& weight, const at::Tensor& gradient, const at::Tenso
   expect("the average", average, weight.sizes());
   expect("the square average", square_average, weight.sizes());
   expect_if_defined("the rounded copy", rounded, weight.sizes());
+  const OperatorScope scope("adamw", 0, weight, weight, gradient, gradient, average, average,
+                            square_average, square_average, rounded);
   if (!tuned_in_place(weight, gradient, average, square_average)) {
     return kernels_for(weight).adamw(weight, gradient, average, square_average, rule, adam,
                                      rounded);
@@ -364,12 +400,14 @@ void sgd(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor&
          const UpdateRule& rule, double momentum) {
   expect("the gradient", gradient, weight.sizes());
   expect_if_defined("the velocity", velocity, weight.sizes());
+  const OperatorScope scope("sgd", 0, weight, weight, gradient, gradient, velocity, velocity);
   if (!tuned_in_place(weight, gradient, velocity))
     return reference::sgd(weight, gradient, velocity, rule, momentum);
   cpu::sgd(kernels(), weight, gradient, velocity, rule, momentum);
 }
 
 at::Tensor sum_of_squares(const at::Tensor& flat) {
+  const OperatorScope scope("gradient norm", 0, flat);
   if (flat.is_cuda()) return kernels_for(flat).sum_of_squares(flat);
   if (!tuned(flat)) return reference::sum_of_squares(flat);
   return cpu::sum_of_squares(kernels(), dense(flat));

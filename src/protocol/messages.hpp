@@ -44,6 +44,7 @@ struct Train {
   int64_t first_sample = 0;
   bool with_spans = false;
   int64_t samples = 0;
+  double loss_scale = 1;
 };
 struct Update {
   int64_t update = 0;  // counts from 1
@@ -72,6 +73,7 @@ struct Export {};
 struct Read {
   std::string name;
   bool gradient = false;
+  double scale = 1;  // undoes the loss scale
 };
 using Order = std::variant<Prepare, Train, Update, Evaluate, Decode, Save, Move, Export, Read>;
 

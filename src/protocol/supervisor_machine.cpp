@@ -54,6 +54,11 @@ SupervisorMachine::SupervisorMachine(Topology topology, Layout layout, Job job)
       stalls_(topology_.supervisor, layout_),
       answers_(layout_.workers()) {
   if (progress_.step > 0) saved_step_ = progress_.step;
+  if (topology_.train.precision != Topology::Precision::Fp16) {
+    progress_.loss_scale.reset();
+  } else if (!progress_.loss_scale) {
+    progress_.loss_scale = {topology_.train.loss_scale};
+  }
 }
 
 std::vector<Command> SupervisorMachine::receive(Message message, double now) {
@@ -132,7 +137,7 @@ void SupervisorMachine::conclude(const Prepare& /*prepare*/) { last_step_ended_a
 
 void SupervisorMachine::conclude(const Train& train) {
   const Tally tally = total();
-  const double norm = norm_of(answers_);
+  const double norm = norm_of(answers_) / train.loss_scale;
   stalls_.note_step(now_ - order_given_at_);
   step_ = {.step = train.step,
            .loss = per_token(tally.loss, tally.scored),
@@ -143,7 +148,10 @@ void SupervisorMachine::conclude(const Train& train) {
            .input_tokens = tally.input_tokens,
            .skipped = tally.scored == 0 || !std::isfinite(norm)};
   for (Done& answer : answers_) step_.workers.push_back(std::move(answer.profile));
-  if (tally.scored > 0) non_finite_steps_ = step_.skipped ? non_finite_steps_ + 1 : 0;
+  if (progress_.loss_scale) step_.loss_scale = train.loss_scale;
+  // An overflow that a lower loss scale may cure is no sign of divergence.
+  const bool curable = step_.skipped && train.loss_scale > 1 && std::isfinite(step_.loss);
+  if (tally.scored > 0 && !curable) non_finite_steps_ = step_.skipped ? non_finite_steps_ + 1 : 0;
   if (!step_.skipped) last_finite_step_ = train.step;
   retire_if_sound();
   samples_taken_ = request_->handed ? 0 : train.samples;
@@ -160,12 +168,14 @@ void SupervisorMachine::plan_update() {
   const double limit = topology_.optimizer.clip_norm;
   // The 1e-6 is clip_grad_norm_'s.
   const double scale = limit > 0 ? std::min(1.0, limit / (step_.grad_norm + 1e-6)) : 1.0;
-  agenda_.emplace_front(Update{progress_.updates + 1, step_.lr, scale, step_.skipped});
+  agenda_.emplace_front(
+      Update{progress_.updates + 1, step_.lr, scale / step_.loss_scale.value_or(1), step_.skipped});
 }
 
 void SupervisorMachine::conclude(const Update& update) {
   progress_ = {step_.step, progress_.updates + (update.skip ? 0 : 1),
-               progress_.cursor + samples_taken_};
+               progress_.cursor + samples_taken_, progress_.loss_scale};
+  if (progress_.loss_scale && step_.tokens > 0) progress_.loss_scale->update(update.skip);
   step_.seconds = now_ - std::exchange(last_step_ended_at_, now_);
   for (const Done& answer : answers_) {
     step_.workers[answer.worker].update_seconds = answer.profile.update_seconds;
@@ -255,8 +265,11 @@ void SupervisorMachine::stop_diverged() {
   stop(Stop::Reason::Failed,
        fmt::format("the gradient norm was not finite in steps {} to {}, so the run has diverged, "
                    "and these weights are not saved; lower optimizer.lr, or check the data and "
-                   "the weights",
-                   progress_.step - non_finite_steps_ + 1, progress_.step));
+                   "the weights{}",
+                   progress_.step - non_finite_steps_ + 1, progress_.step,
+                   progress_.loss_scale ? R"(. A model whose activations pass 65504 needs )"
+                                          R"(train.precision = "bf16" or "fp32")"
+                                        : ""));
 }
 
 void SupervisorMachine::announce(const Event& event) {

@@ -12,6 +12,7 @@
 #include "actorpp/topology.hpp"
 #include "mesh/layout.hpp"
 #include "protocol/callers.hpp"
+#include "protocol/loss_scale.hpp"
 #include "protocol/messages.hpp"
 #include "protocol/stall_detector.hpp"
 
@@ -31,8 +32,9 @@ inline constexpr int max_non_finite_steps = 20;
 
 struct Progress {
   int64_t step = 0;
-  int64_t updates = 0;  // steps that were not skipped
-  int64_t cursor = 0;   // samples taken
+  int64_t updates = 0;                  // steps that were not skipped
+  int64_t cursor = 0;                   // samples taken
+  std::optional<LossScale> loss_scale;  // only in fp16, where the supervisor starts one
 };
 
 /// What the supervisor knows before the first request.

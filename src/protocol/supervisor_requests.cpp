@@ -44,7 +44,9 @@ void SupervisorMachine::plan_request() {
       break;
     case Kind::Parameter:
     case Kind::Gradient:
-      agenda_.emplace_back(Read{request_->name, request_->kind == Kind::Gradient});
+      agenda_.emplace_back(
+          Read{request_->name, request_->kind == Kind::Gradient,
+               request_->kind == Kind::Gradient ? 1 / step_.loss_scale.value_or(1) : 1});
       break;
     case Kind::Save:
       if (saved_step_ != progress_.step) agenda_.emplace_back(Save{progress_.step});
@@ -116,7 +118,8 @@ Train SupervisorMachine::next_step() const {
   const int64_t step = progress_.step + 1;
   const std::optional<int64_t> handed = request_->handed;
   return {step, handed ? 0 : progress_.cursor, wants_spans(step),
-          handed.value_or(topology_.train.batch_size)};
+          handed.value_or(topology_.train.batch_size),
+          progress_.loss_scale.value_or(LossScale()).scale};
 }
 
 Evaluate SupervisorMachine::evaluation_from(int64_t sample) const {

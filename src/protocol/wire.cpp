@@ -15,9 +15,11 @@
 
 namespace actorpp {
 
-ACTORPP_FIELDS(WorkerProfile, compute, transfer, update, memory, layers, spans, held)
+ACTORPP_FIELDS(OperatorSeconds, name, calls, seconds, flops, bytes)
+ACTORPP_FIELDS(WorkerProfile, compute, transfer, update, memory, layers, spans, held, operators)
 ACTORPP_FIELDS(StartEvent, ranks, pids, stages, replicas, layers, tensor, sequence)
-ACTORPP_FIELDS(StepEvent, step, loss, norm, lr, tokens, input_tokens, seconds, skipped, workers)
+ACTORPP_FIELDS(StepEvent, step, loss, norm, lr, tokens, input_tokens, seconds, skipped, workers,
+               scale)
 ACTORPP_FIELDS(RebalanceEvent, step, from, to, seconds)
 ACTORPP_FIELDS(EndEvent, step, interrupted, memory, held)
 
@@ -34,7 +36,7 @@ ACTORPP_FIELDS(Call, rank, request, listens, note)
 ACTORPP_FIELDS(Leave, text)
 ACTORPP_FIELDS(News, event)
 ACTORPP_FIELDS(Reply, step, result, tokens, note)
-ACTORPP_FIELDS(Read, name, gradient)
+ACTORPP_FIELDS(Read, name, gradient, scale)
 ACTORPP_FIELDS(Stop, reason, text)
 static auto fields(Envelope& envelope) {
   return std::tie(envelope.to, envelope.message, envelope.sent_at);

@@ -49,7 +49,10 @@ void Console::show(const Event& event) {
 }
 
 void Console::show_step(const StepEvent& step) {
-  if (step.skipped) {
+  if (step.skipped && step.loss_scale && step.tokens > 0) {
+    say(fmt::format("step {}: skipped, as fp16 overflows at loss scale {}", step.step,
+                    *step.loss_scale));
+  } else if (step.skipped) {
     say(fmt::format("step {}: skipped, as {}", step.step,
                     step.tokens == 0 ? "it scores no token" : "its gradient norm is not finite"));
   }

@@ -31,6 +31,7 @@ struct EventLine {
                  {"loss", step.loss},       {"grad_norm", step.grad_norm},
                  {"lr", step.lr},           {"tokens", step.tokens},
                  {"seconds", step.seconds}, {"input_tokens", step.input_tokens}};
+    if (step.loss_scale) line["loss_scale"] = *step.loss_scale;
     if (step.skipped) line["skipped"] = true;
     return line;
   }

@@ -111,7 +111,12 @@ protocol::Progress resume_point(const Topology& topology, const CheckpointState&
   const Topology before = Topology::parse(stored.topology_toml, topology.output.dir);
   // Another optimizer starts with no state, and its bias correction must know that.
   const bool same_optimizer = before.optimizer.algorithm == topology.optimizer.algorithm;
-  return {stored.step, same_optimizer ? stored.updates : 0, stored.cursor};
+  protocol::Progress progress{stored.step, same_optimizer ? stored.updates : 0, stored.cursor};
+  // Whoever changes train.loss_scale means the scale to start there again.
+  if (stored.loss_scale && before.train.loss_scale == topology.train.loss_scale) {
+    progress.loss_scale = {stored.loss_scale->first, stored.loss_scale->second};
+  }
+  return progress;
 }
 
 std::optional<int64_t> finished_step(const Topology& topology, int64_t checkpoint_step) {

@@ -11,6 +11,7 @@
 #include "modules/bind.hpp"
 #include "plan/resolve/resolve.hpp"
 #include "protocol/callers.hpp"
+#include "protocol/learning_rate.hpp"
 #include "runtime/weights.hpp"
 
 namespace actorpp {
@@ -133,8 +134,10 @@ Event Runtime::State::call_on(Kind kind, const Batch* batch) {
   admit(kind);
   const Topology& topology = startup_.topology();
   const bool evaluates = kind == Kind::Evaluate;
-  const bool rate_ends = topology.optimizer.schedule == Topology::RateSchedule::Linear ||
-                         topology.optimizer.schedule == Topology::RateSchedule::Cosine;
+  const bool rate_ends =
+      protocol::learning_rate(topology.optimizer, steps_taken_ + 1, topology.train.steps) == 0 &&
+      topology.optimizer.schedule != Topology::RateSchedule::Step && topology.optimizer.lr > 0 &&
+      steps_taken_ >= topology.optimizer.warmup_steps;
   if (!evaluates && rate_ends && !lr_ && steps_taken_ >= topology.train.steps) {
     topology.refuse("train.steps", fmt::format("optimizer.schedule ended with step {}; raise it, "
                                                "or call set_learning_rate()",

@@ -13,8 +13,8 @@ namespace actorpp {
 using Precision = Topology::Precision;
 
 std::string_view precision_name(Precision precision) {
-  if (precision == Precision::Fp32) return "fp32";
-  return precision == Precision::Bf16 ? "bf16" : "fp8";
+  constexpr std::array names = {"fp32", "bf16", "fp8", "fp16"};
+  return names.at(static_cast<size_t>(precision));
 }
 
 int64_t activation_bytes(const ModelSpec& spec) {

@@ -23,6 +23,7 @@ struct CheckpointState {
   std::string config_json;
   std::string data_fingerprint;
   PinnedInputs inputs;
+  std::optional<std::pair<double, int64_t>> loss_scale;  // and the finite steps since it changed
 };
 
 class DamagedCheckpoints : public InputError {

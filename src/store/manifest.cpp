@@ -40,6 +40,7 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
                 {"config", state.config_json},
                 {"data_fingerprint", state.data_fingerprint},
                 {"inputs", state.inputs}});
+  if (state.loss_scale) value["loss_scale"] = *state.loss_scale;
   const std::string text = value.dump(1, ' ', false, json::error_handler_t::replace) + "\n";
   write_file(folder / manifest_name, with_checksum(text, blank_checksum, checksum_of(text)));
 }
@@ -70,6 +71,8 @@ Manifest read_manifest(const fs::path& folder) {
     value.at("config").get_to(manifest.state.config_json);
     value.at("data_fingerprint").get_to(manifest.state.data_fingerprint);
     manifest.state.inputs = value.value("inputs", PinnedInputs());
+    if (value.contains("loss_scale"))
+      value["loss_scale"].get_to(manifest.state.loss_scale.emplace());
     return manifest;
   } catch (const json::exception&) {
     refuse_path(path, "cut off, or not a checkpoint's manifest");

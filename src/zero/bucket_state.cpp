@@ -8,6 +8,7 @@
 #include <iterator>
 #include <utility>
 
+#include "ops/activation_type.hpp"
 #include "ops/ops.hpp"
 #include "store/shards.hpp"
 
@@ -30,7 +31,8 @@ BucketState::BucketState(const BucketSpec& spec, Topology::Precision precision,
       optimizer_(optimizer),
       memory_(memory),
       layout_(std::move(layout)),
-      rounds_(precision != Topology::Precision::Fp32 && !spec.is_statistics()),
+      readable_type_(spec.is_statistics() ? at::kFloat : ops::activation_type(precision)),
+      rounds_(readable_type_ != at::kFloat),
       segments_(segments_of(layout_, spec.elements)) {
   if (spec.trainable && optimizer != nullptr) state_slots_ = optimizer->state();
   if (!layout_.reshards_weights()) {

@@ -33,7 +33,7 @@ class BucketState {
   const ShardLayout& layout() const { return layout_; }
   std::span<const Segment> segments(int unit) const;
   const at::Tensor& whole() const { return whole_; }
-  at::ScalarType readable_type() const { return rounds_ ? at::kBFloat16 : at::kFloat; }
+  at::ScalarType readable_type() const { return readable_type_; }
   bool has_gradient() const { return spec_->is_reduced() && optimizer_ != nullptr; }
 
   /// Without the weights or the gradient where those are whole only while the layer runs.
@@ -65,7 +65,8 @@ class BucketState {
   void apply(const protocol::Update& update, const Segment& segment,
              const at::Tensor& gradient) const;
   void remember(const at::Tensor& observed) const;
-  /// Has `write` fill the segment's bf16 copy, where its master weights are. In fp32 there is none.
+  /// Has `write` fill the segment's 16-bit copy, where its master weights are. In fp32 there is
+  /// none.
   void round(const Segment& segment, const auto& write) const;
   void round_and_publish();
   /// After every change to the weights.
@@ -75,7 +76,8 @@ class BucketState {
   const GroupOptimizer* optimizer_;
   Memory memory_;
   ShardLayout layout_;
-  bool rounds_;  // layers read a bf16 copy
+  at::ScalarType readable_type_;
+  bool rounds_;  // layers read a 16-bit copy
   std::vector<std::string_view> state_slots_;
   std::vector<Segment> segments_;
   at::Tensor whole_;  // what layers read, unless it is resharded; the segments have views of it

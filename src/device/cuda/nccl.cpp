@@ -22,6 +22,8 @@ ncclComm_t handle(Nccl::Communicator communicator) { return static_cast<ncclComm
 
 ncclDataType_t type_of(const at::Tensor& tensor) {
   if (tensor.scalar_type() == at::kBFloat16) return ncclBfloat16;
+  if (tensor.scalar_type() == at::kHalf) return ncclFloat16;
+  if (tensor.scalar_type() == at::kByte) return ncclUint8;
   return tensor.scalar_type() == at::kDouble ? ncclFloat64 : ncclFloat32;
 }
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/value_names.hpp"
+#include "dsl/parallel.hpp"
 #include "nn/components/norm.hpp"
 #include "nn/components/positions.hpp"
 #include "nn/functions.hpp"
@@ -142,7 +143,8 @@ Variable Attention::to_memory(Pass& pass, const Variable& queries) const {
 
 Variable Attention::attend_over_context(Pass& pass, const Variable& projected) const {
   const std::vector<Segment> samples = whole_samples(pass.integers(value_names::lengths));
-  const bool in_ring = pass.context().sequence_mode == Topology::SequenceMode::RingAttention;
+  const bool in_ring =
+      dsl::context_mode(pass.context().sequence_mode) == Topology::SequenceMode::RingAttention;
   ContextAttended attended = (in_ring ? attend_in_ring : attend_all_to_all)(
       *pass.context_group(), operands(projected.value, projected.value, {}),
       shape_of(pass, samples, samples));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include "dsl/parallel.hpp"
 
 namespace actorpp::nn {
 namespace {
@@ -23,7 +24,7 @@ Chunk chunk_of(std::span<const int64_t> lengths, int index, int chunks, int64_t 
 
 std::vector<Segment> context_rows(std::span<const int64_t> lengths, Topology::SequenceMode mode,
                                   int member, int members) {
-  if (mode != Topology::SequenceMode::RingAttention) {
+  if (dsl::context_mode(mode) != Topology::SequenceMode::RingAttention) {
     return narrow(whole_samples(lengths),
                   split_range(std::reduce(lengths.begin(), lengths.end()), member, members));
   }

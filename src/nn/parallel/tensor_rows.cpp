@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "comm/process_group.hpp"
+#include "dsl/parallel.hpp"
 
 namespace actorpp::nn {
 namespace {
@@ -19,14 +20,13 @@ int64_t count_of(Rows rows) {
 
 bool is_sequence_parallel(const Context& context) {
   return context.tensor_group != nullptr && context.mode != Mode::Decode &&
-         (context.sequence_mode == SequenceMode::SplitGather ||
-          context.sequence_mode == SequenceMode::Ring);
+         dsl::tensor_mode(context.sequence_mode) != SequenceMode::None;
 }
 
 TensorRows::TensorRows(const Pass& pass, Rows all) : group(pass.context().tensor_group), rows(all) {
   if (!is_sequence_parallel(pass.context())) return;
   shards = split_rows(count_of(rows), group->size());
-  ring = pass.context().sequence_mode == SequenceMode::Ring;
+  ring = dsl::tensor_mode(pass.context().sequence_mode) == SequenceMode::Ring;
 }
 
 Range TensorRows::shard(int member) const {

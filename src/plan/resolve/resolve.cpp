@@ -19,6 +19,13 @@ constexpr int chunks_a_stage = 4;
 int resolve_chunks(const Topology& topology, int replicas) {
   const Topology::Pipeline& pipeline = topology.pipeline;
   if (pipeline.chunks) return *pipeline.chunks;
+  if (pipeline.microbatch_size) {
+    const int64_t chunks = chunks_of_size(topology, replicas);
+    if (chunks <= max_chunks) return static_cast<int>(chunks);
+    topology.refuse("pipeline.microbatch_size",
+                    fmt::format("{} makes {} microbatches a step, and the limit is {}; raise it",
+                                *pipeline.microbatch_size, chunks, max_chunks));
+  }
   if (is_schedule_file(pipeline.schedule)) {
     return blaming(topology, "pipeline.schedule",
                    [&] { return read_schedule_csv(pipeline.schedule).chunks; });
@@ -180,6 +187,7 @@ Topology with_layout(Topology topology, const Layout& layout) {
   Topology::Pipeline& pipeline = topology.pipeline;
   pipeline.stages = layout.stages();
   pipeline.chunks = layout.schedule.chunks;
+  pipeline.microbatch_size.reset();
   // A file may give its stages unequal numbers of pieces.
   if (layout.schedule.pieces() % layout.stages() == 0) {
     pipeline.virtual_stages = layout.schedule.pieces() / layout.stages();

@@ -34,9 +34,8 @@ std::vector<int> sizes_up_to(int64_t most, const Divides& divides) {
 }
 
 bool has_meaning(const Parallel& parallel) {
-  if (dsl::is_within_tensor_group(parallel.sequence_mode))
-    return parallel.tensor > 1 && parallel.sequence == 1;
-  return (parallel.sequence_mode == Mode::None) == (parallel.sequence == 1);
+  return (dsl::tensor_mode(parallel.sequence_mode) == Mode::None || parallel.tensor > 1) &&
+         (dsl::context_mode(parallel.sequence_mode) == Mode::None) == (parallel.sequence == 1);
 }
 
 std::vector<Parallel> group_settings(const Topology& topology, const ModelSpec& model) {
@@ -47,7 +46,9 @@ std::vector<Parallel> group_settings(const Topology& topology, const ModelSpec& 
                   [](unsigned size) { return std::has_single_bit(size); });
   const auto modes =
       choices(topology, "sequence_mode", &Parallel::sequence_mode,
-              {Mode::None, Mode::SplitGather, Mode::Ring, Mode::AllToAll, Mode::RingAttention});
+              {Mode::None, Mode::SplitGather, Mode::Ring, Mode::AllToAll, Mode::RingAttention,
+               Mode::SplitGatherAndAllToAll, Mode::RingAndAllToAll,
+               Mode::SplitGatherAndRingAttention, Mode::RingAndRingAttention});
   std::vector<Parallel> settings;
   Parallel parallel = topology.parallel;
   for (const int tensor : choices(topology, "tensor", &Parallel::tensor, tensors)) {
@@ -57,7 +58,8 @@ std::vector<Parallel> group_settings(const Topology& topology, const ModelSpec& 
         parallel.sequence = context;
         parallel.sequence_mode = mode;
         // Ulysses shards whole heads, and the costs assume equal shards.
-        const bool even = mode != Mode::AllToAll || heads % (int64_t{tensor} * context) == 0 ||
+        const bool even = dsl::context_mode(mode) != Mode::AllToAll ||
+                          heads % (int64_t{tensor} * context) == 0 ||
                           is_pinned(topology, "parallel.sequence_mode");
         if (even && has_meaning(parallel) && !object_to_axes(parallel, model))
           settings.push_back(parallel);

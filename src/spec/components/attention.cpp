@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 
+#include "dsl/parallel.hpp"
 #include "spec/components/builder.hpp"
 #include "spec/precision.hpp"
 
@@ -20,7 +21,8 @@ int64_t attention_temporaries(const Builder& builder, const AttentionSpec& atten
 void declare_context_collectives(Builder& builder, int64_t queries, int64_t keys) {
   using enum Collective::Kind;
   const int64_t element = activation_bytes(builder.spec());
-  const bool ring = builder.parallel().sequence_mode == Topology::SequenceMode::RingAttention;
+  const bool ring =
+      dsl::context_mode(builder.parallel().sequence_mode) == Topology::SequenceMode::RingAttention;
   for (const ActionKind phase : {ActionKind::Forward, ActionKind::BackwardInput}) {
     if (ring) {
       builder.collective(Axis::Context, RingPass, phase, 2 * keys * element);
@@ -54,7 +56,7 @@ ValueSpec AttentionSpec::declare(Builder& builder, const ValueSpec& x) const {
   if (key_norm) key_norm->declare(builder, {keys, requires_grad, own.keys});
 
   const int context = builder.parallel().sequence;
-  if (builder.parallel().sequence_mode == Topology::SequenceMode::AllToAll) {
+  if (dsl::context_mode(builder.parallel().sequence_mode) == Topology::SequenceMode::AllToAll) {
     keys = std::max(keys, context * head_width);  // every worker needs a key head
   }
   declare_context_collectives(builder, queries, keys);

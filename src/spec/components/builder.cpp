@@ -12,7 +12,9 @@ namespace actorpp {
 Builder::Builder(ModelSpec& spec, const Topology::Parallel& parallel)
     : spec_(spec),
       parallel_(parallel),
-      row_shards_(dsl::is_within_tensor_group(parallel.sequence_mode) ? spec.tensor_size : 1) {}
+      row_shards_(dsl::tensor_mode(parallel.sequence_mode) == Topology::SequenceMode::None
+                      ? 1
+                      : spec.tensor_size) {}
 
 BucketTable Builder::declare_layers() {
   ValueSpec hidden;
