@@ -135,7 +135,7 @@ Event Runtime::State::call_on(Kind kind, const Batch* batch) {
   const Topology& topology = startup_.topology();
   const bool evaluates = kind == Kind::Evaluate;
   const bool rate_ends =
-      protocol::learning_rate(topology.optimizer, steps_taken_ + 1, topology.train.steps) == 0 &&
+      learning_rate(topology.optimizer, steps_taken_ + 1, topology.train.steps) == 0 &&
       topology.optimizer.schedule != Topology::RateSchedule::Step && topology.optimizer.lr > 0 &&
       steps_taken_ >= topology.optimizer.warmup_steps;
   if (!evaluates && rate_ends && !lr_ && steps_taken_ >= topology.train.steps) {
