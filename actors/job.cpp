@@ -109,7 +109,8 @@ void Job::run_actors(const JobSetup& setup, Transport& transport, std::promise<v
 }
 
 Job::Answer Job::call(protocol::Request request, const Meanwhile& meanwhile, std::string note) {
-  tell(protocol::Call{rank_, std::move(request), meanwhile.on_event != nullptr, std::move(note)});
+  tell(protocol::Call{rank_, std::move(request), meanwhile.on_event != nullptr, std::move(note),
+                      meanwhile.on_prediction != nullptr});
   bool interrupted = false;
   const auto pass_on_stop = [&] {
     if (meanwhile.stop == nullptr || !*meanwhile.stop || std::exchange(interrupted, true)) return;
@@ -130,7 +131,11 @@ Job::Answer Job::call(protocol::Request request, const Meanwhile& meanwhile, std
       continue;
     }
     const std::string failure = failure_in([&] {
-      if (meanwhile.on_event) meanwhile.on_event(std::get<protocol::News>(message).event);
+      if (const auto* predictions = std::get_if<protocol::Predictions>(&message)) {
+        std::ranges::for_each(predictions->samples, meanwhile.on_prediction);
+      } else if (meanwhile.on_event) {
+        meanwhile.on_event(std::get<protocol::News>(message).event);
+      }
     });
     if (!failure.empty()) {
       tell(protocol::Failure{false, fmt::format("rank {}, in a callback: {}", rank_, failure)});

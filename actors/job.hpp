@@ -33,6 +33,7 @@ class Job {
   struct Meanwhile {
     std::function<void(const Event&)> on_event;
     const std::atomic<bool>* stop = nullptr;
+    std::function<void(const Prediction&)> on_prediction;
   };
   struct Answer {
     protocol::Reply reply;

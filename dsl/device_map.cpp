@@ -120,14 +120,18 @@ void read_ranges(const Given& given, Topology& topology) {
   if (topology.origins.contains("pipeline.stages") && pipeline.stages != stages) {
     refuse_conflict(given, topology, "pipeline.stages", fmt::format("stages = {}", stages));
   }
-  if (pipeline.layers != Layers(Topology::Split::ByCost) && pipeline.layers != Layers(counts)) {
+  // resolved.toml spells out a map that applies to an encoder and to a decoder.
+  const bool both_stacks = pipeline.layers == Layers(for_both_stacks(counts));
+  if (pipeline.layers != Layers(Topology::Split::ByCost) && pipeline.layers != Layers(counts) &&
+      !both_stacks) {
     refuse_conflict(given, topology, "pipeline.layers", "layers = " + toml_list(counts));
   }
-  if (pipeline.virtual_stages.value_or(1) != 1) {
-    refuse_conflict(given, topology, "pipeline.virtual_stages", "one piece on each device");
+  if (pipeline.virtual_stages > 2) {
+    refuse_conflict(given, topology, "pipeline.virtual_stages",
+                    "one piece on each device, or two with an encoder");
   }
   pipeline.stages = stages;
-  pipeline.layers = counts;
+  if (!both_stacks) pipeline.layers = counts;
   const std::string origin = topology.origins.at("pipeline.device_map");
   topology.origins["pipeline.stages"] = topology.origins["pipeline.layers"] = origin;
 }
@@ -166,8 +170,16 @@ std::string device_map_text(const Topology& topology) {
   const Topology::Pipeline& pipeline = topology.pipeline;
   if (!pipeline.devices.empty()) return toml_list(pipeline.devices);
   const auto* counts = std::get_if<std::vector<int>>(&pipeline.layers);
-  if (counts == nullptr || counts->size() != pipeline.ordinals.size()) return "\"auto\"";
-  return ranges_text(pipeline.ordinals, *counts);
+  if (counts == nullptr || counts->size() < pipeline.ordinals.size()) return "\"auto\"";
+  const std::vector<int> first(counts->begin(), counts->begin() + std::ssize(pipeline.ordinals));
+  if (*counts != first && *counts != for_both_stacks(first)) return "\"auto\"";
+  return ranges_text(pipeline.ordinals, first);
+}
+
+std::vector<int> for_both_stacks(const std::vector<int>& counts) {
+  std::vector<int> both = counts;
+  both.insert(both.end(), counts.begin(), counts.end());
+  return both;
 }
 
 std::string ranges_text(const std::vector<int>& ordinals, const std::vector<int>& counts) {

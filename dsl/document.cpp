@@ -133,6 +133,8 @@ Document::Document(std::string_view text, const std::filesystem::path& file,
   for (const std::string& assignment : overrides) apply(assignment);
   if (typed("train.steps") != nullptr) drop_from_file("train", "epochs");
   if (typed("train.epochs") != nullptr) drop_from_file("train", "steps");
+  if (typed("pipeline.chunks") != nullptr) drop_from_file("pipeline", "microbatch_size");
+  if (typed("pipeline.microbatch_size") != nullptr) drop_from_file("pipeline", "chunks");
 }
 
 std::string Document::origin(const toml::node& node) const {

@@ -19,7 +19,11 @@ inline constexpr std::string_view loss_scale =
 inline constexpr std::string_view loss = "loss";        // float64 sum over scored rows, unscaled
 inline constexpr std::string_view scored = "scored";    // how many rows that was
 inline constexpr std::string_view correct = "correct";  // evaluating: rows whose argmax is right
-inline constexpr std::string_view logits = "logits";    // decoding: [vocabulary], the last row's
+// When predicting, a row for each scored token: its likeliest id and its loss in float64, and on
+// the CPU its sample, its place among that sample's scored tokens, and its target.
+inline constexpr std::string_view predictions = "predictions";
+inline constexpr std::string_view predicted_rows = "predicted_rows";
+inline constexpr std::string_view logits = "logits";  // decoding: [vocabulary], the last row's
 
 inline constexpr int64_t unscored = -100;  // in targets
 

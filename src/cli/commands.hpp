@@ -22,6 +22,11 @@ inline void say_error(const std::string& text) { say("error: " + text); }
 
 using commands::TopologyOptions;
 
+struct EvalOptions {
+  TopologyOptions topology;
+  std::optional<std::string> predictions;
+};
+
 struct GenerateOptions {
   TopologyOptions topology;
   std::string prompt;
@@ -42,7 +47,7 @@ struct LaunchOptions {
 
 int run_command(const LaunchOptions& options);
 int launch_command(const LaunchOptions& options);
-int eval_command(const TopologyOptions& options, bool json);
+int eval_command(const EvalOptions& options, bool json);
 int generate_command(const GenerateOptions& options, bool json);
 
 }  // namespace actorpp::cli

@@ -201,10 +201,13 @@ class CommandLine {
 
   void add_model_commands() {
     CLI::App* eval = add("eval", "Loss, perplexity and token accuracy on data.eval",
-                         [this] { status_ = eval_command(topology_, output_.json); });
+                         [this] { status_ = eval_command(eval_, output_.json); });
     const char* or_folder = "The topology file, or a run's, a checkpoint's or a model's folder";
-    add_topology(eval, topology_)->required()->description(or_folder);
+    add_topology(eval, eval_.topology)->required()->description(or_folder);
     add_json(eval);
+    eval->add_option("--predictions", eval_.predictions,
+                     "Write each sample's loss, labels and predictions there, as JSON lines")
+        ->type_name("FILE");
 
     CLI::App* generate = add("generate", "Generate text through the pipeline",
                              [this] { status_ = generate_command(generate_, output_.json); });
@@ -280,6 +283,7 @@ class CommandLine {
   commands::CheckOptions check_;
   commands::SimulateOptions simulate_;
   commands::PlanOptions plan_;
+  EvalOptions eval_;
   GenerateOptions generate_;
   commands::InitOptions init_;
   std::string shell_;

@@ -4,6 +4,7 @@
 
 #include "actorpp/front_end.hpp"
 #include "cli/commands.hpp"
+#include "cli/predictions_file.hpp"
 #include "cli/session.hpp"
 #include "cli/signals.hpp"
 
@@ -61,12 +62,17 @@ int run_command(const LaunchOptions& options) {
   return status;
 }
 
-int eval_command(const TopologyOptions& options, bool json) {
-  const auto require_data = [](const Topology& topology) {
+int eval_command(const EvalOptions& options, bool json) {
+  const auto prepare = [&](const Topology& topology) {
     if (topology.data.eval.empty())
       topology.refuse("data.eval", "is not set; name a file to score");
+    if (options.predictions) PredictionsFile::check(*options.predictions);
   };
-  return infer(options, require_data, [&](Runtime& runtime) {
+  return infer(options.topology, prepare, [&](Runtime& runtime) {
+    if (options.predictions && runtime.rank() == 0) {
+      runtime.on_prediction(std::bind_front(
+          &PredictionsFile::add, std::make_shared<PredictionsFile>(*options.predictions)));
+    }
     const EvalEvent result = runtime.evaluate();
     return json ? event_json(result) : describe(result);
   });

@@ -12,6 +12,11 @@ using protocol::CollectiveTag;
 using protocol::Payload;
 using protocol::Role;
 
+// A large reduce-scatter of ZeRO 2 or 3 goes in parts, so that few arriving shards are held at
+// once.
+constexpr size_t least_split_bytes = size_t{1} << 20;
+constexpr int most_scatter_parts = 4;
+
 /// Runs on the replica group's thread, and on a GPU in that actor's stream.
 class TensorCollective final : public protocol::BackgroundCollective {
  public:
@@ -50,13 +55,34 @@ class MessageGroup : public ProcessGroup {
 
   Work start(TensorCall call, const DeviceEventPtr& ready) override {
     if (!call.in_place) return ProcessGroup::start(std::move(call), ready);
+    if (!call.addend) return start_in_background(std::move(call), ready, false);
+    const int scatter_parts = call.input.nbytes() < least_split_bytes ? 1 : most_scatter_parts;
+    std::vector<Work> parts;
+    for (int part = 0; part < scatter_parts; ++part) {
+      TensorCall of_part = call;
+      for (Range& shard : of_part.shards) {
+        const Range run = split_range(shard.count, part, scatter_parts);
+        shard = {shard.first + run.first, run.count};
+      }
+      of_part.addend =
+          rows_of(*call.addend, split_range(call.addend->size(0), part, scatter_parts));
+      parts.push_back(start_in_background(std::move(of_part), ready, part + 1 == scatter_parts));
+    }
+    return Work([parts = std::move(parts)]() mutable {
+      for (Work& part : parts) part.wait_all();
+      return std::vector<at::Tensor>();
+    });
+  }
+
+ protected:
+  Work start_in_background(TensorCall call, const DeviceEventPtr& ready, bool frees_input) {
     const CollectiveTag tag = next_tag();
     const CollectiveKind kind = call.kind;
     const auto collective = std::make_shared<TensorCollective>(
         std::move(call), rank(), ready ? ready : stream_.record_event(), *context_.group_stream);
     collective->workers = spec_.workers;
     context_.post({{Role::Group, worker()},
-                   protocol::StartCollective{tag, kind},
+                   protocol::StartCollective{tag, kind, frees_input},
                    std::shared_ptr<protocol::BackgroundCollective>(collective)});
     return Work([this, tag] {
       const Payload completion = context_.inbox->take({tag, rank()}, /*attends=*/false);
@@ -68,7 +94,6 @@ class MessageGroup : public ProcessGroup {
     });
   }
 
- protected:
   Work exchange(std::vector<Outgoing> sends, std::vector<Incoming> receives,
                 const at::TensorOptions& /*options*/) override {
     const DeviceEventPtr ready = stream_.record_event();
@@ -143,7 +168,7 @@ MpiGroups split_mpi_groups(Transport& transport, const Layout& layout, const Not
   MpiGroups groups;
   bool some_left = false;
   const int per_rank = layout.workers_per_rank();
-  for (const GroupKind kind : {GroupKind::Tensor, GroupKind::DataParallel}) {
+  for (const GroupKind kind : {GroupKind::Tensor, GroupKind::DataParallel, GroupKind::Replicate}) {
     const GroupSpec first = mesh_group(layout, 0, kind);
     if (first.size() == 1) continue;
     // Where this holds, a group's members also have the same place on each of their ranks.

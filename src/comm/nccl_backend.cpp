@@ -106,7 +106,7 @@ class NcclBackend final : public CommBackend {
         stage_(layout.stage_of(worker)),
         communicators_(nccl, context) {
     using enum GroupKind;
-    for (const GroupKind kind : {Tensor, Context, DataParallel, Pipeline}) {
+    for (const GroupKind kind : {Tensor, Context, DataParallel, Pipeline, Replicate}) {
       groups_[kind] = mesh_group(layout, worker, kind);
     }
   }

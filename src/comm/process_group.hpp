@@ -8,6 +8,7 @@
 
 #include "base/range.hpp"
 #include "device/device.hpp"
+#include "device/operator_scope.hpp"
 #include "protocol/collective.hpp"
 
 namespace actorpp {
@@ -29,7 +30,10 @@ class Work {
 
   explicit operator bool() const { return finish_ != nullptr; }
   /// Call one of these, once. A collective in place has no result.
-  std::vector<at::Tensor> wait_all() { return std::exchange(finish_, nullptr)(); }
+  std::vector<at::Tensor> wait_all() {
+    const OperatorScope scope("collective", 0);
+    return std::exchange(finish_, nullptr)();
+  }
   at::Tensor wait() { return wait_all().at(0); }
 
  private:

@@ -26,7 +26,7 @@ Json check_json(const Study& study, const Layout& layout, const MemoryModel& mem
     object["workers"].push_back(
         {{"rank", layout.rank_of(worker)},
          {"stage", stage},
-         {"replica", layout.index(worker, Axis::Replica)},
+         {"replica", layout.index(worker, replica_axes)},
          {"sequence", layout.index(worker, Axis::Context)},
          {"tensor", layout.index(worker, Axis::Tensor)},
          {"device", layout.devices[worker]},
@@ -60,6 +60,7 @@ void check(const CheckOptions& options, const Output& output) {
   const bool may_find_gpus =
       topology.pipeline.device == "auto" && topology.pipeline.devices.empty();
   if (!on_accelerators(layout.devices) && !may_find_gpus) check_cpu_transport(topology);
+  resolve_offload(study, layout);
   const int64_t samples = options.config_only ? 0 : check_inputs(study).value_or(0);
 
   const MemoryModel memory(topology, study.model, on_accelerators(layout.devices));

@@ -104,9 +104,9 @@ Study with_first_settings(Topology topology, const TopologyOptions& options, con
   const Device* gpu = local_gpu(study);
   if (gpu != nullptr) plan_for_gpu(*gpu, study);
   constexpr int least_capability_for_bf16 = 80;
-  if (asks_for_accelerators(chosen) && !is_pinned(chosen, "train.precision") &&
-      (gpu == nullptr || gpu->compute_capability() >= least_capability_for_bf16)) {
-    chosen.train.precision = Topology::Precision::Bf16;
+  if (asks_for_accelerators(chosen) && !is_pinned(chosen, "train.precision")) {
+    const bool has_bf16 = gpu == nullptr || gpu->compute_capability() >= least_capability_for_bf16;
+    chosen.train.precision = has_bf16 ? Topology::Precision::Bf16 : Topology::Precision::Fp16;
   }
   if (!is_pinned(chosen, "train.batch_size")) {
     // Every replica gets as many samples, and at least four.

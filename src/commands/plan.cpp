@@ -106,6 +106,11 @@ std::string context_cell(const Layout& layout) {
   return layout.context == 1 ? mode : fmt::format("{}, {}", layout.context, mode);
 }
 
+std::string zero_cell(const Layout& layout) {
+  if (layout.zero_groups() == 1) return fmt::to_string(layout.zero);
+  return fmt::format("{}, group {}", layout.zero, *layout.zero_group);
+}
+
 std::string offload_note(const Plan& plan) {
   const std::string offload = describe_offload(plan.topology.parallel.offload);
   if (offload.empty()) return "";
@@ -125,14 +130,14 @@ std::string plans_text(const std::vector<RatedPlan>& plans) {
     const Plan& plan = rated.plan;
     const Layout& layout = plan.layout;
     const int pieces = plan.topology.pipeline.virtual_stages.value();
-    rows.push_back(
-        {fmt::to_string(index + 1), fmt::to_string(layout.stages()),
-         fmt::to_string(layout.replicas), fmt::to_string(layout.tensor), context_cell(layout),
-         fmt::to_string(layout.zero), fmt::to_string(layout.schedule.chunks),
-         layout.schedule.name + (pieces > 1 ? fmt::format(" x{}", pieces) : ""),
-         seconds_text(plan.step.seconds()), count_text(rated.tokens_per_second),
-         rated.utilization ? fmt::format("{:.1f}%", 100 * *rated.utilization) : "-",
-         fmt::format("{:.1f}%", 100 * plan.step.timing.bubble), bytes_text(plan.peak_bytes)});
+    rows.push_back({fmt::to_string(index + 1), fmt::to_string(layout.stages()),
+                    fmt::to_string(layout.replicas), fmt::to_string(layout.tensor),
+                    context_cell(layout), zero_cell(layout), fmt::to_string(layout.schedule.chunks),
+                    layout.schedule.name + (pieces > 1 ? fmt::format(" x{}", pieces) : ""),
+                    seconds_text(plan.step.seconds()), count_text(rated.tokens_per_second),
+                    rated.utilization ? fmt::format("{:.1f}%", 100 * *rated.utilization) : "-",
+                    fmt::format("{:.1f}%", 100 * plan.step.timing.bubble),
+                    bytes_text(plan.peak_bytes)});
     const bool recomputes = std::ranges::max(layout.recompute) > 0;
     details += fmt::format(
         "{}. {}\n   layers {}{}{}\n", index + 1, rated.reason, list_text(layout.blocks),

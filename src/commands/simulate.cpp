@@ -198,7 +198,8 @@ std::vector<AxisReport> report_traffic(const Links& links, const ByAxis<Exchange
       {"pipeline", reach(links.stages), traffic[TrafficAxis::Pipeline]},
       {"tensor", reach(links.tensor), traffic[TrafficAxis::Tensor]},
       {"sequence", reach(links.context), traffic[TrafficAxis::Context]},
-      {"replicas", reach(links.data_parallel), traffic[TrafficAxis::Replicas]},
+      {"replicas", reach(links.replicate.within_node ? links.data_parallel : links.replicate),
+       traffic[TrafficAxis::Replicas]},
       {"offload", "host memory", traffic[TrafficAxis::Offload]}};
   std::erase_if(axes, [](const AxisReport& axis) { return axis.sent.bytes == 0; });
   return axes;
@@ -240,6 +241,7 @@ void simulate(const SimulateOptions& options, const Output& output) {
   Study study(flagged_options(options), output);
   plan_default_layout(study, options.topology.ranks);
   const Layout layout = resolve_layout(study.topology, study.model, options.topology.ranks);
+  resolve_offload(study, layout);
   const WorkerParts parts(study.model, study.topology.parallel);
   const Basis basis = find_costs(study, parts, layout);
   const MemoryModel memory(study.topology, parts, on_accelerators(layout.devices));

@@ -33,15 +33,20 @@ struct Study {
   Study(const TopologyOptions& options, const Output& output);
   Study(Topology given, const TopologyOptions& options, const Output& output);
 
+  bool has_memory_flag() const { return device_bytes != topology.parallel.memory_limit; }
+
   Notify notify;
   Topology topology;
-  std::optional<double> device_bytes;  // --memory
+  std::optional<double> device_bytes;  // --memory, or else parallel.memory_limit
   std::filesystem::path model_folder;
   ModelSpec model;
 };
 
 /// Gives a topology that states no layout the one that `run` would choose on this machine.
 void plan_default_layout(Study& study, int ranks);
+
+/// Writes in what offload = "auto" would start with, and refuses the memory_limit that `run` would.
+void resolve_offload(Study& study, const Layout& layout);
 
 /// The samples of `data.train`, which is checked and cached as by `run`; 0 for random tokens.
 int64_t count_samples(const Study& study);

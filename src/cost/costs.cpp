@@ -60,8 +60,8 @@ LayerCost Costs::paid(int layer, BackwardKind kind, ByAxis<Exchange>* exposed) c
         (kind.fused || !in_layer ? backward.weight_cover * own.backward_weight : 0);
     const Exchange first{forward.bytes,
                          std::max(0.0, forward.seconds - forward.cover * own.forward)};
-    Exchange second{backward.bytes,
-                    std::max(backward.bare * backward.seconds, backward.seconds - hidden)};
+    const double bare = std::max(backward.bare, kind.fused ? 0 : backward.split_bare);
+    Exchange second{backward.bytes, std::max(bare * backward.seconds, backward.seconds - hidden)};
     if (in_layer && kind.recomputed) second.add(first);
     cost.forward += first.seconds;
     cost.backward_input += second.seconds;
@@ -188,6 +188,20 @@ std::vector<std::vector<int>> stage_layers(const ModelSpec& model, const Layout&
     }
   }
   return layers;
+}
+
+int64_t sharded_elements(const ModelSpec& model, const std::vector<int>& layers,
+                         const std::vector<bool>& sharded) {
+  int64_t elements = 0;
+  std::set<int> shared;
+  for (const int layer : layers) {
+    for (const int index : model.layers[layer].buckets) {
+      const BucketSpec& bucket = model.buckets[index];
+      if (bucket.is_statistics() || !sharded[bucket.layers.front()]) continue;
+      if (bucket.layers.size() == 1 || shared.insert(index).second) elements += bucket.elements;
+    }
+  }
+  return elements;
 }
 
 HeldElements held_elements(const ModelSpec& model, const std::vector<int>& layers) {

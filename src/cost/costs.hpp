@@ -55,6 +55,7 @@ struct CommCost : Exchange {
   double cover = 0;         // the fraction of F, or of B, that overlaps it
   double weight_cover = 0;  // likewise of W
   double bare = 0;          // the fraction of its seconds that nothing overlaps
+  double split_bare = 0;    // the same, under a schedule that splits the backward
 };
 
 struct AxisCommCost {
@@ -77,6 +78,7 @@ struct Costs {
   double norm_seconds_per_element = 0;
   Links links;
   std::vector<LayerTraffic> traffic;  // by layer; empty: none, or it is in the measured times
+  std::vector<bool> sharded_weights;  // by layer, under ZeRO 3
   Exchange offload_per_element;       // its seconds are among the update's
   double samples = 1;                 // of a microbatch
   bool reduction_overlaps = false;    // the replicas' reduction takes no time from compute
@@ -98,9 +100,7 @@ int optimizer_copies(const Topology::Optimizer& optimizer);
 bool fuses_backward(const Schedule& schedule);
 
 /// How many workers divide the optimizer's state and work.
-inline int state_shards(const Layout& layout) {
-  return layout.zero > 0 ? layout.data_parallel() : 1;
-}
+inline int state_shards(const Layout& layout) { return layout.zero > 0 ? layout.shards() : 1; }
 
 /// The samples of the replica that gets most.
 int64_t replica_samples(const Topology& topology, int replicas);
@@ -156,5 +156,9 @@ struct HeldElements {
 };
 
 HeldElements held_elements(const ModelSpec& model, const std::vector<int>& layers);
+
+/// Those of its weights that ZeRO 3 shards. `sharded` is from `layers_with_sharded_weights`.
+int64_t sharded_elements(const ModelSpec& model, const std::vector<int>& layers,
+                         const std::vector<bool>& sharded);
 
 }  // namespace actorpp

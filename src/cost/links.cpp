@@ -42,11 +42,13 @@ Links links_of(const Hardware& hardware, const Layout& frame, int stages) {
   return {
       .stages = group_link(hardware, workers, frame.pipeline_groups(), stages, Pattern::Neighbours),
       .data_parallel =
-          group_link(hardware, workers, frame.tensor, frame.data_parallel(), Pattern::AllToAll),
+          group_link(hardware, workers, frame.tensor, frame.shards(), Pattern::AllToAll),
       .context = group_link(hardware, workers, frame.tensor, frame.context,
                             pattern(Topology::SequenceMode::RingAttention)),
       .tensor =
-          group_link(hardware, workers, 1, frame.tensor, pattern(Topology::SequenceMode::Ring))};
+          group_link(hardware, workers, 1, frame.tensor, pattern(Topology::SequenceMode::Ring)),
+      .replicate = group_link(hardware, workers, frame.tensor * frame.shards(), frame.zero_groups(),
+                              Pattern::AllToAll)};
 }
 
 }  // namespace actorpp

@@ -19,9 +19,10 @@ struct GroupLink {
 /// The links of each axis's worst-placed group, when consecutive workers fill each node.
 struct Links {
   GroupLink stages;
-  GroupLink data_parallel;
+  GroupLink data_parallel;  // under hybrid sharding, within a ZeRO group
   GroupLink context;
   GroupLink tensor;
+  GroupLink replicate;  // between ZeRO groups
 };
 
 /// Of `frame`, only the axes are read.

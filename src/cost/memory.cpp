@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/range.hpp"
+#include "program/shard_layout.hpp"
 #include "spec/loss_chunks.hpp"
 #include "spec/precision.hpp"
 
@@ -62,7 +63,8 @@ double arriving_bytes(const ModelSpec& part, const Layout& layout, const PieceLa
 
 /// One for each of a worker's groups.
 int communicators(const Layout& frame, int stages) {
-  const std::array sizes = {frame.tensor, frame.context, frame.data_parallel(), stages};
+  const std::array sizes = {frame.tensor, frame.context, frame.shards(), frame.zero_groups(),
+                            stages};
   return static_cast<int>(std::ranges::count_if(sizes, [](int size) { return size > 1; }));
 }
 
@@ -77,6 +79,7 @@ MemoryModel::MemoryModel(const Topology& topology, WorkerParts parts, bool accel
       accelerator_(accelerator),
       chunks_logits_(accelerator && chunks_logits(topology.parallel)) {
   const ModelSpec& part = parts_.busiest();
+  sharded_weights_ = layers_with_sharded_weights(part, parallel_.zero_parameters);
   for (int layer = 0; layer < std::ssize(part.layers); ++layer) {
     if (part.layers[layer].kind != LayerKind::Block) continue;
     const HeldElements held = held_elements(part, {layer});
@@ -90,9 +93,15 @@ WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& l
   const HeldElements held = held_elements(part, layers);
   const Topology::Offload& offload = parallel_.offload;
   constexpr double bytes = element_bytes;
-  const auto kept_from = [&](int zero) { return parallel_.zero >= zero ? 1.0 / data_parallel : 1; };
+  const auto kept_from = [&](int zero) {
+    return parallel_.zero >= zero ? 1.0 / shards(data_parallel) : 1;
+  };
   const bool casts = part.precision != Topology::Precision::Fp32;
-  const double readable = kept_from(3) * held.weights * activation_bytes(part);
+  const int64_t sharded = parallel_.zero_parameters < 1
+                              ? sharded_elements(part, layers, sharded_weights_)
+                              : held.weights;
+  const double readable =
+      (kept_from(3) * sharded + (held.weights - sharded)) * activation_bytes(part);
   const double masters = casts ? kept_from(1) * bytes * held.weights : 0;
   const double moments = kept_from(1) * bytes * held.trained * optimizer_slots_;
   WorkerMemory memory{
@@ -102,7 +111,7 @@ WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& l
       .offloaded = offload.parameters * readable + offload.optimizer * (masters + moments)};
   for (const int layer : layers) {
     // Each fp8 matrix, in both of its layouts. Resharded weights keep theirs for one product only.
-    if (!reshards_weights(data_parallel))
+    if (!reshards_weights(data_parallel, sharded_weights_[layer]))
       memory.weights += 2.0 * part.layers[layer].load.fp8_weights;
     for (const int index : part.layers[layer].buckets) {
       const BucketSpec& bucket = part.buckets[index];
@@ -157,9 +166,12 @@ double MemoryModel::tensor_room(const Layout& frame, int stages, double device_b
 
 // Counted in blocks, since ZeRO also gathers a table over the vocabulary in units of that size.
 WorkerMemory MemoryModel::in_transit(int data_parallel) const {
-  const int zero = data_parallel > 1 ? parallel_.zero : 0;
-  const double weight_blocks = reshards_weights(data_parallel) ? 2 : std::min(zero, 1);
-  const double gradient_blocks = zero >= 2 ? 3 : zero;
+  const int zero = shards(data_parallel) > 1 ? parallel_.zero : 0;
+  const double weight_blocks = reshards_weights(data_parallel, parallel_.zero_parameters > 0)
+                                   ? 1 + parallel_.prefetch.value_or(1)
+                                   : std::min(zero, 1);
+  // One more for the shards that arrive.
+  const double gradient_blocks = zero >= 2 ? 1 + gradient_buffers(shards(data_parallel)) : zero;
   return {.weights = weight_blocks * largest_block_.weights * activation_bytes(parts_.busiest()),
           .gradients = gradient_blocks * largest_block_.gradients * element_bytes};
 }

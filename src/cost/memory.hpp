@@ -72,8 +72,14 @@ class MemoryModel {
                      double host_bytes = std::numeric_limits<double>::infinity()) const;
 
  private:
-  bool reshards_weights(int data_parallel) const {
-    return (parallel_.zero == 3 && data_parallel > 1) || parallel_.offload.parameters > 0;
+  /// How many of the data-parallel workers ZeRO shards over.
+  int shards(int data_parallel) const {
+    return parallel_.zero_group ? *parallel_.zero_group * parallel_.sequence : data_parallel;
+  }
+  /// `sharded`: ZeRO 3 shards the weights in question.
+  bool reshards_weights(int data_parallel, bool sharded) const {
+    return (parallel_.zero == 3 && shards(data_parallel) > 1 && sharded) ||
+           parallel_.offload.parameters > 0;
   }
   WorkerMemory state(const ModelSpec& part, const std::vector<int>& layers,
                      int data_parallel) const;
@@ -83,6 +89,7 @@ class MemoryModel {
 
   WorkerParts parts_;
   HeldElements largest_block_;
+  std::vector<bool> sharded_weights_;  // by layer
   int64_t batch_size_;
   int optimizer_slots_;
   Topology::Parallel parallel_;

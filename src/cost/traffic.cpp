@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "dsl/parallel.hpp"
+#include "program/shard_layout.hpp"
 #include "spec/precision.hpp"
 
 namespace actorpp {
@@ -14,17 +15,23 @@ using Mode = Topology::SequenceMode;
 /// The fraction of a sharded tensor that the other workers of a group hold.
 double others(double members) { return (members - 1) / members; }
 
+/// Of an element of `plain_bytes` in a collective that fp8.communication = "all" covers.
+double sent_bytes(const ModelSpec& part, double plain_bytes) {
+  return part.fp8.collectives ? 1 + 1.0 / fp8_collective_block : plain_bytes;
+}
+
 /// Prices one microbatch's transfers: the collectives that layers declare, ZeRO's and offload's.
 class TrafficCounter {
  public:
   TrafficCounter(const Topology& topology, const ModelSpec& part, const Hardware& hardware,
-                 const Layout& frame, const Links& links, double samples)
+                 const Layout& frame, const Costs& costs)
       : part_(part),
         hardware_(hardware),
         frame_(frame),
-        links_(links),
+        links_(costs.links),
+        sharded_(costs.sharded_weights),
         offload_(topology.parallel.offload),
-        rows_(samples * static_cast<double>(topology.data.seq_len) / frame.context),
+        rows_(costs.samples * static_cast<double>(topology.data.seq_len) / frame.context),
         value_bytes_(static_cast<double>(activation_bytes(part))) {}
 
   LayerTraffic count(int layer) const {
@@ -36,9 +43,10 @@ class TrafficCounter {
     }
     if (frame_.zero >= 2 || offload_.parameters > 0) {
       const HeldElements held = held_elements(part_, {layer});
+      const int64_t sharded = frame_.zero == 3 ? sharded_elements(part_, {layer}, sharded_) : 0;
       const bool reads_again = spec.kind == LayerKind::Block || spec.kind == LayerKind::Head;
-      traffic[TrafficAxis::Replicas] = zero_cost(held, reads_again);
-      traffic[TrafficAxis::Offload] = upload_cost(held, reads_again);
+      traffic[TrafficAxis::Replicas] = zero_cost(held, sharded, reads_again);
+      traffic[TrafficAxis::Offload] = upload_cost(held, sharded, reads_again);
     }
     return traffic;
   }
@@ -49,6 +57,11 @@ class TrafficCounter {
                 double weight_cover = 0) const {
     if (!hardware_.accelerator) cover = weight_cover = 0;
     return {{bytes, link.seconds(bytes, rounds)}, cover, weight_cover};
+  }
+
+  /// If so, even a fused backward runs each layer's W after its B.
+  bool has_one_gradient_buffer() const {
+    return frame_.zero >= 2 && frame_.shards() > 1 && gradient_buffers(frame_.shards()) == 1;
   }
 
   CommCost collectives_cost(const LayerLoad& load, Axis axis, bool forward) const {
@@ -63,14 +76,16 @@ class TrafficCounter {
       // An all-reduce is a reduce-scatter and an all-gather.
       const double steps = each.kind == Collective::Kind::AllReduce ? 2 : 1;
       const double sent = each.kind == Collective::Kind::RingPass ? size - 1 : others(size);
-      sum += steps * sent * rows_ * static_cast<double>(each.token_bytes);
+      const double element = each.in_fp32 ? element_bytes : value_bytes_;
+      sum += steps * sent * rows_ * static_cast<double>(each.token_bytes) *
+             (sent_bytes(part_, element) / element);
       rounds += steps * (ring ? size - 1 : 1);
     }
     if (rounds == 0) return {};
     const auto bytes = static_cast<double>(sum);
     GroupLink link = tensor ? links_.tensor : links_.context;
     // Only the column-parallel linears, about half of the work, overlap a backward's collectives.
-    const double weight_cover = tensor && !forward ? 0.5 : 0;
+    const double weight_cover = tensor && !forward && !has_one_gradient_buffer() ? 0.5 : 0;
     if (ring) {
       // A hop overlaps one of the `size` parts of a product or of attention, each with a launch.
       const double attention = std::min(1.0, load.attention_flops / load.forward_flops);
@@ -85,27 +100,38 @@ class TrafficCounter {
   }
 
   /// `reads_again`: the backward needs the weights, as a look-up's does not.
-  AxisCommCost zero_cost(const HeldElements& held, bool reads_again) const {
-    const double remote = others(frame_.data_parallel());
-    const double gathered = frame_.zero == 3 ? remote * value_bytes_ * held.weights : 0;
+  AxisCommCost zero_cost(const HeldElements& held, int64_t sharded, bool reads_again) const {
+    const double remote = others(frame_.shards());
+    const double gathered = remote * sent_bytes(part_, value_bytes_) * sharded;
     const double scattered = frame_.zero >= 2 ? remote * element_bytes * held.gradients : 0;
-    return {cost(links_.data_parallel, gathered, 1, 1),
-            cost(links_.data_parallel, (reads_again ? gathered : 0) + scattered,
-                 frame_.zero == 3 ? 2 : 1, 1, 1)};
+    const double again = reads_again ? gathered : 0;
+    const bool one_buffer = has_one_gradient_buffer();
+    AxisCommCost result{
+        cost(links_.data_parallel, gathered, 1, prefetched()),
+        cost(links_.data_parallel, again + scattered, sharded > 0 ? 2 : 1, 1, one_buffer ? 0 : 1)};
+    if (result.backward.bytes == 0) return result;
+    result.backward.bare = (1 - prefetched()) * again / result.backward.bytes;
+    result.backward.split_bare =
+        result.backward.bare + (one_buffer ? scattered / result.backward.bytes : 0);
+    return result;
   }
 
-  AxisCommCost upload_cost(const HeldElements& held, bool reads_again) const {
+  AxisCommCost upload_cost(const HeldElements& held, int64_t sharded, bool reads_again) const {
     const GroupLink link{hardware_.local_link_latency_seconds,
                          1 / hardware_.offload_bytes_per_second};
-    const double bytes = offload_.parameters * value_bytes_ * held.weights /
-                         (frame_.zero == 3 ? frame_.data_parallel() : 1);
-    return {cost(link, bytes, 1, 1), cost(link, reads_again ? bytes : 0, 1, 1, 1)};
+    const double bytes =
+        offload_.parameters * value_bytes_ * (held.weights - others(frame_.shards()) * sharded);
+    return {cost(link, bytes, 1, prefetched()),
+            cost(link, reads_again ? bytes : 0, 1, prefetched(), prefetched())};
   }
+
+  double prefetched() const { return frame_.prefetch > 0 ? 1 : 0; }
 
   const ModelSpec& part_;
   const Hardware& hardware_;
   const Layout& frame_;
   const Links& links_;
+  const std::vector<bool>& sharded_;
   Topology::Offload offload_;
   double rows_;
   double value_bytes_;  // of an activation, or of a weight as layers read it
@@ -137,7 +163,8 @@ Costs with_traffic(Costs costs, const Topology& topology, const ModelSpec& part,
   const double samples = microbatch_samples(topology, extent.replicas, extent.chunks);
   costs.links = links_of(hardware, frame, extent.stages);
   costs.samples = samples;
-  const TrafficCounter counter(topology, part, hardware, frame, costs.links, samples);
+  costs.sharded_weights = layers_with_sharded_weights(part, frame.zero_parameters);
+  const TrafficCounter counter(topology, part, hardware, frame, costs);
   const bool sends = frame.pipeline_groups() > frame.replicas || frame.zero >= 2 ||
                      topology.parallel.offload.parameters > 0;
   costs.traffic.resize(sends ? part.layers.size() : 0);
@@ -172,16 +199,18 @@ Exchange final_reduction(const BucketSpec& bucket, int stages, const Layout& fra
     return {sent, link.seconds(sent, 2)};
   }
   // From ZeRO 2 on, the data-parallel group has reduce-scattered after every W.
-  const double scattered = frame.zero == 1 ? others(data_parallel) * bytes : 0;
-  const double shared = 2 * others(users) * bytes / data_parallel;
-  return {scattered + shared, link.seconds(scattered) + link.seconds(shared, 2)};
+  const double scattered = frame.zero == 1 ? others(frame.shards()) * bytes : 0;
+  const double shared = 2 * others(users * frame.zero_groups()) * bytes / frame.shards();
+  const GroupLink& between = frame.zero_groups() > 1 ? costs.links.replicate : link;
+  return {scattered + shared, link.seconds(scattered) + between.seconds(shared, 2)};
 }
 
 Exchange refresh(const ModelSpec& part, const BucketSpec& bucket, const Layout& frame,
                  const Costs& costs) {
-  if (!bucket.trainable || frame.zero == 0 || frame.zero == 3) return {};
-  const double sent =
-      others(frame.data_parallel()) * static_cast<double>(bucket.elements * activation_bytes(part));
+  if (!bucket.trainable || frame.zero == 0) return {};
+  if (frame.zero == 3 && costs.sharded_weights[bucket.layers.front()]) return {};
+  const double sent = others(frame.shards()) * static_cast<double>(bucket.elements) *
+                      sent_bytes(part, static_cast<double>(activation_bytes(part)));
   return {sent, costs.links.data_parallel.seconds(sent)};
 }
 

@@ -32,7 +32,7 @@ Costs layout_costs(const Topology& topology, const ModelSpec& part, const Hardwa
 Exchange final_reduction(const BucketSpec& bucket, int stages, const Layout& frame,
                          const Costs& costs);
 
-/// What a worker sends of a bucket's updated weights, once a step: only at ZeRO 1 and 2.
+/// What a worker sends of a bucket's updated weights, once a step: only where they stay whole.
 Exchange refresh(const ModelSpec& part, const BucketSpec& bucket, const Layout& frame,
                  const Costs& costs);
 

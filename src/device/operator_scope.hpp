@@ -12,6 +12,9 @@ class OperatorObserver {
   virtual ~OperatorObserver() = default;
   virtual void begin(std::string_view name, double flops, double bytes) = 0;
   virtual void end() = 0;
+  virtual bool within_operator() const = 0;
+  /// For a LibTorch operator under way, whose results and inner products show only later.
+  virtual void add_work(double flops, double bytes) = 0;
 };
 
 /// Null unless output.profile is timing this thread.

@@ -31,7 +31,8 @@ struct Assignment {
   Backend backend = Backend::Messages;
   MpiGroups mpi_groups;
   bool cuda_graphs = false;
-  int64_t gpu_bytes = 0;  // this rank's share of a GPU
+  int64_t gpu_bytes = 0;                 // this rank's share of a GPU
+  double tensor_limit_bytes = HUGE_VAL;  // what parallel.memory_limit leaves for its tensors there
 
   std::function<decltype(make_layer)> layer_factory = make_layer;
 };

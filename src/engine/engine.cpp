@@ -33,10 +33,7 @@ void Engine::place(std::shared_ptr<const Placement> placement) {
   if (assignment_.training && !optimizer_) {
     optimizer_ = make_optimizer(topology.optimizer, assignment_.optimizer);
   }
-  for (const int bucket : placement_->buckets_of(stage())) {
-    buckets_.try_emplace(bucket, placement_->part_of(sharding_.worker()).buckets[bucket],
-                         topology.train.precision, optimizer_.get(), memory_, sharding_.of(bucket));
-  }
+  for (const int bucket : placement_->buckets_of(stage())) add_bucket(bucket);
 }
 
 void Engine::settle() {
@@ -44,11 +41,7 @@ void Engine::settle() {
   std::erase_if(layers_, [&](const auto& entry) {
     const int layer = entry.first;
     if (placement_->stage_of_layer(layer) == stage()) return false;
-    for (const int bucket : model.layers[layer].buckets) {
-      buckets_.at(bucket).forget(layer);
-      gatherer_.detach(layer, bucket);
-      reducer_.detach(layer, bucket);
-    }
+    detach(layer);
     return true;
   });
   std::erase_if(buckets_,
@@ -64,6 +57,34 @@ void Engine::settle() {
     }
     make_instance(layer, resident);
   }
+}
+
+// The gradients go first, which leaves room for one bucket to be held twice.
+void Engine::apply_offload() {
+  for (const auto& [layer, resident] : layers_) detach(layer);
+  layers_.clear();
+  if (graphs_) graphs_->clear();
+  for (const int index : placement_->buckets_of(stage())) {
+    const auto before = buckets_.extract(index);
+    add_bucket(index).copy_from(before.mapped());
+  }
+  settle();
+}
+
+void Engine::detach(int layer) {
+  for (const int bucket : placement_->part_of(sharding_.worker()).layers[layer].buckets) {
+    buckets_.at(bucket).forget(layer);
+    gatherer_.detach(layer, bucket);
+    reducer_.detach(layer, bucket);
+  }
+}
+
+BucketState& Engine::add_bucket(int bucket) {
+  return buckets_
+      .try_emplace(bucket, placement_->part_of(sharding_.worker()).buckets[bucket],
+                   assignment_.topology.train.precision, optimizer_.get(), memory_,
+                   sharding_.of(bucket))
+      .first->second;
 }
 
 void Engine::make_instance(int layer, Resident& resident) {
@@ -109,6 +130,7 @@ std::string Engine::obstacle_to_graphs() const {
   const ModelSpec& model = placement_->model();
   const Layout& layout = placement_->layout();
   if (!model.architecture) return "the layers are your own modules";
+  if (assignment_.topology.output.profile) return "output.profile times each operator";
   if (model.has_dropout) return "dropout's masks change with each step";
   if (layout.tensor > 1 || layout.context > 1) return "the blocks have collectives";
   const auto moves = [](const auto& entry) {
@@ -128,8 +150,10 @@ std::string Engine::obstacle_to_graphs() const {
                                            held.gradients - held.optimizer);
   const double share =
       static_cast<double>(assignment_.gpu_bytes) / static_cast<double>(device.memory_bytes());
-  if (pool_margin * working + pool_overhead_bytes >
-      share * static_cast<double>(graphs_->pool().free_bytes())) {
+  const double room =
+      std::min(share * static_cast<double>(graphs_->pool().free_bytes()),
+               assignment_.tensor_limit_bytes - static_cast<double>(device.peak_memory_bytes()));
+  if (pool_margin * working + pool_overhead_bytes > room) {
     return "a GPU has no room for a second copy of a step's activations";
   }
   return {};
@@ -164,13 +188,14 @@ void Engine::compute(const Compute& compute, const Context& context, Values& val
     const bool forwards = action.kind == ActionKind::Forward;
     const auto layer = static_cast<int>(first + (forwards ? index : count - 1 - index));
     monitor_.enter_layer(layer);
-    run_layer(layer, action, context, values);
+    run_layer(layer, compute, context, values);
     monitor_.launched(stream_.record_event(), ProgressMonitor::State::Running);
   }
   if (graphs_ && compute.ends) graphs_->copy_out(values);
 }
 
-void Engine::run_layer(int layer, const Action& action, const Context& context, Values& values) {
+void Engine::run_layer(int layer, const Compute& compute, const Context& context, Values& values) {
+  const Action action{compute.kind(), compute.action.piece, compute.action.microbatch};
   const bool forwards = action.kind == ActionKind::Forward;
   const bool weights = action.kind == ActionKind::BackwardWeight;
   const bool has_work = forwards ? !values.empty()
@@ -191,9 +216,9 @@ void Engine::run_layer(int layer, const Action& action, const Context& context, 
     eager();
   }
   LayerSeconds& seconds = layers_.at(layer).seconds;
-  timer_.add(begin, forwards  ? seconds.forward
-                    : weights ? seconds.backward_weight
-                              : seconds.backward_input);
+  timer_.add(begin, forwards                   ? seconds.forward
+                    : weights && !compute.half ? seconds.backward_weight
+                                               : seconds.backward_input);
 }
 
 void Engine::forward(int layer, const Action& action, Context context, bool recomputes,

@@ -39,6 +39,8 @@ class Engine {
   /// stay until `settle`, so that they can be sent.
   void place(std::shared_ptr<const Placement> placement);
   void settle();
+  /// Moves every bucket's state to where the sharding, whose offload has changed, now keeps it.
+  void apply_offload();
   Buckets& buckets() { return buckets_; }
   ParameterGatherer& gatherer() { return gatherer_; }
   GradientReducer& reducer() { return reducer_; }
@@ -79,13 +81,15 @@ class Engine {
     WeightWork weight_work;
   };
 
+  BucketState& add_bucket(int bucket);
+  void detach(int layer);
   void make_instance(int layer, Resident& resident);
   void remake_blocks();
   bool has_fp8_histories() const;
   /// Empty if nothing is.
   std::string obstacle_to_graphs() const;
 
-  void run_layer(int layer, const Action& action, const Context& context, Values& values);
+  void run_layer(int layer, const Compute& compute, const Context& context, Values& values);
   void forward(int layer, const Action& action, Context context, bool recomputes, Values& values);
   void backward(int layer, const Action& action, Context context, Values& gradients);
   void backward_weight(int layer, const Action& action);

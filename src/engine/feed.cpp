@@ -49,7 +49,7 @@ Feed::Feed(const Assignment& assignment, const Placement& placement, int worker,
            const protocol::Order& order)
     : layout_(&placement.layout()),
       context_index_(layout_->index(worker, Axis::Context)),
-      first_part_(int64_t{layout_->index(worker, Axis::Replica)} * layout_->schedule.chunks),
+      first_part_(int64_t{layout_->index(worker, replica_axes)} * layout_->schedule.chunks),
       parts_(int64_t{layout_->replicas} * layout_->schedule.chunks) {
   if (const auto* train = std::get_if<protocol::Train>(&order)) {
     data_ = assignment.train_data.get();

@@ -20,17 +20,27 @@ std::string exponents_name(std::string_view name) { return std::string(name) + "
 
 }  // namespace
 
+Fp8Rows quantize_rows(const at::Tensor& x, at::ScalarType type) {
+  const at::Tensor largest = x.abs().amax(1, /*keepdim=*/true).to(at::kFloat);
+  const ops::Scaled rows = ops::quantize(x, ops::scale_for(largest, type), type);
+  return {rows.values, rows.scale.view(at::kInt).bitwise_right_shift(fraction_bits).to(at::kByte)};
+}
+
+at::Tensor dequantize_rows(const Fp8Rows& rows, at::ScalarType type) {
+  const at::Tensor scale =
+      rows.exponents.to(at::kInt).bitwise_left_shift(fraction_bits).view(at::kFloat);
+  return ops::dequantize({rows.values, scale}, type);
+}
+
 Values compress(Values values, bool gradients, const ModelSpec& model) {
   if (!model.fp8.communication) return values;
   const at::ScalarType type = gradients ? nn::gradient_type(model.fp8) : at::kFloat8_e4m3fn;
   for (const std::string_view name : compressed_names) {
     const Value* value = values.find(name);
     if (value == nullptr) continue;
-    const at::Tensor largest = value->tensor.abs().amax(1, /*keepdim=*/true).to(at::kFloat);
-    const ops::Scaled rows = ops::quantize(value->tensor, ops::scale_for(largest, type), type);
+    const Fp8Rows rows = quantize_rows(value->tensor, type);
     values.set(name, rows.values, value->carries_gradient);
-    values.set(exponents_name(name),
-               rows.scale.view(at::kInt).bitwise_right_shift(fraction_bits).to(at::kByte));
+    values.set(exponents_name(name), rows.exponents);
   }
   return values;
 }
@@ -41,10 +51,9 @@ Values expand(Values values, const ModelSpec& model) {
   for (const std::string_view name : compressed_names) {
     const Value* exponents = values.find(exponents_name(name));
     if (exponents == nullptr) continue;
-    const at::Tensor scale =
-        exponents->tensor.to(at::kInt).bitwise_left_shift(fraction_bits).view(at::kFloat);
     const Value* value = values.find(name);
-    values.set(name, ops::dequantize({value->tensor, scale}, type), value->carries_gradient);
+    values.set(name, dequantize_rows({value->tensor, exponents->tensor}, type),
+               value->carries_gradient);
     values.erase(exponents_name(name));
   }
   return values;

@@ -10,6 +10,7 @@
 #include "comm/nccl_backend.hpp"
 #include "device/cuda_module.hpp"
 #include "device/failure.hpp"
+#include "engine/fp8_group.hpp"
 #include "engine/fp8_transfer.hpp"
 #include "engine/loading.hpp"
 #include "spec/loss_chunks.hpp"
@@ -60,9 +61,12 @@ std::unique_ptr<CommBackend> Worker::make_backend() const {
   return make_nccl_backend(context_, *stream_, cuda_module().nccl(), layout(), index_, options);
 }
 
-std::unique_ptr<ProcessGroup> Worker::make_group(GroupKind kind) const {
-  const GroupSpec group = mesh_group(layout(), index_, kind);
-  return group.size() > 1 ? backend_->make_group(group) : nullptr;
+Worker::Group Worker::make_group(GroupKind kind) const {
+  const GroupSpec spec = mesh_group(layout(), index_, kind);
+  if (spec.size() == 1) return {};
+  Group group{backend_->make_group(spec)};
+  if (assignment_.topology.fp8.collectives) group.in_fp8 = make_fp8_group(*group.exact, *stream_);
+  return group;
 }
 
 bool Worker::work() {
@@ -88,6 +92,7 @@ bool Worker::work() {
 void Worker::run(Task task) {
   context_.monitor->enter(task.instruction, State::Running);
   const ModelSpec& model = machine_.placement()->model();
+  const auto profiled = profiler_ ? profiler_->observe(task.instruction) : nullptr;
   std::visit(
       Overloaded{[&](const Begin&) { begin(); },
                  [&](const Compute& compute) {
@@ -162,6 +167,7 @@ void Worker::begin() {
                         },
                         [&](const Train& train) {
                           follow_trace(train.step);
+                          if (train.with_operators) profiler_.emplace(timer_);
                           done_.notice = engine_.begin_step(train.step);
                           begin_passes(Mode::Train, train.step);
                         },
@@ -172,19 +178,28 @@ void Worker::begin() {
                         },
                         [&](const Save& each) { save(each.step); },
                         [&](const Move&) { engine_.place(machine_.placement()); },
+                        [&](const SetOffload&) {
+                          // Uploads from the host buffers that are about to be freed must have
+                          // ended.
+                          stream_->finish();
+                          engine_.apply_offload();
+                        },
                         [&](const Export&) { export_weights(); }, [](const auto&) {}},
              machine_.order());
 }
 
 void Worker::begin_passes(Mode mode, int64_t step) {
-  pass_context_ = {.mode = mode,
-                   .seed = assignment_.topology.train.seed,
-                   .step = step,
-                   .tensor_group = tensor_group_.get(),
-                   .context_group = context_group_.get(),
-                   .sequence_mode = layout().sequence_mode,
-                   .last_replica = layout().index(index_, Axis::Replica) + 1 == layout().replicas,
-                   .chunk_logits = stream_->device().is_cpu() ? 0 : loss_chunk_logits};
+  pass_context_ = {
+      .mode = mode,
+      .seed = assignment_.topology.train.seed,
+      .step = step,
+      // Decoding gathers logits, whose order fp8 would change.
+      .tensor_group = mode == Mode::Decode ? tensor_group_.exact.get() : tensor_group_.get(),
+      .context_group = context_group_.get(),
+      .sequence_mode = layout().sequence_mode,
+      .last_replica = layout().index(index_, replica_axes) + 1 == layout().replicas,
+      .chunk_logits = stream_->device().is_cpu() ? 0 : loss_chunk_logits,
+      .predicts = mode == Mode::Evaluate && order<Evaluate>()->predicts};
   if (layout().schedule.stage_of_piece.front() == stage_) {
     feed_.emplace(assignment_, *machine_.placement(), index_, machine_.order());
   }
@@ -219,6 +234,7 @@ void Worker::end_action(const Action& action) {
       losses_.push_back(download(outputs.at(names::loss)));
       done_.tally.scored += outputs.at(names::scored).item<int64_t>();
       if (order<Evaluate>() != nullptr) corrects_.push_back(download(outputs.at(names::correct)));
+      if (layout().index(index_, Axis::Tensor) == 0) predictions_.add(outputs);
     }
   }
   const auto sent_at = running_->input_sent_at;
@@ -245,7 +261,7 @@ void Worker::finish() {
   backend_->finish_sends();
   // A step's one wait for the device is for the loss and the norm. The next step queues up behind
   // the update.
-  if (order<Update>() == nullptr) timer_.settle();
+  if (order<Update>() == nullptr || profiler_) timer_.settle();
   backend_->check_results();
   Tally& tally = done_.tally;
   for (const at::Tensor& loss : std::exchange(losses_, {})) tally.loss += loss.item<double>();
@@ -255,6 +271,9 @@ void Worker::finish() {
   }
   // All tensor-parallel workers have the same figures.
   if (layout().index(index_, Axis::Tensor) > 0) tally = {};
+  done_.predictions = predictions_.take();
+  if (profiler_) done_.profile.operators = profiler_->operators();
+  if (order<Update>() != nullptr) profiler_.reset();
   if (order<Move>() != nullptr) engine_.settle();
   feed_.reset();
   values_ = {};
@@ -330,7 +349,7 @@ void Worker::report(const std::string& doing, const std::exception& error, bool 
 
 std::string Worker::where() const {
   std::string text = fmt::format("rank {}, stage {}, replica {}", layout().rank_of(index_), stage_,
-                                 layout().index(index_, Axis::Replica));
+                                 layout().index(index_, replica_axes));
   if (const auto* train = order<Train>()) text += fmt::format(", step {}", train->step);
   if (!running_) return text;
   return text + fmt::format(", microbatch {}, in the {}", running_->action.microbatch,

@@ -9,6 +9,8 @@
 
 #include "engine/engine.hpp"
 #include "engine/feed.hpp"
+#include "engine/operator_profiler.hpp"
+#include "engine/predictions.hpp"
 #include "protocol/stage_machine.hpp"
 
 namespace actorpp {
@@ -28,7 +30,15 @@ class Worker {
 
  private:
   std::unique_ptr<CommBackend> make_backend() const;
-  std::unique_ptr<ProcessGroup> make_group(GroupKind kind) const;
+  /// Both are null for a worker that is alone there.
+  struct Group {
+    std::unique_ptr<ProcessGroup> exact;
+    std::unique_ptr<ProcessGroup> in_fp8;  // only under fp8.communication = "all"
+
+    ProcessGroup* get() const { return in_fp8 ? in_fp8.get() : exact.get(); }
+  };
+
+  Group make_group(GroupKind kind) const;
 
   void run(protocol::Task task);
   void run_until(const std::function<bool()>& done);
@@ -69,10 +79,11 @@ class Worker {
   std::unique_ptr<Stream> stream_;
   protocol::StageMachine machine_;
   std::unique_ptr<CommBackend> backend_;
-  std::unique_ptr<ProcessGroup> tensor_group_;  // each is null for a worker that is alone there
-  std::unique_ptr<ProcessGroup> context_group_;
-  std::unique_ptr<ProcessGroup> data_parallel_group_;
+  Group tensor_group_;
+  Group context_group_;
+  Group data_parallel_group_;
   StreamTimer timer_;
+  std::optional<OperatorProfiler> profiler_;  // in a profiled step
   Engine engine_;
   bool failed_ = false;
 
@@ -86,6 +97,7 @@ class Worker {
   std::vector<at::Tensor> losses_;  // by microbatch; these three are on their way to the host
   std::vector<at::Tensor> corrects_;
   at::Tensor squares_;
+  PredictionCollector predictions_;
   std::vector<NormShard> norm_shards_;
   double idle_since_ = 0;
   double update_seconds_ = 0;  // of the last update that the device is known to have ended

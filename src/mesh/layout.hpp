@@ -18,14 +18,22 @@ struct Layout {
   int tensor = 1;
   Topology::SequenceMode sequence_mode = Topology::SequenceMode::None;
   int zero = 0;
+  std::optional<int> zero_group;  // empty: all replicas
+  double zero_parameters = 1;
+  int prefetch = 1;
   Schedule schedule;
   std::vector<int> blocks;           // by piece
   std::vector<int> recompute;        // by piece: how many of its first blocks are recomputed
   std::vector<std::string> devices;  // by worker: "cpu"
 
   int stages() const { return schedule.stages(); }
-  Mesh mesh() const { return {{stages(), replicas, context, tensor}}; }
+  Mesh mesh() const {
+    return {{stages(), zero_groups(), replicas / zero_groups(), context, tensor}};
+  }
   int data_parallel() const { return replicas * context; }
+  int zero_groups() const { return zero_group ? replicas / *zero_group : 1; }
+  /// The workers of one ZeRO group, or without ZeRO all data-parallel ones.
+  int shards() const { return data_parallel() / zero_groups(); }
   int pipeline_groups() const { return data_parallel() * tensor; }
   int workers() const { return stages() * pipeline_groups(); }
 
@@ -46,7 +54,10 @@ inline Layout layout_frame(const Topology::Parallel& parallel, int ranks, int re
           .context = parallel.sequence,
           .tensor = parallel.tensor,
           .sequence_mode = parallel.sequence_mode,
-          .zero = parallel.zero};
+          .zero = parallel.zero,
+          .zero_group = parallel.zero_group,
+          .zero_parameters = parallel.zero_parameters,
+          .prefetch = parallel.prefetch.value_or(1)};
 }
 
 }  // namespace actorpp

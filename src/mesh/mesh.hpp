@@ -8,7 +8,8 @@
 namespace actorpp {
 
 /// From the slowest in the workers' numbering to the fastest.
-enum class Axis : uint8_t { Pipeline, Replica, Context, Tensor };
+/// Replicas are Replicate x Shard, and Replicate is 1 but for hybrid sharding (HSDP).
+enum class Axis : uint8_t { Pipeline, Replicate, Shard, Context, Tensor };
 
 struct Axes {
   constexpr Axes(Axis axis) : bits(1U << static_cast<int>(axis)) {}
@@ -20,13 +21,16 @@ struct Axes {
   unsigned bits = 0;
 };
 
-/// The workers that hold the same parameters, and that ZeRO shards them over.
-inline constexpr Axes data_parallel_axes = {Axis::Replica, Axis::Context};
+inline constexpr Axes replica_axes = {Axis::Replicate, Axis::Shard};
+/// The workers that hold the same parameters.
+inline constexpr Axes data_parallel_axes = {Axis::Replicate, Axis::Shard, Axis::Context};
+/// Those of them that ZeRO shards the parameters over.
+inline constexpr Axes shard_axes = {Axis::Shard, Axis::Context};
 
 /// The workers as a grid, like PyTorch's DeviceMesh. A group is computed from strides, so nothing
 /// here grows with the job.
 struct Mesh {
-  std::array<int, 4> sizes;  // by axis
+  std::array<int, 5> sizes;  // by axis
 
   constexpr int size(Axes axes) const {
     int product = 1;

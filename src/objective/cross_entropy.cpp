@@ -23,6 +23,7 @@ std::pair<at::Tensor, at::Tensor> gather_pairs(ProcessGroup& group, const at::Te
 }
 
 /// As in Megatron, the workers exchange two numbers for each token and never their logits.
+/// The result is each token's loss.
 at::Tensor vocab_parallel_cross_entropy(const ScoredLogits& scored, std::optional<double> scale) {
   const at::Tensor& logits = scored.logits;
   const IdsWithin own(scored.targets, scored.vocabulary);
@@ -41,7 +42,7 @@ at::Tensor vocab_parallel_cross_entropy(const ScoredLogits& scored, std::optiona
     const at::Tensor at_targets = of_targets.sub(log_sums).take(rows).expm1().mul(*scale);
     logits.view(-1).index_copy_(0, elements, at_targets.to(logits.scalar_type()));
   }
-  return log_sums.sub(of_targets).sum();
+  return log_sums.sub(of_targets);
 }
 
 /// Each token's likeliest id, and of equals the lowest.
@@ -70,9 +71,20 @@ class CrossEntropy final : public Objective {
     return results;
   }
 
+  at::Tensor predict(const ScoredLogits& scored) const override {
+    return at::stack({likeliest_ids(scored).to(at::kDouble), token_losses(scored)}, 1);
+  }
+
  private:
+  static at::Tensor token_losses(const ScoredLogits& scored) {
+    if (scored.tensor_group != nullptr) return vocab_parallel_cross_entropy(scored, std::nullopt);
+    const at::Tensor targets = index_tensor(scored.targets, scored.logits.device());
+    return ops::log_sum_exp(scored.logits)
+        .sub(scored.logits.gather(1, targets.unsqueeze(1)).flatten().to(at::kDouble));
+  }
+
   static at::Tensor loss(const ScoredLogits& scored, std::optional<double> scale) {
-    if (scored.tensor_group != nullptr) return vocab_parallel_cross_entropy(scored, scale);
+    if (scored.tensor_group != nullptr) return vocab_parallel_cross_entropy(scored, scale).sum();
     const at::Tensor targets = index_tensor(scored.targets, scored.logits.device());
     return ops::cross_entropy(scored.logits, targets, scale.value_or(1));
   }

@@ -28,6 +28,9 @@ class Objective {
   virtual Values train(const ScoredLogits& scored, double scale) const = 0;
   /// Returns the loss and the metrics, by their value names. May overwrite the logits.
   virtual Values evaluate(const ScoredLogits& scored) const = 0;
+
+  /// value_names::predictions. It leaves the logits as they are.
+  virtual at::Tensor predict(const ScoredLogits& scored) const = 0;
 };
 
 std::unique_ptr<Objective> make_cross_entropy();

@@ -6,8 +6,8 @@
 namespace actorpp {
 
 GroupSpec mesh_group(const Layout& layout, int worker, GroupKind kind) {
-  constexpr std::array<Axes, 4> by_kind = {Axis::Tensor, Axis::Context, data_parallel_axes,
-                                           Axis::Pipeline};
+  constexpr std::array<Axes, 5> by_kind = {Axis::Tensor, Axis::Context, shard_axes, Axis::Pipeline,
+                                           Axis::Replicate};
   const Axes axes = by_kind.at(static_cast<size_t>(kind));
   return {{kind}, layout.mesh().group(worker, axes), layout.index(worker, axes)};
 }
@@ -16,7 +16,8 @@ GroupSpec gradient_group(const Placement& placement, const Sharding& sharding, G
                          int bucket, int layer) {
   const Layout& layout = placement.layout();
   const int worker = sharding.worker();
-  if (kind == GroupKind::DataParallel) return mesh_group(layout, worker, kind);
+  if (kind == GroupKind::DataParallel || kind == GroupKind::Replicate)
+    return mesh_group(layout, worker, kind);
 
   GroupSpec group{{kind, bucket}};
   if (kind == GroupKind::Contributors) {

@@ -19,8 +19,9 @@ enum class Backend : uint8_t {
 enum class GroupKind : uint8_t {
   Tensor,
   Context,
-  DataParallel,
+  DataParallel,  // under hybrid sharding, those of one ZeRO group
   Pipeline,
+  Replicate,     // the workers that have the same shard, one in each ZeRO group
   Contributors,  // all that are left to sum a bucket's gradient, a worker once for each use
 };
 

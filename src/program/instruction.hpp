@@ -38,6 +38,9 @@ struct Compute {
   Range layers;
   bool begins = false;  // the action
   bool ends = false;
+  std::optional<ActionKind> half;  // B or W, where a fused backward runs a layer in two halves
+
+  ActionKind kind() const { return half.value_or(action.kind); }
 };
 
 /// Sends the result of the last action.

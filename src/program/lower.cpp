@@ -35,7 +35,14 @@ class Lowering {
     if (count == 0) program_.emplace_back(Compute{action, {first, 0}, true, true});
     for (int index = 0; index < count; ++index) {
       const int layer = first + (action.kind == ActionKind::Forward ? index : count - 1 - index);
-      add_layer({action, {layer, 1}, index == 0, index == count - 1});
+      const bool begins = index == 0;
+      const bool ends = index == count - 1;
+      if (action.kind != ActionKind::Backward || !allocates_late(layer)) {
+        add_layer({action, {layer, 1}, begins, ends});
+        continue;
+      }
+      add_layer({action, {layer, 1}, begins, false, ActionKind::BackwardInput});
+      add_layer({action, {layer, 1}, false, ends, ActionKind::BackwardWeight});
     }
   }
 
@@ -50,8 +57,16 @@ class Lowering {
   }
 
  private:
+  /// With one gradient buffer, a layer's B runs while the gradient before is reduced.
+  bool allocates_late(int layer) const {
+    return sharding_.gradient_budget() == 0 &&
+           std::ranges::any_of(model_.layers[layer].buckets, [&](int bucket) {
+             return sharding_.of(bucket).shards_gradient() && model_.buckets[bucket].trainable;
+           });
+  }
+
   void add_layer(const Compute& compute) {
-    const ActionKind kind = compute.action.kind;
+    const ActionKind kind = compute.kind();
     const auto layer = static_cast<int>(compute.layers.first);
     const bool reads = kind != ActionKind::BackwardWeight;
     const bool writes = kind == ActionKind::BackwardWeight || kind == ActionKind::Backward;
@@ -95,13 +110,14 @@ class Lowering {
     for (const FsdpUnit unit : weights) program_.emplace_back(Reshard{unit, layer});
     for (const FsdpUnit unit : gradients) reduce_scatter(unit, layer);
     if (writes && compute.action.microbatch + 1 == placement_.layout().schedule.chunks) {
+      sum_across_zero_groups(layer);
       for (const int bucket : model_.layers[layer].buckets) reduce_accumulated(bucket, layer);
     }
   }
 
   void merge(const Compute& compute) {
     auto* last = compute.begins ? nullptr : std::get_if<Compute>(&program_.back());
-    if (last == nullptr) {
+    if (last == nullptr || last->half != compute.half) {
       program_.emplace_back(compute);
       return;
     }
@@ -115,9 +131,10 @@ class Lowering {
 
   // Backpressure: a new gradient is made only once those being reduced fit the budget.
   void allocate(FsdpUnit unit, int layer) {
-    for (; scattering_.size() > 1 && scattering_elements_ > sharding_.gradient_budget();
+    const int64_t budget = sharding_.gradient_budget();
+    for (; std::ssize(scattering_) > std::min<int64_t>(budget, 1) && scattering_elements_ > budget;
          scattering_.pop_front()) {
-      program_.emplace_back(WaitReduce{scattering_.front().number});
+      wait_for(scattering_.front().number);
       scattering_elements_ -= sharding_.elements(scattering_.front().unit);
     }
     program_.emplace_back(AllocateGradient{unit, layer});
@@ -126,13 +143,22 @@ class Lowering {
   void reduce_scatter(FsdpUnit unit, int layer) {
     scattering_.push_back({unit, layer, GroupKind::DataParallel, reductions_++});
     scattering_elements_ += sharding_.elements(unit);
-    program_.emplace_back(scattering_.back());
+    start(scattering_.back());
+  }
+
+  void start(const ReduceGradient& reduction) {
+    under_way_[reduction.number] = reduction.unit.bucket;
+    program_.emplace_back(reduction);
+  }
+
+  void wait_for(int reduction) {
+    if (under_way_.erase(reduction) > 0) program_.emplace_back(WaitReduce{reduction});
   }
 
   void reduce(int bucket, int layer, GroupKind group) {
     if (gradient_group(placement_, sharding_, group, bucket, layer).size() == 1) return;
     for (int unit = 0; unit < sharding_.of(bucket).gradient_units(); ++unit) {
-      program_.emplace_back(ReduceGradient{{bucket, unit}, layer, group, reductions_++});
+      start({{bucket, unit}, layer, group, reductions_++});
     }
   }
 
@@ -148,13 +174,31 @@ class Lowering {
     reduce(bucket, uses.front(), GroupKind::DataParallel);
   }
 
+  /// Hybrid sharding's all-reduce of the shards follows a layer behind their reduce-scatter, so
+  /// that both overlap the backward. `layer` has just had its last W of the step.
+  void sum_across_zero_groups(int layer) {
+    if (placement_.layout().zero_groups() == 1) return;
+    const std::optional<int> before = std::exchange(last_finished_layer_, layer);
+    if (!before) return;
+    for (const int bucket : model_.layers[*before].buckets) {
+      const BucketSpec& spec = model_.buckets[bucket];
+      if (!spec.is_reduced() || spec.layers.size() > 1) continue;
+      if (!by_mesh_groups_ && sharding_.of(bucket).zero == 0) continue;
+      for (const auto& [number, reduced] : std::map(under_way_)) {
+        if (reduced == bucket) wait_for(number);
+      }
+      reduce(bucket, *before, by_mesh_groups_ ? GroupKind::Replicate : GroupKind::Contributors);
+      summed_across_groups_.insert(bucket);
+    }
+  }
+
   // Stages reach a tied weight at different times, so an earlier collective between them would
   // hold up the pipeline's transfers behind it.
   void sum_what_is_left() {
     std::vector<int> buckets = placement_.buckets_of(stage_);
     std::erase_if(buckets, [&](int bucket) { return !model_.buckets[bucket].is_reduced(); });
     for (const int bucket : buckets) {
-      if (sharding_.of(bucket).zero == 0) continue;
+      if (sharding_.of(bucket).zero == 0 || summed_across_groups_.contains(bucket)) continue;
       if (sharding_.contributors(placement_, bucket) == 1) continue;
       if (waited_reductions_ == 0) wait_for_reductions();
       const std::vector<int> uses = placement_.uses(stage_, bucket);
@@ -165,9 +209,10 @@ class Lowering {
       }
     }
     if (!by_mesh_groups_) return;
-    for (const GroupKind group : {GroupKind::Tensor, GroupKind::Pipeline}) {
+    for (const GroupKind group : {GroupKind::Replicate, GroupKind::Tensor, GroupKind::Pipeline}) {
       wait_for_reductions();
       for (const int bucket : buckets) {
+        if (group == GroupKind::Replicate && summed_across_groups_.contains(bucket)) continue;
         reduce(bucket, placement_.uses(stage_, bucket).front(), group);
       }
     }
@@ -179,7 +224,7 @@ class Lowering {
     }
   }
 
-  /// Starts each Unshard as early as the budget allows, and always one ahead.
+  /// Starts each Unshard as early as the budget allows, and with any budget one ahead.
   Program with_prefetches() const {
     std::vector<WaitUnshard> waits;
     std::set<FsdpUnit> stale;
@@ -198,7 +243,8 @@ class Lowering {
       for (; started < waits.size(); ++started) {
         const FsdpUnit unit = waits[started].unit;
         const int64_t elements = elements_ahead + sharding_.elements(unit);
-        if (started > in_use && elements > sharding_.weight_budget()) return;
+        const int64_t budget = sharding_.weight_budget();
+        if (started >= in_use + (budget > 0 ? 1 : 0) && elements > budget) return;
         elements_ahead = elements;
         program.emplace_back(
             Unshard{unit, sharding_.of(unit.bucket).zero == 3 || stale.contains(unit)});
@@ -230,6 +276,9 @@ class Lowering {
   int64_t scattering_elements_ = 0;
   int reductions_ = 0;
   int waited_reductions_ = 0;
+  std::map<int, int> under_way_;  // by number, the bucket of each reduction
+  std::optional<int> last_finished_layer_;
+  std::set<int> summed_across_groups_;   // buckets
   std::map<int, size_t> finished_uses_;  // by bucket
 };
 

@@ -1,6 +1,7 @@
 #include "program/shard_layout.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 namespace actorpp {
 namespace {
@@ -58,15 +59,45 @@ void split_into_units(ShardLayout& layout, const ModelSpec& model, int bucket,
 
 }  // namespace
 
+std::vector<bool> layers_with_sharded_weights(const ModelSpec& model, double share) {
+  std::vector<bool> sharded(model.layers.size(), share > 0);
+  if (share == 0 || share == 1) return sharded;
+  // Of the whole model, because the tensor workers must choose alike.
+  std::vector<double> sizes(model.layers.size());
+  for (const BucketSpec& bucket : model.buckets) {
+    for (const ParameterSpec& parameter : bucket.parameters) {
+      sizes[bucket.layers.front()] += static_cast<double>(elements_of(parameter.whole_shape()));
+    }
+  }
+  double undecided = std::accumulate(sizes.begin(), sizes.end(), 0.0);
+  double wanted = share * undecided;
+  // The large layers over the vocabulary come first, so that the blocks make up for their error.
+  for (const bool blocks : {false, true}) {
+    const double rate = undecided > 0 ? wanted / undecided : 0;
+    double owed = 0;
+    for (size_t layer = 0; layer < sizes.size(); ++layer) {
+      if ((model.layers[layer].kind == LayerKind::Block) != blocks) continue;
+      owed += rate * sizes[layer];
+      undecided -= sizes[layer];
+      sharded[layer] = owed >= sizes[layer] / 2;
+      if (!sharded[layer]) continue;
+      owed -= sizes[layer];
+      wanted -= sizes[layer];
+    }
+  }
+  return sharded;
+}
+
 Sharding::Sharding(const Placement& placement, int worker, Topology::Offload offload)
     : worker_(worker) {
   const Layout& layout = placement.layout();
-  const bool shards = layout.zero > 0 && layout.data_parallel() > 1;
+  const bool shards = layout.zero > 0 && layout.shards() > 1;
   if (!shards && offload.optimizer == 0 && offload.parameters == 0) return;
 
   const ModelSpec& model = placement.part_of(worker);
-  weight_budget_ = largest_block(model, false);
-  gradient_budget_ = largest_block(model, true);
+  weight_budget_ = layout.prefetch * largest_block(model, false);
+  gradient_budget_ = (gradient_buffers(layout.shards()) - 1) * largest_block(model, true);
+  const std::vector<bool> sharded = layers_with_sharded_weights(model, layout.zero_parameters);
   // From the whole model, because the sharers of a bucket must split it alike.
   const int64_t unit_elements =
       (largest_block(placement.model(), false) + layout.tensor - 1) / layout.tensor;
@@ -75,7 +106,8 @@ Sharding::Sharding(const Placement& placement, int worker, Topology::Offload off
     if (model.buckets[bucket].is_statistics()) continue;
     ShardLayout& each = layouts_[bucket];
     if (shards) {
-      each = {layout.zero, layout.data_parallel(), layout.index(worker, data_parallel_axes)};
+      const int most = sharded[model.buckets[bucket].layers.front()] ? 3 : 2;
+      each = {std::min(layout.zero, most), layout.shards(), layout.index(worker, shard_axes)};
     }
     each.offload = offload;
     split_into_units(each, model, bucket, unit_elements);

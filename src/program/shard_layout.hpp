@@ -50,6 +50,16 @@ struct NormShard {
   int number = 0;
 };
 
+/// By layer, whether ZeRO 3 shards the buckets that it is the first to use. The others stay whole,
+/// as in ZeRO 2. Whole layers come as near to `share` of the parameters as they can, and the blocks
+/// among them are spread evenly, so that every stage saves alike.
+std::vector<bool> layers_with_sharded_weights(const ModelSpec& model, double share);
+
+/// The gradients, each of a block's size, that a worker has whole at once under ZeRO 2 and 3. With
+/// one, a reduce-scatter overlaps only the next layer's B. That hides it in a small group, whose
+/// links are short; a larger group takes a second buffer, to overlap W as well.
+inline int gradient_buffers(int shards) { return shards <= 4 ? 1 : 2; }
+
 /// What ZeRO and offload make of a worker's buckets. No stage boundary changes any of it.
 class Sharding {
  public:
@@ -59,7 +69,7 @@ class Sharding {
   int64_t elements(FsdpUnit unit) const { return of(unit.bucket).units[unit.index].count; }
   int worker() const { return worker_; }
 
-  /// How many elements may be on their way: those of the largest block.
+  /// How many elements may be on their way while a layer works on its own.
   int64_t weight_budget() const { return weight_budget_; }
   int64_t gradient_budget() const { return gradient_budget_; }
 

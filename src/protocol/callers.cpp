@@ -19,8 +19,10 @@ bool Callers::add(Call call) {
   place = std::move(call);
   if (++called_ < std::ssize(calls_)) return false;
   listeners_.clear();
+  predicted_for_.clear();
   for (const std::optional<Call>& each : calls_) {
     if (each->listens) listeners_.push_back(each->rank);
+    if (each->wants_predictions) predicted_for_.push_back(each->rank);
   }
   return true;
 }
@@ -53,10 +55,18 @@ std::vector<Envelope> Callers::reply(const Reply& reply) {
 }
 
 std::vector<Envelope> Callers::tell(const Event& event) {
+  return listeners_.empty() ? std::vector<Envelope>() : tell(listeners_, News{event});
+}
+
+std::vector<Envelope> Callers::tell(const Predictions& predictions) {
+  return tell(predicted_for_, predictions);
+}
+
+std::vector<Envelope> Callers::tell(const std::vector<int>& ranks, const Message& message) {
   std::vector<Envelope> envelopes;
-  envelopes.reserve(listeners_.size());
-  for (const int rank : listeners_) envelopes.push_back({{Role::Client, rank}, News{event}});
-  unheard_ += std::ssize(listeners_);
+  envelopes.reserve(ranks.size());
+  for (const int rank : ranks) envelopes.push_back({{Role::Client, rank}, message});
+  unheard_ += std::ssize(ranks);
   return envelopes;
 }
 

@@ -28,15 +28,20 @@ class Callers {
   std::vector<Envelope> reply(const Reply& reply);
   /// The event for each listener.
   std::vector<Envelope> tell(const Event& event);
+  bool want_predictions() const { return !predicted_for_.empty(); }
+  std::vector<Envelope> tell(const Predictions& predictions);
   void heard() { --unheard_; }
   bool all_heard() const { return unheard_ == 0; }
   /// Steps may run one event ahead of the listeners, so that none waits for a round trip.
   bool far_behind() const { return unheard_ > std::ssize(listeners_); }
 
  private:
+  std::vector<Envelope> tell(const std::vector<int>& ranks, const Message& message);
+
   std::vector<std::optional<Call>> calls_;  // by rank
   int called_ = 0;
   std::vector<int> listeners_;
+  std::vector<int> predicted_for_;
   int64_t unheard_ = 0;
 };
 

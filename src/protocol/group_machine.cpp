@@ -35,8 +35,8 @@ std::vector<Envelope> GroupMachine::receive(Envelope envelope) {
             pending.collective = std::static_pointer_cast<BackgroundCollective>(envelope.payload);
             pending.gathers_weights = start.kind == CollectiveKind::AllGather;
             // A sum that is sent is a view, which the next group's all-reduce would overwrite.
-            pending.acknowledges = start.kind == CollectiveKind::AllReduce &&
-                                   tag.group.kind != GroupKind::Contributors;
+            pending.acknowledges = start.frees_input || (start.kind == CollectiveKind::AllReduce &&
+                                                         tag.group.kind != GroupKind::Contributors);
             if (!is_zero(tag)) pending.ready_members = other_members(*pending.collective, tag.rank);
           },
           [&](const ShardRequest& request) {

@@ -45,6 +45,7 @@ struct Train {
   bool with_spans = false;
   int64_t samples = 0;
   double loss_scale = 1;
+  bool with_operators = false;
 };
 struct Update {
   int64_t update = 0;  // counts from 1
@@ -55,6 +56,7 @@ struct Update {
 struct Evaluate {
   int64_t first_sample = 0;
   int64_t samples = 0;
+  bool predicts = false;
 };
 struct Decode {
   std::vector<int64_t> tokens;  // the prompt, and after that the token last chosen
@@ -68,6 +70,10 @@ struct Move {
   std::vector<int> blocks;
   std::vector<int> recompute;
 };
+struct SetOffload {
+  Topology::Offload offload;
+};
+
 struct Export {};
 /// The Done comes with a payload: the worker's slices of one parameter, each named by its offset.
 struct Read {
@@ -75,7 +81,8 @@ struct Read {
   bool gradient = false;
   double scale = 1;  // undoes the loss scale
 };
-using Order = std::variant<Prepare, Train, Update, Evaluate, Decode, Save, Move, Export, Read>;
+using Order =
+    std::variant<Prepare, Train, Update, Evaluate, Decode, Save, Move, Export, Read, SetOffload>;
 
 // From stage to stage, with a payload.
 
@@ -106,6 +113,7 @@ struct Awaited {
 struct StartCollective {
   CollectiveTag tag;
   CollectiveKind kind = CollectiveKind::AllReduce;
+  bool frees_input = false;  // it ends only once no member reads the input any more
 };
 struct ShardRequest {
   CollectiveTag tag;
@@ -131,6 +139,14 @@ struct ShardSquares {
   NormShard shard;
   double sum = 0;
 };
+struct TokenPrediction {
+  int64_t sample = 0;
+  int64_t place = 0;  // among the sample's scored tokens
+  int64_t label = 0;
+  int64_t prediction = 0;
+  double loss = 0;
+};
+
 /// A stage has carried out the order.
 struct Done {
   int worker = 0;
@@ -138,6 +154,7 @@ struct Done {
   WorkerProfile profile;
   std::vector<ShardSquares> squares;
   std::string notice;  // for the user, who gets each text once
+  std::vector<TokenPrediction> predictions;
 };
 /// Where a worker is in its program.
 struct WorkerProgress {
@@ -195,6 +212,7 @@ struct Call {
   Request request;
   bool listens = false;  // it wants News, and answers each with Heard
   std::string note;
+  bool wants_predictions = false;  // it answers each Predictions with Heard too
 };
 struct Heard {};
 /// Ends a Train after the step that is under way.
@@ -211,6 +229,11 @@ struct Leave {
 struct News {
   Event event;
 };
+/// Of the samples of one Evaluate, in order.
+struct Predictions {
+  std::vector<Prediction> samples;
+};
+
 struct Reply {
   int64_t step = 0;  // steps taken
   Event result;
@@ -227,7 +250,7 @@ struct Stop {
 
 using Message = std::variant<Order, StageInput, Handover, Awaited, StartCollective, ShardRequest,
                              Shard, Done, Heartbeat, Saved, Published, Failure, Call, Heard,
-                             Interrupt, Leave, News, Reply, Stop>;
+                             Interrupt, Leave, News, Predictions, Reply, Stop>;
 
 struct Envelope {
   Address to;

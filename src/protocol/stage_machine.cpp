@@ -46,6 +46,11 @@ void StageMachine::accept(Order order) {
                           stale_ = Stale::All;
                           passes_.clear();
                         },
+                        [&](const SetOffload& set) {
+                          sharding_ = Sharding(*placement_, sharding_.worker(), set.offload);
+                          stale_ = Stale::All;
+                          passes_.clear();
+                        },
                         [](const auto&) {}},
              order_);
 }

@@ -11,6 +11,7 @@
 
 #include "base/overloaded.hpp"
 #include "protocol/learning_rate.hpp"
+#include "protocol/predictions.hpp"
 
 namespace actorpp::protocol {
 namespace {
@@ -178,8 +179,10 @@ void SupervisorMachine::conclude(const Update& update) {
   if (progress_.loss_scale && step_.tokens > 0) progress_.loss_scale->update(update.skip);
   step_.seconds = now_ - std::exchange(last_step_ended_at_, now_);
   for (const Done& answer : answers_) {
-    step_.workers[answer.worker].update_seconds = answer.profile.update_seconds;
-    step_.workers[answer.worker].peak_memory_bytes = answer.profile.peak_memory_bytes;
+    WorkerProfile& worker = step_.workers[answer.worker];
+    worker.update_seconds = answer.profile.update_seconds;
+    worker.peak_memory_bytes = answer.profile.peak_memory_bytes;
+    worker.operators = answer.profile.operators;
   }
   announce(step_);
   const bool whole_run = request_->kind == Request::Kind::Train;
@@ -188,6 +191,9 @@ void SupervisorMachine::conclude(const Update& update) {
   if (non_finite_steps_ >= max_non_finite_steps) return stop_diverged();
   const int64_t steps_left = std::max<int64_t>(0, topology_.train.steps - progress_.step);
   if (whole_run && (steps_left == 0 || signalled_)) return;
+  if (const auto offload = job_.correct_offload ? job_.correct_offload(step_) : std::nullopt) {
+    agenda_.emplace_back(SetOffload{*offload});
+  }
   if (due(progress_.step, topology_.checkpoint.every) && non_finite_steps_ == 0) {
     agenda_.emplace_back(Save{progress_.step});
   }
@@ -203,6 +209,10 @@ void SupervisorMachine::conclude(const Update& update) {
 void SupervisorMachine::conclude(const Evaluate& evaluate) {
   if (evaluate.first_sample == 0) evaluated_ = {};  // a stop may have cut the last one short
   add(evaluated_, total());
+  if (evaluate.predicts) {
+    std::ranges::move(callers_.tell(join_predictions(evaluate, progress_.step, answers_)),
+                      std::back_inserter(commands_));
+  }
   if (const int64_t next = evaluate.first_sample + evaluate.samples; next < samples_to_evaluate()) {
     // After a signal the checkpoint is urgent, and the rest of an evaluation is not.
     if (closing_ || !signalled_) agenda_.emplace_front(evaluation_from(next));

@@ -27,6 +27,9 @@ using RebalancePolicy = std::function<std::optional<Layout>(const Layout& curren
 
 namespace actorpp::protocol {
 
+/// Sees every step, and answers with another offload where the measured memory calls for one.
+using OffloadPolicy = std::function<std::optional<Topology::Offload>(const StepEvent&)>;
+
 /// This many non-finite steps in a row end a run.
 inline constexpr int max_non_finite_steps = 20;
 
@@ -44,6 +47,7 @@ struct Job {
   RebalancePolicy rebalance;          // may be empty
   std::vector<int64_t> stop_tokens;   // each ends a generation
   std::optional<StartEvent> opening;  // announced before the first request that is part of the run
+  OffloadPolicy correct_offload;      // may be empty
 };
 
 // What the supervisor's shell does, besides sending envelopes and passing on events.
@@ -94,6 +98,7 @@ class SupervisorMachine {
   int64_t samples_to_evaluate() const;
   bool evaluates_handed() const;
   bool wants_spans(int64_t step) const;
+  bool wants_operators(int64_t step) const;
   EndEvent end_event() const;
 
   void give(Order order);
@@ -115,6 +120,7 @@ class SupervisorMachine {
   void conclude(const Move& move);
   void conclude(const Export&);
   void conclude(const Read&) {}
+  void conclude(const SetOffload&) {}
 
   Tally total() const;
   bool interrupted() const { return signalled_ && progress_.step < topology_.train.steps; }

@@ -94,6 +94,9 @@ void SupervisorMachine::advance() {
     }
   }
   if (agenda_.empty()) return reply_when_settled();
+  // Predictions must not pile up at a slow callback.
+  const auto* evaluate = std::get_if<Evaluate>(&agenda_.front());
+  if (evaluate != nullptr && evaluate->predicts && !callers_.all_heard()) return;
   // One checkpoint at a time bounds the memory that a slow disk can take.
   if (checkpoint_ && std::holds_alternative<Save>(agenda_.front())) return;
   if (checkpoint_ && std::holds_alternative<Export>(agenda_.front())) return;
@@ -117,13 +120,17 @@ void SupervisorMachine::reply_when_settled() {
 Train SupervisorMachine::next_step() const {
   const int64_t step = progress_.step + 1;
   const std::optional<int64_t> handed = request_->handed;
-  return {step, handed ? 0 : progress_.cursor, wants_spans(step),
+  return {step,
+          handed ? 0 : progress_.cursor,
+          wants_spans(step),
           handed.value_or(topology_.train.batch_size),
-          progress_.loss_scale.value_or(LossScale()).scale};
+          progress_.loss_scale.value_or(LossScale()).scale,
+          wants_operators(step)};
 }
 
 Evaluate SupervisorMachine::evaluation_from(int64_t sample) const {
-  return {sample, std::min(topology_.train.batch_size, samples_to_evaluate() - sample)};
+  return {sample, std::min(topology_.train.batch_size, samples_to_evaluate() - sample),
+          callers_.want_predictions()};
 }
 
 int64_t SupervisorMachine::samples_to_evaluate() const {
@@ -138,6 +145,12 @@ bool SupervisorMachine::wants_spans(int64_t step) const {
   const auto& trace = topology_.output.trace;
   return (trace && step >= (*trace)[0] && step <= (*trace)[1]) || step == topology_.train.steps ||
          step == job_.start.step + topology_.output.ignore_steps + 1;
+}
+
+bool SupervisorMachine::wants_operators(int64_t step) const {
+  const Topology::Output& output = topology_.output;
+  if (!output.trace) return output.profile && step > job_.start.step + output.ignore_steps;
+  return output.profile && step >= (*output.trace)[0] && step <= (*output.trace)[1];
 }
 
 EndEvent SupervisorMachine::end_event() const {

@@ -20,6 +20,7 @@ ACTORPP_FIELDS(WorkerProfile, compute, transfer, update, memory, layers, spans, 
 ACTORPP_FIELDS(StartEvent, ranks, pids, stages, replicas, layers, tensor, sequence)
 ACTORPP_FIELDS(StepEvent, step, loss, norm, lr, tokens, input_tokens, seconds, skipped, workers,
                scale)
+ACTORPP_FIELDS(Prediction, step, index, loss, labels, predictions)
 ACTORPP_FIELDS(RebalanceEvent, step, from, to, seconds)
 ACTORPP_FIELDS(EndEvent, step, interrupted, memory, held)
 
@@ -27,14 +28,15 @@ namespace protocol {
 
 ACTORPP_FIELDS(Decode, tokens, generated, sampling)
 ACTORPP_FIELDS(Move, blocks, recompute)
-ACTORPP_FIELDS(Done, worker, tally, profile, squares, notice)
+ACTORPP_FIELDS(Done, worker, tally, profile, squares, notice, predictions)
 ACTORPP_FIELDS(Heartbeat, workers)
 ACTORPP_FIELDS(Saved, worker, receipt)
 ACTORPP_FIELDS(Failure, bad_input, text)
 ACTORPP_FIELDS(Request, kind, handed, lr, name, prompt, sampling)
-ACTORPP_FIELDS(Call, rank, request, listens, note)
+ACTORPP_FIELDS(Call, rank, request, listens, note, wants_predictions)
 ACTORPP_FIELDS(Leave, text)
 ACTORPP_FIELDS(News, event)
+ACTORPP_FIELDS(Predictions, samples)
 ACTORPP_FIELDS(Reply, step, result, tokens, note)
 ACTORPP_FIELDS(Read, name, gradient, scale)
 ACTORPP_FIELDS(Stop, reason, text)

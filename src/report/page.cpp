@@ -186,10 +186,38 @@ std::string stage_table(const Profile& profile) {
                      "that of the whole rank that hosts the stage.</p>");
 }
 
+std::string operator_table(const OperatorTable& table) {
+  constexpr double least_share = 0.001;
+  std::string rows =
+      "<tr><th>operator<th>calls<th>time<th>of the step<th width=30%><th>of its "
+      "ceiling<th>ceiling\n";
+  for (const OperatorRow& row : table.rows) {
+    if (row.share < least_share) continue;
+    rows +=
+        fmt::format(R"(<tr><td>{}<td>{}<td>{}<td>{:.1f}%<td><div class=bar><span class=compute )"
+                    R"(style="width:{:.1f}%"></span></div><td>{}<td>{})"
+                    "\n",
+                    escaped(row.name), row.calls > 0 ? fmt::format("{:.6g}", row.calls) : "-",
+                    seconds_text(row.seconds), 100 * row.share, 100 * row.share,
+                    row.bound.empty() ? "-" : percent_text(row.ceiling_share),
+                    row.bound.empty()      ? "-"
+                    : row.bound == "flops" ? "FLOP"
+                                           : "memory");
+  }
+  return section(
+      "operators", "Operators", "",
+      fmt::format("<table>{}</table><p class=note>Means for one worker in steps {} to {}, without "
+                  "operators under 0.1%. The ceilings are measured: {} TFLOP/s and {}/s. Tensors "
+                  "that stay in a cache can pass the second.</p>",
+                  rows, table.first_step, table.last_step, figure(table.ceilings.flops / 1e12),
+                  bytes_text(table.ceilings.bytes)));
+}
+
 }  // namespace
 
 std::string html_page(const std::string& run_name, const History& history,
-                      const std::optional<Profile>& profile, const std::vector<Setting>& settings) {
+                      const std::optional<Profile>& profile, const std::vector<Setting>& settings,
+                      const std::optional<OperatorTable>& operators) {
   std::string page = fmt::format(
       "<!doctype html>\n<html lang=en><head><meta charset=utf-8>"
       "<meta name=viewport content=\"width=device-width\">"
@@ -204,6 +232,7 @@ std::string html_page(const std::string& run_name, const History& history,
   if (profile) page += advice(*profile);
   page += curves(history);
   if (profile) page += timelines(*profile) + stage_table(*profile);
+  if (operators) page += operator_table(*operators);
   return page + moves(history) + "</body></html>\n";
 }
 

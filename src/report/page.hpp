@@ -4,6 +4,7 @@
 #include <string>
 
 #include "report/metrics.hpp"
+#include "report/operators.hpp"
 #include "report/profile.hpp"
 #include "report/settings.hpp"
 
@@ -12,6 +13,7 @@ namespace actorpp::report {
 /// report.html: one file that loads nothing and runs no script.
 std::string html_page(const std::string& run_name, const History& history,
                       const std::optional<Profile>& profile,
-                      const std::vector<Setting>& settings = {});
+                      const std::vector<Setting>& settings = {},
+                      const std::optional<OperatorTable>& operators = {});
 
 }  // namespace actorpp::report

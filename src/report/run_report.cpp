@@ -26,6 +26,7 @@ fs::path prepared_metrics(const fs::path& run_dir) {
 RunReport::RunReport(const Topology& topology, const ModelSpec& model, const Layout& layout,
                      std::ostream& console, bool terminal, double concurrent_workers)
     : output_(topology.output),
+      train_(topology.train),
       layout_(layout),
       metrics_(prepared_metrics(output_.dir), /*appends=*/true),
       console_(console, terminal, topology.train.steps),
@@ -57,9 +58,20 @@ void RunReport::save(const std::optional<report::Profile>& profile) const {
     write_file_atomically(output_.dir / report::profile_file, report::to_json_text(*profile));
 }
 
+// The workers wait for the supervisor meanwhile, so the ceilings are those of an idle device.
+void RunReport::save_operators() {
+  if (operators_.empty()) return;
+  if (!ceilings_) ceilings_ = report::measure_ceilings(layout_.devices.front(), train_);
+  write_file_atomically(output_.dir / report::operators_file,
+                        report::to_json_text(operators_.table(*ceilings_)));
+}
+
 void RunReport::close(const std::optional<report::Profile>& profile) {
   console_.show_closing(profile);
   save(profile);
+  save_operators();
+  if (!operators_.empty())
+    console_.say("Operators: " + (output_.dir / report::operators_file).string());
   if (trace_) console_.say("Trace:  " + (output_.dir / report::trace_file).string());
   try {
     console_.say("Report: " + write_html_report(output_.dir).string());
@@ -76,7 +88,11 @@ void RunReport::record(const Event& event) {
   if (tensorboard_) tensorboard_->append(event);
   console_.show(event);
   meter_.add(event);
-  if (const auto* step = std::get_if<StepEvent>(&event)) add_to_trace(*step);
+  if (const auto* step = std::get_if<StepEvent>(&event)) {
+    add_to_trace(*step);
+    operators_.add(*step);
+    if (output_.trace && step->step == output_.trace->back()) save_operators();
+  }
   if (meter_.measured_seconds() >= next_profile_seconds_) {
     next_profile_seconds_ = meter_.measured_seconds() + profile_every_seconds;
     save(meter_.profile());
@@ -87,12 +103,16 @@ void RunReport::record(const Event& event) {
 fs::path write_html_report(const fs::path& run_dir) {
   const report::History history = report::read_history(run_dir / report::metrics_file);
   const auto profile = report::read_profile(run_dir / report::profile_file);
+  const fs::path operators_file = run_dir / report::operators_file;
+  const auto operators = is_foreign_file(operators_file, report::operators_signature)
+                             ? std::nullopt
+                             : report::read_operators(operators_file);
   fs::path page = run_dir / report::page_file;
   if (is_foreign_file(page, report::page_signature)) {
     throw InputError(page.string() + ": no run wrote this page, and it would be replaced; move it");
   }
   write_file_atomically(page, report::html_page(fs::canonical(run_dir).filename(), history, profile,
-                                                report::read_settings(run_dir)));
+                                                report::read_settings(run_dir), operators));
   return page;
 }
 

@@ -9,6 +9,7 @@
 #include "mesh/layout.hpp"
 #include "report/console.hpp"
 #include "report/meter.hpp"
+#include "report/operators.hpp"
 #include "report/tensorboard.hpp"
 #include "report/trace.hpp"
 #include "spec/model_spec.hpp"
@@ -30,13 +31,17 @@ class RunReport {
  private:
   void add_to_trace(const StepEvent& step);
   void save(const std::optional<report::Profile>& profile) const;
+  void save_operators();
   void close(const std::optional<report::Profile>& profile);
 
   Topology::Output output_;
+  Topology::Train train_;
   Layout layout_;
   LogFile metrics_;
   report::Console console_;
   report::Meter meter_;
+  report::OperatorMeter operators_;
+  std::optional<report::Ceilings> ceilings_;
   std::optional<TraceWriter> trace_;
   std::optional<report::TensorBoardLog> tensorboard_;
   double next_profile_seconds_;

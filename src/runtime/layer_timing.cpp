@@ -164,6 +164,7 @@ std::optional<Costs> time_layers(Topology topology, const ModelSpec& model, Layo
   // ZeRO and offload only add transfers, which are estimated and not timed.
   topology.parallel.zero = layout.zero = 0;
   topology.parallel.offload = {};
+  topology.parallel.zero_group = layout.zero_group = std::nullopt;
   const MemoryModel memory(topology, model, true);
   const ModelSpec& part = memory.parts().busiest();
   const std::vector<int> layers = layers_to_time(part);

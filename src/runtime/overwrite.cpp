@@ -44,6 +44,12 @@ void require_safe_folder(const Topology& topology, bool overwrite) {
                                 "a new folder",
                                 (folder / name).string()));
   }
+  if (const fs::path file = folder / report::operators_file;
+      topology.output.profile && is_foreign_file(file, report::operators_signature)) {
+    topology.refuse(
+        "output.profile",
+        fmt::format("no run wrote {}, and this one would replace it; move it", file.string()));
+  }
   if (!overwrite) return;
   for (const auto& [key, input] : {std::pair{"model.source", topology.model.source},
                                    {"data.tokenizer", topology.data.tokenizer}}) {
@@ -65,6 +71,7 @@ void remove_run(const fs::path& run_dir, const Notify& notify) {
   }
   remove_files(run_dir, [](const fs::path& file) {
     const std::string name = file.filename();
+    if (name == report::operators_file) return !is_foreign_file(file, report::operators_signature);
     return (name == report::trace_file || name.starts_with("trace-before-step-")) &&
            !is_foreign_file(file, report::trace_signature);
   });

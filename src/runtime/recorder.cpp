@@ -107,6 +107,11 @@ void Recorder::give_warnings(const Notify& warn) const {
     warn(fmt::format("output.trace has no effect, as the run ends at step {}",
                      topology.train.steps));
   }
+  const int64_t start = startup_->setup.supervision.job.start.step;
+  if (topology.output.profile && !topology.output.trace &&
+      start + topology.output.ignore_steps >= topology.train.steps) {
+    warn("output.profile has no effect, as the run ends within output.ignore_steps");
+  }
   const Layout& layout = startup_->layout();
   if (startup_->own || on_accelerators(layout.devices)) return;
   const std::vector<double> ranks = MemoryModel(topology, *startup_->model, false).ranks(layout);

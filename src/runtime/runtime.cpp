@@ -81,6 +81,10 @@ std::filesystem::path Runtime::save() {
 void Runtime::set_learning_rate(std::optional<double> lr) { state_->set_learning_rate(lr); }
 void Runtime::on_event(Callback callback) { state_->add_callback(std::move(callback)); }
 
+void Runtime::on_prediction(std::function<void(const Prediction&)> callback) {
+  state_->add_prediction_callback(std::move(callback));
+}
+
 int64_t Runtime::steps_taken() const { return state_->steps_taken(); }
 const Topology& Runtime::topology() const { return state_->startup().topology(); }
 int Runtime::rank() const { return state_->session().rank(); }

@@ -12,6 +12,7 @@
 #include "plan/resolve/resolve.hpp"
 #include "protocol/callers.hpp"
 #include "protocol/learning_rate.hpp"
+#include "runtime/memory_limit.hpp"
 #include "runtime/weights.hpp"
 
 namespace actorpp {
@@ -47,6 +48,7 @@ Runtime::State::State(const Topology& topology, std::optional<OwnModel> own,
   Supervision& supervision = startup_.setup.supervision;
   assignment.training = training;
   assignment.optimizer = options_.optimizer;
+  apply_memory_limit(session_, startup_);
   if (training) assignment.train_data = open_data(session_, startup_, DataUse::Train);
   assignment.eval_data = open_data(session_, startup_, DataUse::Eval);
   supervision.job.eval_samples = assignment.eval_data ? assignment.eval_data->samples() : 0;
@@ -117,17 +119,22 @@ Job::Answer Runtime::State::call(protocol::Request request, const std::atomic<bo
   return answer;
 }
 
-Job::Meanwhile Runtime::State::listening(const std::atomic<bool>* stop) {
-  if (callbacks_.empty()) return {.stop = stop};
-  const auto tell_all = [this](const Event& event) {
+template <class Argument>
+std::function<void(const Argument&)> Runtime::State::telling_all(
+    const std::vector<std::function<void(const Argument&)>>& callbacks) {
+  if (callbacks.empty()) return nullptr;
+  return [this, &callbacks](const Argument& argument) {
     within_callback_ = true;
     const std::string failure = failure_in([&] {
-      for (const Callback& callback : callbacks_) callback(event);
+      for (const auto& callback : callbacks) callback(argument);
     });
     within_callback_ = false;
     if (!failure.empty()) throw RunError(failure);
   };
-  return {tell_all, stop};
+}
+
+Job::Meanwhile Runtime::State::listening(const std::atomic<bool>* stop) {
+  return {telling_all(callbacks_), stop, telling_all(prediction_callbacks_)};
 }
 
 Event Runtime::State::call_on(Kind kind, const Batch* batch) {
@@ -186,6 +193,17 @@ void Runtime::State::set_learning_rate(std::optional<double> lr) {
 void Runtime::State::add_callback(Callback callback) {
   refuse_within_callback("on_event()");
   if (callback) callbacks_.push_back(std::move(callback));
+}
+
+void Runtime::State::add_prediction_callback(std::function<void(const Prediction&)> callback) {
+  refuse_within_callback("on_prediction()");
+  if (startup_.own) {
+    throw InputError(
+        "on_prediction(): only a built-in model predicts tokens; with your own layers, keep what "
+        "you "
+        "need in your loss");
+  }
+  if (callback) prediction_callbacks_.push_back(std::move(callback));
 }
 
 void Runtime::State::refuse_within_callback(const std::string& name) const {

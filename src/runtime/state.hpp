@@ -45,8 +45,12 @@ class Runtime::State {
 
   void set_learning_rate(std::optional<double> lr);
   void add_callback(Callback callback);
+  void add_prediction_callback(std::function<void(const Prediction&)> callback);
 
  private:
+  template <class Argument>
+  std::function<void(const Argument&)> telling_all(
+      const std::vector<std::function<void(const Argument&)>>& callbacks);
   Job::Meanwhile listening(const std::atomic<bool>* stop = nullptr);
   void refuse_within_callback(const std::string& name) const;
   void require_data(DataUse use) const;
@@ -63,6 +67,7 @@ class Runtime::State {
   std::optional<Recorder> recorder_;
 
   std::vector<Callback> callbacks_;
+  std::vector<std::function<void(const Prediction&)>> prediction_callbacks_;
   std::optional<double> lr_;
   int64_t steps_taken_ = 0;
   bool has_gradients_ = false;

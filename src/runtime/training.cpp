@@ -75,8 +75,9 @@ void brief_supervisor(const Session& session, Startup& startup, const Rebalancer
   if (*topology.supervisor.rebalance && rebalancer) {
     supervision.job.rebalance = users_policy(rebalancer, topology, *startup.model);
   } else if (*topology.supervisor.rebalance && startup.layout().stages() > 1) {
-    supervision.job.rebalance =
-        measured_rebalancer(topology, *startup.model, startup.share.memory_bytes);
+    const int64_t has = startup.share.memory_bytes;
+    const int64_t rank_bytes = std::min(has, topology.parallel.memory_limit.value_or(has));
+    supervision.job.rebalance = measured_rebalancer(topology, *startup.model, rank_bytes);
   }
   if (!startup.own) {
     const RunInputs& inputs = startup.inputs;

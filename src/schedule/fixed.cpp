@@ -53,8 +53,12 @@ class StageOrder {
 namespace {
 
 void order_gpipe(StageOrder& order) {
-  order.repeat(order.chunks(), {{ActionKind::Forward}});
-  order.repeat(order.chunks(), {{ActionKind::Backward}});
+  for (int piece = 0; piece < order.local_pieces(); ++piece) {
+    order.repeat(order.chunks(), {{ActionKind::Forward, piece}});
+  }
+  for (int piece = order.local_pieces() - 1; piece >= 0; --piece) {
+    order.repeat(order.chunks(), {{ActionKind::Backward, piece}});
+  }
 }
 
 void order_1f1b(StageOrder& order) {
@@ -157,7 +161,7 @@ Schedule FixedSchedule::generate(int stages, int chunks, int virtual_stages) con
 
 std::span<const FixedSchedule> fixed_schedules() {
   static constexpr std::array<FixedSchedule, 6> schedules{{
-      {.name = "gpipe", .order = order_gpipe},
+      {.name = "gpipe", .order = order_gpipe, .any_virtual_stages = true},
       {.name = "1f1b", .order = order_1f1b},
       {.name = "interleaved",
        .order = order_interleaved,

@@ -57,9 +57,9 @@ int checked_virtual_stages(const std::string& name, const ScheduleRequest& reque
                                  virtual_stages));
   }
   if (fixed != nullptr && !fixed->takes(virtual_stages)) {
-    throw InputError(
-        fmt::format("{} needs virtual_stages = {}, not {}; interleaved and auto take any number",
-                    origin_of(name), fixed->default_virtual_stages, virtual_stages));
+    throw InputError(fmt::format(
+        "{} needs virtual_stages = {}, not {}; gpipe, interleaved and auto take any number",
+        origin_of(name), fixed->default_virtual_stages, virtual_stages));
   }
   check_schedule_size(origin_of(name), request.stages, int64_t{request.stages} * virtual_stages,
                       request.chunks);

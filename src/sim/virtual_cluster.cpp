@@ -124,10 +124,12 @@ void VirtualCluster::start(int index, const GroupSpec& group, protocol::Collecti
   } else {
     worker.gathers.push_back(tag);
   }
-  after(delay, [this, index, tag, kind, collective] {
-    send({Role::Stage, index},
-         {{Role::Group, index}, protocol::StartCollective{tag, kind}, collective});
-  });
+  const bool frees_input = kind == protocol::CollectiveKind::ReduceScatter &&
+                           worker.stage.placement()->layout().zero >= 2;
+  after(delay,
+        [this, index, start = protocol::StartCollective{tag, kind, frees_input}, collective] {
+          send({Role::Stage, index}, {{Role::Group, index}, start, collective});
+        });
 }
 
 bool VirtualCluster::collect(Worker& worker) {

@@ -90,6 +90,9 @@ struct Logits {
   bool operator==(const Logits&) const = default;
 };
 
+/// Under fp8.communication = "all", so many elements share a scale of one byte.
+inline constexpr int64_t fp8_collective_block = 128;
+
 /// A collective within a layer's forward or backward.
 struct Collective {
   /// In a RingPass, every worker's rows visit all the others.
@@ -98,6 +101,7 @@ struct Collective {
   Kind kind = Kind::AllReduce;
   ActionKind phase = ActionKind::Forward;
   int64_t token_bytes = 0;  // of the tensor, for each token
+  bool in_fp32 = false;     // whatever the activations' type
 
   bool operator==(const Collective&) const = default;
 };

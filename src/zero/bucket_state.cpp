@@ -115,6 +115,19 @@ void BucketState::take(const Values& values) {
   round_and_publish();
 }
 
+void BucketState::copy_from(const BucketState& other) {
+  for (const Segment& to : segments_) {
+    for (const Segment& from : other.segments_) {
+      const Range both = overlap(to.range, from.range);
+      if (both.count == 0) continue;
+      for (const auto& [slot, flat] : to.slots) {
+        to.part(flat, both).copy_(from.part(from.slots.at(slot), both));
+      }
+    }
+  }
+  round_and_publish();
+}
+
 BucketView BucketState::view(int layer) {
   if (!has_gradient()) return {whole_, {}, &revision_};
   const bool whole = !layout_.shards_gradient();

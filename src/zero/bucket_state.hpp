@@ -28,6 +28,8 @@ class BucketState {
   /// Weights and optimizer state, for its pipeline group's worker in another stage to `take`.
   Values give() const;
   void take(const Values& values);
+  /// The weights and optimizer state of the same shards, which `other` offloads differently.
+  void copy_from(const BucketState& other);
 
   const BucketSpec& spec() const { return *spec_; }
   const ShardLayout& layout() const { return layout_; }

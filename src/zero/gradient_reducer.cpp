@@ -93,7 +93,10 @@ at::Tensor GradientReducer::squares(const std::vector<NormShard>& shards) const 
 
 ProcessGroup& GradientReducer::group_for(const ReduceGradient& reduce) {
   if (reduce.group == GroupKind::DataParallel) return *data_parallel_;
-  std::unique_ptr<ProcessGroup>& group = groups_[{reduce.group, reduce.unit.bucket, reduce.layer}];
+  std::unique_ptr<ProcessGroup>& group =
+      reduce.group == GroupKind::Replicate
+          ? groups_[{reduce.group, -1, -1}]
+          : groups_[{reduce.group, reduce.unit.bucket, reduce.layer}];
   if (!group) {
     group = backend_.make_group(
         gradient_group(*placement_, sharding_, reduce.group, reduce.unit.bucket, reduce.layer));

@@ -49,7 +49,7 @@ class GradientReducer {
   RunUntil run_until_;
   const Placement* placement_ = nullptr;
 
-  /// By kind, bucket and layer.
+  /// By kind, bucket and layer, which are -1 for a group that serves all.
   std::map<std::tuple<GroupKind, int, int>, std::unique_ptr<ProcessGroup>> groups_;
   std::map<std::pair<int, int>, UnshardedView> views_;  // by layer and bucket
   at::Tensor rows_;                                     // the row unit that is being written

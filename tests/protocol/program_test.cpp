@@ -66,7 +66,7 @@ TEST_CASE("NCCL's programs end on GPUs that run one kernel at a time, as buffere
     Dice dice(seed);
     const ModelSpec model = random_model(dice);
     const int stages = dice.roll(1, 5);
-    const Placement placement(model, random_layout(dice, model, stages, dice.roll(1, 3)));
+    const Placement placement(model, random_layout(dice, model, stages, dice.roll(1, 4)));
     const Schedule& schedule = placement.layout().schedule;
     CHECK(all_kernels_end(placement, schedule, Backend::Nccl));
     CHECK(all_kernels_end(placement, forward_only(schedule, schedule.chunks), Backend::Nccl));
@@ -82,9 +82,12 @@ TEST_CASE("reductions and gathers start before the layers that hide them") {
                   {.buckets = {1}},
                   {.kind = LayerKind::Head}};
   model.buckets = {{.layers = {1}, .elements = 4}, {.layers = {2}, .elements = 4}};
-  const auto letters = [&](int zero) {
-    const Placement placement(
-        model, {.replicas = 2, .zero = zero, .schedule = make_schedule("1f1b", {}), .blocks = {2}});
+  const auto letters = [&](int zero, int replicas = 8, int prefetch = 1) {
+    const Placement placement(model, {.replicas = replicas,
+                                      .zero = zero,
+                                      .prefetch = prefetch,
+                                      .schedule = make_schedule("1f1b", {}),
+                                      .blocks = {2}});
     std::string text;
     for (const Instruction& each : lower(placement.layout().schedule, placement,
                                          Sharding(placement, 0), Backend::Nccl, Stale::None)) {
@@ -95,6 +98,9 @@ TEST_CASE("reductions and gathers start before the layers that hide them") {
   };
   CHECK(letters(0) == "CCRCRCr");
   CHECK(letters(3) == "UCUuCUuCCCUuCRuCRCr");
+  CHECK(letters(3, 8, 0) == "CUuCUuCCCUuCRUuCRCr");
+  // With one gradient buffer, the first reduction is waited for between the next layer's B and W.
+  CHECK(letters(2, 4) == "CCCCRCrCRCr");
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ ToySetup random_setup(Dice& dice, const ModelSpec& model) {
       .steps = dice.roll(1, 3), .batch_size = dice.roll(1, 12), .eval_every = dice.roll(0, 2)};
   setup.topology.checkpoint = {.every = dice.roll(0, 2), .keep = dice.roll(1, 2)};
   const int stages = dice.roll(1, 5);
-  setup.layout = random_layout(dice, model, stages, dice.roll(1, 3));
+  setup.layout = random_layout(dice, model, stages, dice.one_in(16) ? 6 : dice.roll(1, 4));
   setup.job.eval_samples = dice.one_in(4) ? dice.roll(1, 7) : 0;
   setup.disturbance = {.seed = static_cast<uint64_t>(dice.roll(0, 1 << 30)),
                        .max_delay_seconds = dice.one_in(2) ? 50.0 : dice.roll(0, 3),
@@ -70,6 +70,7 @@ TEST_CASE("neither split, schedule, ranks, moves nor arrival change the order of
     const Layout one_stage{
         .replicas = setup.layout.replicas,
         .zero = setup.layout.zero,
+        .zero_group = setup.layout.zero_group,
         .schedule = make_schedule("gpipe", {.chunks = setup.layout.schedule.chunks}),
         .blocks = {model.blocks()}};
     const auto sum_orders = [&](const ToySetup& chosen) {

@@ -150,6 +150,11 @@ Layout random_layout(Dice& dice, const ModelSpec& model, int stages, int replica
                 .replicas = replicas,
                 .zero = dice.roll(0, 3),
                 .schedule = make_schedule(name, request)};
+  if (layout.zero > 0 && dice.one_in(2)) {
+    layout.zero_group = dice.roll(1, replicas);
+    while (replicas % *layout.zero_group != 0) ++*layout.zero_group;
+  }
+  layout.prefetch = dice.roll(0, 2);
   while (layout.workers() % layout.ranks != 0) ++layout.ranks;
   layout.blocks = random_split(dice, model.blocks(), layout.schedule.pieces());
   layout.recompute.resize(layout.schedule.pieces());

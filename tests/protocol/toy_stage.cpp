@@ -147,7 +147,7 @@ void ToyStage::begin_action(const Action& action) {
     values_ = received_.at(input_of(action));
     received_.erase(input_of(action));
   } else if (action.kind == ActionKind::Forward) {
-    const int first = action.microbatch * layout.replicas + layout.index(worker_, Axis::Replica);
+    const int first = action.microbatch * layout.replicas + layout.index(worker_, replica_axes);
     for (int at = first; at < std::ssize(samples_);
          at += layout.replicas * layout.schedule.chunks) {
       values_.push_back(samples_[at]);
@@ -158,7 +158,9 @@ void ToyStage::begin_action(const Action& action) {
 }
 
 void ToyStage::compute(const Compute& compute) {
-  const auto [kind, piece, microbatch] = compute.action;
+  const ActionKind kind = compute.kind();
+  const int piece = compute.action.piece;
+  const int microbatch = compute.action.microbatch;
   const bool trains = std::holds_alternative<Train>(machine().order());
   if (compute.begins) begin_action(compute.action);
   for (int64_t index = 0; index < compute.layers.count; ++index) {

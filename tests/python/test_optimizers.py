@@ -3,6 +3,7 @@
 import pytest
 
 from layouts import layout
+from program import TINY
 
 ADAMW = {"name": "adamw", "lr": 0.01}
 
@@ -38,9 +39,31 @@ def test_update_rule(oracle, workspace, options):
         {"schedule": "linear"},
         {"schedule": "cosine"},
         {"schedule": "step", "step_size": 2, "gamma": 0.5},
+        {"schedule": "cosine", "min_lr": 0.01},
+        {"schedule": "linear", "min_lr": 0.02, "decay_steps": 5},
+        {"schedule": "wsd", "min_lr": 0.01, "decay_steps": 3},
     ],
-    ids=lambda options: options["schedule"],
+    ids=lambda options: "-".join(map(str, options.values())),
 )
 def test_rate_schedule(oracle, workspace, options, warmup_steps):
     settings = optimizer(options | {"warmup_steps": warmup_steps})
     oracle.check(workspace, "llama-tied", settings | {"train.steps": 7, "train.batch_size": 2})
+
+
+def test_the_step_schedule_stops_at_min_lr(workspace):
+    options = {"schedule": "step", "step_size": 1, "gamma": 0.5, "lr": 0.08, "min_lr": 0.03}
+    run = workspace.train(TINY | optimizer(options) | {"train.steps": 4})
+    assert [step["lr"] for step in run.steps] == [0.08, 0.04, 0.03, 0.03]
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"schedule": "wsd"}, "needs optimizer.decay_steps"),
+        ({"min_lr": 1e-5}, 'the "constant" schedule has no use for it'),
+        ({"schedule": "cosine", "min_lr": 1}, "is above optimizer.lr"),
+        ({"schedule": "linear", "decay_steps": 2, "warmup_steps": 2}, "within the 2 warmup_steps"),
+    ],
+)
+def test_a_decay_without_meaning_is_refused(workspace, options, problem):
+    assert problem in workspace.train(TINY | optimizer(options), status=2).outcome.stderr

@@ -23,13 +23,14 @@ OPTIMIZERS = [
     {"optimizer.momentum": 0.8, "optimizer.weight_decay": 0.1, "optimizer.clip_norm": 0.4},
     {"optimizer.name": "adamw", "optimizer.lr": 0.01, "optimizer.eps": 1e-3},
     {"optimizer.schedule": "cosine", "optimizer.warmup_steps": 1},
+    {"optimizer.schedule": "wsd", "optimizer.decay_steps": 2, "optimizer.min_lr": 0.01},
 ]
 PRECISIONS = [
     {"train.precision": "bf16"},
     {"train.precision": "fp8", "fp8.amax_history": 2},
     {"train.precision": "fp8", "fp8.recipe": "current", "fp8.format": "e4m3"},
 ]
-OFFLOADS = ["none", "none", "optimizer", "all", {"optimizer": 0.4, "parameters": 0.7}]
+OFFLOADS = ["none", "none", "optimizer", "all", "auto", {"optimizer": 0.4, "parameters": 0.7}]
 GPUS = [0] * 20 + [1, 3, 9, 9]  # an emulated run takes several times as long
 MAX_WORKERS = 24
 MAX_EMULATED_WORKERS = 9
@@ -67,17 +68,45 @@ def draw_axes(draw, config):
         config[key] for key in ("num_attention_heads", "n_head", "num_heads") if key in config
     )
     tensor = draw.choice([1, 1, 2, draw.randint(2, heads)])
-    modes = ["none"]
-    if config["model_type"] != "t5":
-        modes += ["all_to_all", "ring_attn"] + ["split_gather", "ring"] * (tensor > 1)
-    mode = draw.choice(modes)
+    decoder_only = config["model_type"] != "t5"
+    in_tensor = (
+        draw.choice(["none", "split_gather", "ring"]) if decoder_only and tensor > 1 else "none"
+    )
+    in_context = (
+        draw.choice(["none", "none", "all_to_all", "ring_attn"]) if decoder_only else "none"
+    )
     return {
         "parallel.tensor": tensor,
-        "parallel.sequence": draw.randint(2, 3) if mode in ("all_to_all", "ring_attn") else 1,
-        "parallel.sequence_mode": mode,
+        "parallel.sequence": 1 if in_context == "none" else draw.randint(2, 3),
+        "parallel.sequence_mode": [in_tensor, in_context],
         "parallel.zero": draw.randint(0, 3),
         "parallel.offload": draw.choice(OFFLOADS),
     }
+
+
+def draw_sharding(draw, where):
+    """Keys that depend on the others. Each is given, so that it replaces another layout's."""
+    zero = where["parallel.zero"]
+    groups = draw.choice([1, 2]) if zero else 1
+    by_size = draw.choice([False, False, True])
+    return {
+        "parallel.replicas": groups * where["parallel.replicas"],
+        "parallel.zero_group": where["parallel.replicas"] if groups > 1 else "auto",
+        "parallel.zero_parameters": draw.choice([1, 1, 0.3, 0.7]) if zero == 3 else 1,
+        "parallel.prefetch": draw.choice(["auto", 0, 3]) if zero == 3 else "auto",
+        "parallel.memory_limit": draw.choice([None, "60GB"]),
+        "pipeline.chunks": "auto" if by_size else where["pipeline.chunks"],
+        "pipeline.microbatch_size": draw.randint(1, 3) if by_size else None,
+    }
+
+
+def draw_device_map(draw, blocks):
+    """Ranges that cover one of T5's stacks, in place of the stages and their split."""
+    cut = draw.randint(1, blocks // 2 - 1)
+    ranges = {"pipeline.device_map": f"0:0-{cut},1:{cut}-{blocks // 2}", "pipeline.stages": 2}
+    return ranges | dict.fromkeys(
+        ["pipeline.layers", "pipeline.virtual_stages", "pipeline.recompute"]
+    )
 
 
 def workers_in(where):
@@ -89,6 +118,9 @@ def draw_workers(draw, oracle, model):
     """A layout on every axis, and ranks that can host it."""
     while True:
         where = draw_layout(draw, oracle.blocks(model)) | draw_axes(draw, RECIPES[model].config)
+        where |= draw_sharding(draw, where) | {"pipeline.device_map": None}
+        if model == "t5" and draw.choice([False, True]):
+            where |= draw_device_map(draw, oracle.blocks(model))
         workers = workers_in(where)
         if workers <= MAX_WORKERS:
             return where, draw.choice([None, *(n for n in range(2, 7) if workers % n == 0)])
@@ -108,13 +140,14 @@ def test_random_layout(oracle, workspace, seed):
         "checkpoint.every": draw.randint(0, 2),
         "supervisor.rebalance": draw.choice([False, True, "auto"]),
         "output.trace": draw.choice([False, True]),
+        "output.profile": draw.choice([False, False, True]),
     }
     # From draws of their own, so that a seed's layout is the same with and without an emulator.
     devices = random.Random(f"devices {seed}")
     gpus = devices.choice(GPUS) if CAN_EMULATE and workers_in(where) <= MAX_EMULATED_WORKERS else 0
     settings |= {"parallel.collectives": devices.choice(["auto", "auto", "ordered", "native"])}
     if gpus:
-        workspace.use_gpus(gpus)
+        workspace.use_gpus(MAX_EMULATED_WORKERS if model == "t5" else gpus)  # a map names its GPUs
         settings |= {"parallel.transport": devices.choice(["auto", "auto", "mpi"])}
     print(f"ACTORPP_TEST_SEEDS={seed}-{seed}: {model} on {ranks} ranks, {gpus} GPUs, {settings}")
     if seed % 3 == 0:

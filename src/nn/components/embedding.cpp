@@ -45,7 +45,7 @@ class Embedding final : public ModelLayer {
     pass.put(hidden, dropout(pass, x, dropout_));
 
     pass.drop(tokens);
-    if (!needs_samples_) pass.drop(value_names::samples);
+    if (!needs_samples_ && !pass.context().predicts) pass.drop(value_names::samples);
   }
 
   /// A token in another tensor worker's shard of the vocabulary gives zeros.

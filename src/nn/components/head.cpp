@@ -1,3 +1,4 @@
+#include <ATen/ops/cat.h>
 #include <ATen/ops/scalar_tensor.h>
 
 #include <algorithm>
@@ -50,6 +51,17 @@ ScoredRows scored_rows(std::span<const int64_t> targets, std::span<const int64_t
     }
   }
   return scored;
+}
+
+/// value_names::predicted_rows. `samples` are their places in the data.
+at::Tensor describe_rows(const ScoredRows& scored, std::span<const int64_t> samples) {
+  std::vector<int64_t> rows;
+  for (auto target = scored.targets.begin(); const Segment& segment : scored.rows) {
+    for (int64_t place = segment.first; place < segment.first + segment.count; ++place) {
+      rows.insert(rows.end(), {samples[segment.sample], place, *target++});
+    }
+  }
+  return index_tensor(rows, at::kCPU).view({-1, 3});
 }
 
 /// Only scored rows get logits, which for a large vocabulary are most of the work and the memory.
@@ -111,6 +123,10 @@ class Head final : public ModelLayer {
       return;
     }
 
+    if (pass.context().predicts) {
+      pass.put(value_names::predicted_rows,
+               {describe_rows(scored, pass.integers(value_names::samples))});
+    }
     const Variable normalized = normalize(pass, x);
     if (resident_ && pass.context().chunk_logits > 0)
       return score_in_chunks(pass, tensor_rows, normalized, scored);
@@ -140,6 +156,11 @@ class Head final : public ModelLayer {
                              scored.targets,
                              {logits.first_column, logits.value.size(1)},
                              tensor_rows.group};
+    if (pass.context().predicts) {
+      constexpr std::string_view name = value_names::predictions;
+      const at::Tensor more = objective_->predict(given);
+      pass.put(name, {pass.has(name) ? at::cat({pass.get(name).value, more}) : more});
+    }
     const Values results =
         pass.mode() == Mode::Evaluate
             ? objective_->evaluate(given)

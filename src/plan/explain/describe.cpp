@@ -54,9 +54,25 @@ std::string schedule_line(const Topology& topology, const Layout& layout) {
 }
 
 std::string unsharded_line(const Layout& layout) {
-  if (layout.zero == 0 || layout.data_parallel() > 1) return "";
-  return fmt::format("Note:     zero = {} shards nothing here, as there is only one replica\n",
-                     layout.zero);
+  if (layout.zero == 0 || layout.shards() > 1) return "";
+  return fmt::format("Note:     zero = {} shards nothing here, as {} only one replica\n",
+                     layout.zero, layout.replicas > 1 ? "a zero_group has" : "there is");
+}
+
+std::string both_stacks_line(const Topology& topology, const Layout& layout) {
+  if (topology.pipeline.ordinals.empty() || layout.schedule.pieces() == layout.stages()) return "";
+  return "Note:     the device map applies to the encoder and to the decoder, so the schedule is "
+         "for "
+         "two pieces on each device\n";
+}
+
+std::string zero_text(const Layout& layout) {
+  std::string text = fmt::format(", ZeRO-{}", layout.zero);
+  if (layout.zero_parameters < 1) {
+    text += fmt::format(" for {:.3g}% of the parameters", 100 * layout.zero_parameters);
+  }
+  if (layout.zero_groups() > 1) text += fmt::format(" in groups of {}", *layout.zero_group);
+  return text;
 }
 
 std::string worker_table(const Topology& topology, const ModelSpec& model, const Layout& layout) {
@@ -64,8 +80,8 @@ std::string worker_table(const Topology& topology, const ModelSpec& model, const
   const std::vector<WorkerMemory> workers = memory.workers(layout);
   const auto layers = stage_layers(model, layout);
   const int row_workers = layout.workers() > most_workers_listed ? layout.pipeline_groups() : 1;
-  std::vector<std::pair<std::string, Axis>> axes = {{"stage", Axis::Pipeline},
-                                                    {"replica", Axis::Replica}};
+  std::vector<std::pair<std::string, Axes>> axes = {{"stage", Axis::Pipeline},
+                                                    {"replica", replica_axes}};
   if (layout.context > 1) axes.emplace_back("sequence", Axis::Context);
   if (layout.tensor > 1) axes.emplace_back("tensor", Axis::Tensor);
 
@@ -122,7 +138,7 @@ std::string describe_mode(const Topology& topology, const Layout& layout) {
   if (layout.sequence_mode != Topology::SequenceMode::None) {
     text += fmt::format(" ({})", dsl::mode_name(layout.sequence_mode));
   }
-  if (layout.zero > 0) text += fmt::format(", ZeRO-{}", layout.zero);
+  if (layout.zero > 0) text += zero_text(layout);
   const std::string offload = describe_offload(topology.parallel.offload);
   if (!offload.empty()) text += ", " + offload;
   return fmt::format("{}, {} = {} on {}", text, axes_text(layout.stages(), layout),
@@ -151,8 +167,8 @@ std::string describe_layers(const Layout& layout, int stage) {
 std::string describe_layout(const Topology& topology, const ModelSpec& model,
                             const Layout& layout) {
   return model_line(model) + fmt::format("Mode:     {}\n", describe_mode(topology, layout)) +
-         unsharded_line(layout) + schedule_line(topology, layout) +
-         worker_table(topology, model, layout);
+         unsharded_line(layout) + both_stacks_line(topology, layout) +
+         schedule_line(topology, layout) + worker_table(topology, model, layout);
 }
 
 }  // namespace actorpp

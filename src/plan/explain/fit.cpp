@@ -8,6 +8,7 @@
 
 #include "base/text.hpp"
 #include "plan/resolve/devices.hpp"
+#include "plan/resolve/offload.hpp"
 
 namespace actorpp {
 namespace {
@@ -85,9 +86,8 @@ Fit judge_fit(const Topology& topology, const MemoryModel& memory, const Layout&
   const bool mapped = !topology.pipeline.devices.empty() || !topology.pipeline.ordinals.empty();
   const bool crowded = gpus && !mapped && layout.workers_per_rank() > 1;
   std::map<std::string, double> by_device;
-  for (int worker = 0; worker < layout.workers(); ++worker) {
-    const std::string rank = fmt::format("rank {}", layout.rank_of(worker));
-    by_device[gpus && !crowded ? layout.devices[worker] : rank] += workers[worker].total();
+  for (int worker = 0; const std::string& name : assumed_devices(topology, layout)) {
+    by_device[name] += workers[worker++].total();
   }
   const auto [device, held] =
       *std::ranges::max_element(by_device, {}, [](const auto& entry) { return entry.second; });

@@ -44,9 +44,9 @@ std::string axes_text(int stages, const Layout& frame) {
 }
 
 std::string coordinate_text(const Layout& layout, int worker) {
-  const auto index = [&](Axis axis) { return layout.index(worker, axis); };
+  const auto index = [&](Axes axes) { return layout.index(worker, axes); };
   std::string text =
-      fmt::format("stage {}, replica {}", index(Axis::Pipeline), index(Axis::Replica));
+      fmt::format("stage {}, replica {}", index(Axis::Pipeline), index(replica_axes));
   if (layout.context > 1) text += fmt::format(", sequence {}", index(Axis::Context));
   if (layout.tensor > 1) text += fmt::format(", tensor {}", index(Axis::Tensor));
   return text;

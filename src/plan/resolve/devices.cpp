@@ -61,6 +61,12 @@ int resolve_replicas(const Topology& topology, int ranks) {
                     "Or keep {} ranks, with replicas = {} or \"auto\"",
                     product, ranks, fmt::join(divisors(workers), ", "), ranks, fewest));
   }
+  if (const std::optional<int> group = topology.parallel.zero_group;
+      group && replicas % *group != 0) {
+    topology.refuse("parallel.zero_group", fmt::format("{} does not divide the {}; use {}", *group,
+                                                       counted(replicas, "replica"),
+                                                       fmt::join(divisors(replicas), " or ")));
+  }
   return replicas;
 }
 

@@ -103,6 +103,40 @@ bool is_split_by_cost(const Topology& topology) {
   return split != nullptr && *split == Topology::Split::ByCost;
 }
 
+Topology with_map_on_both_stacks(Topology topology, const ModelSpec& model) {
+  Topology::Pipeline& pipeline = topology.pipeline;
+  auto* counts = std::get_if<std::vector<int>>(&pipeline.layers);
+  if (!model.encoder_decoder || counts == nullptr || counts->size() != pipeline.ordinals.size()) {
+    return topology;
+  }
+  const int encoder = model.encoder_layers - 1;
+  const int decoder = model.blocks() - encoder;
+  if (sum(*counts) != encoder && sum(*counts) != decoder) return topology;
+  if (encoder != decoder) {
+    topology.refuse(
+        "pipeline.device_map",
+        fmt::format("it covers one stack, but the encoder has {} and the decoder {}, so it "
+                    "cannot apply to both; try {}, which counts the encoder's first",
+                    counted(encoder, "block"), decoder, example(topology, model, pipeline.stages)));
+  }
+  if (pipeline.virtual_stages == 1) {
+    topology.refuse(
+        "pipeline.virtual_stages",
+        "is 1, but pipeline.device_map covers one stack, which gives each device a piece "
+        "of the encoder and one of the decoder; remove it");
+  }
+  auto* recomputed = std::get_if<std::vector<int>>(&pipeline.recompute);
+  if (recomputed != nullptr && recomputed->size() == counts->size()) {
+    *recomputed = dsl::for_both_stacks(*recomputed);
+  }
+  *counts = dsl::for_both_stacks(*counts);
+  pipeline.virtual_stages = 2;
+  std::string& schedule = pipeline.schedule;
+  if (schedule == "1f1b") schedule = "interleaved";
+  if (schedule == "zb-h1" || schedule == "zb-h2" || schedule == "zbv") schedule = "auto";
+  return topology;
+}
+
 std::optional<Objection> object_to_pieces(const Topology& topology, const ModelSpec& model,
                                           int64_t pieces, int chunks) {
   if (pieces > model.blocks() + 2) {

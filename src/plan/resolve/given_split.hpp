@@ -30,6 +30,11 @@ auto blaming(const Topology& topology, const std::string& key, const Call& call)
 
 bool is_split_by_cost(const Topology& topology);
 
+/// Device-map ranges that cover one stack of an encoder-decoder apply to both, as in transformers'
+/// `parallelize`. This writes in the two looped pieces of each stage, and the schedule's
+/// counterpart for those. Any other topology is returned as it is.
+Topology with_map_on_both_stacks(Topology topology, const ModelSpec& model);
+
 /// Why the model cannot be split into `pieces` as the topology says; empty if it can.
 std::optional<Objection> object_to_pieces(const Topology& topology, const ModelSpec& model,
                                           int64_t pieces, int chunks);

@@ -10,6 +10,7 @@
 #include "plan/resolve/devices.hpp"
 #include "plan/resolve/given_split.hpp"
 #include "plan/resolve/split.hpp"
+#include "schedule/fixed.hpp"
 
 namespace actorpp {
 namespace {
@@ -53,7 +54,12 @@ std::vector<std::vector<int>> usable_placements(const Topology& topology, const 
 
   std::optional<Objection> first_objection;
   std::erase_if(placements, [&](const std::vector<int>& placement) {
-    const auto objection = object_to_pieces(topology, model, std::ssize(placement), chunks);
+    auto objection = object_to_pieces(topology, model, std::ssize(placement), chunks);
+    if (!objection && !pipeline.ordinals.empty() && std::ssize(placement) > pipeline.stages &&
+        placement != looped_placement(pipeline.stages, 2)) {
+      objection = {"pipeline.schedule",
+                   R"(its pieces are not where pipeline.device_map puts them; use "interleaved")"};
+    }
     if (!first_objection) first_objection = objection;
     return objection.has_value();
   });
@@ -166,7 +172,8 @@ class Resolver {
 
 }  // namespace
 
-Layout resolve_layout(const Topology& topology, const ModelSpec& model, int ranks) {
+Layout resolve_layout(const Topology& given, const ModelSpec& model, int ranks) {
+  const Topology topology = with_map_on_both_stacks(given, model);
   check_axes(topology, model);
   Layout frame = layout_frame(topology.parallel, ranks, resolve_replicas(topology, ranks));
   frame.devices = resolve_devices(topology, frame.replicas);
@@ -188,15 +195,20 @@ Topology with_layout(Topology topology, const Layout& layout) {
   pipeline.stages = layout.stages();
   pipeline.chunks = layout.schedule.chunks;
   pipeline.microbatch_size.reset();
+  const bool on_both_stacks =
+      !pipeline.ordinals.empty() && layout.schedule.pieces() > layout.stages();
+  if (on_both_stacks && !is_schedule_file(pipeline.schedule))
+    pipeline.schedule = layout.schedule.name;
   // A file may give its stages unequal numbers of pieces.
   if (layout.schedule.pieces() % layout.stages() == 0) {
     pipeline.virtual_stages = layout.schedule.pieces() / layout.stages();
   }
   pipeline.layers = layout.blocks;
   // `true` and `false` stay, as they still hold after blocks have moved.
-  Layout meant;
-  set_blocks(meant, layout.blocks, pipeline.recompute);
-  if (meant.recompute != layout.recompute) pipeline.recompute = layout.recompute;
+  const bool* all = std::get_if<bool>(&pipeline.recompute);
+  if (all == nullptr ||
+      layout.recompute != (*all ? layout.blocks : std::vector<int>(layout.blocks.size())))
+    pipeline.recompute = layout.recompute;
   if (pipeline.devices.empty() || !accelerators) pipeline.device = accelerators ? "cuda" : "cpu";
   return topology;
 }

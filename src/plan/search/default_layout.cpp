@@ -25,6 +25,9 @@ Cluster cluster_of(const Topology& topology, int ranks, int workers_per_rank,
   Cluster cluster{
       .ranks = ranks * workers_per_rank,
       .rank_bytes = usable_memory * static_cast<double>(share.memory_bytes) / workers_per_rank};
+  if (const std::optional<double> limit = topology.parallel.memory_limit) {
+    cluster.rank_bytes = std::min(cluster.rank_bytes, *limit / workers_per_rank);
+  }
   Hardware& hardware = cluster.hardware;
   hardware.flops_per_second *= threads;
   hardware.bf16_flops_per_second *= threads;
@@ -61,7 +64,8 @@ Plan with_small_microbatches(Plan plan, const ModelSpec& model, const Cluster& c
 }  // namespace
 
 bool is_layout_key(const std::string& key) {
-  return (key.starts_with("pipeline.") || key.starts_with("parallel.")) && key != "pipeline.device";
+  return (key.starts_with("pipeline.") || key.starts_with("parallel.")) &&
+         key != "pipeline.device" && key != "parallel.memory_limit";
 }
 
 bool states_layout(const Topology& topology) {

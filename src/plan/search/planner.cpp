@@ -36,6 +36,7 @@ struct ShapePins {
     if (is_pinned(topology, "pipeline.stages")) stages = pipeline.stages;
     if (is_pinned(topology, "parallel.replicas")) replicas = topology.parallel.replicas;
     if (is_pinned(topology, "pipeline.chunks")) chunks = pipeline.chunks;
+    by_size = is_pinned(topology, "pipeline.microbatch_size");
     if (is_pinned(topology, "pipeline.virtual_stages")) virtual_stages = pipeline.virtual_stages;
     if (is_pinned(topology, "pipeline.schedule")) schedule = pipeline.schedule;
   }
@@ -43,11 +44,14 @@ struct ShapePins {
   std::optional<int> stages;
   std::optional<int> replicas;
   std::optional<int> chunks;
+  bool by_size = false;  // microbatch_size decides the chunks
   std::optional<int> virtual_stages;
   std::optional<std::string> schedule;
 };
 
-int most_chunks(const Topology& topology, int replicas, int pieces) {
+int most_chunks(const Topology& topology, const ShapePins& pins, int replicas, int pieces) {
+  if (pins.chunks) return *pins.chunks;
+  if (pins.by_size) return static_cast<int>(chunks_of_size(topology, replicas));
   return static_cast<int>(std::clamp<int64_t>(
       std::min(replica_samples(topology, replicas), most_forwards / pieces), 1, max_chunks));
 }
@@ -56,7 +60,7 @@ int most_chunks(const Topology& topology, int replicas, int pieces) {
 std::set<int> chunk_choices(const Topology& topology, const ShapePins& pins, const Extent& most) {
   const int64_t samples = replica_samples(topology, most.replicas);
   std::set<int> choices = {most.chunks};
-  for (int chunks = most.chunks / 2; chunks >= 1 && !pins.chunks; chunks /= 2) {
+  for (int chunks = most.chunks / 2; chunks >= 1 && !pins.chunks && !pins.by_size; chunks /= 2) {
     while (samples % chunks != 0) --chunks;
     choices.insert(chunks);
   }
@@ -76,10 +80,11 @@ std::vector<Extent> extents(const ShapeFitter& fitter, const ModelSpec& model,
     const int replicas = groups / stages;
     if (stages != pins.stages.value_or(stages)) continue;
     if (replicas != pins.replicas.value_or(replicas)) continue;
+    if (replicas % parallel.zero_group.value_or(1) != 0) continue;
+    if (replicas == parallel.zero_group && !is_pinned(topology, "parallel.zero_group")) continue;
     const bool shards_nothing = parallel.zero > 0 && replicas * parallel.sequence == 1;
     if (shards_nothing && !is_pinned(topology, "parallel.zero")) continue;
-    found.push_back(
-        {stages, replicas, pins.chunks.value_or(most_chunks(topology, replicas, stages))});
+    found.push_back({stages, replicas, most_chunks(topology, pins, replicas, stages)});
   }
   return found;
 }
@@ -96,12 +101,13 @@ std::vector<Shape> shapes_of(const Topology& topology, const ModelSpec& model,
     } else if (schedule.name == "gpipe" || (extent.stages == 1 && !shapes.empty())) {
       continue;  // GPipe is never faster or smaller than 1F1B, and one stage has no bubble to fill.
     }
+    const int most_pieces = schedule.name == "gpipe" ? 1 : most_interleaved_pieces;
     for (int each = pins.virtual_stages.value_or(schedule.default_virtual_stages);
-         each <= pins.virtual_stages.value_or(most_interleaved_pieces); ++each) {
+         each <= pins.virtual_stages.value_or(most_pieces); ++each) {
       const int pieces = extent.stages * each;
       if (!schedule.takes(each) || pieces > model.blocks() + 2) continue;
-      const int chunks = pins.chunks.value_or(most_chunks(topology, extent.replicas, pieces));
-      if (int64_t{pieces} * chunks > max_schedule_forwards) continue;
+      const int chunks = most_chunks(topology, pins, extent.replicas, pieces);
+      if (chunks > max_chunks || int64_t{pieces} * chunks > max_schedule_forwards) continue;
       shapes.push_back({{extent.stages, extent.replicas, chunks}, schedule.name, each});
     }
   }
@@ -114,7 +120,7 @@ double offloaded(const Topology::Parallel& parallel) {
 
 /// Of layouts that are about as fast, the plainest wins.
 double handicap(const Topology::Parallel& parallel) {
-  return 1 + 0.002 * parallel.zero + 0.01 * offloaded(parallel);
+  return 1 + 0.002 * (parallel.zero + (parallel.zero_group ? 1 : 0)) + 0.01 * offloaded(parallel);
 }
 
 struct Candidate {
@@ -291,7 +297,7 @@ double least_rank_bytes(const Topology& topology, const ModelSpec& model, const 
     if (groups == 0) continue;
     // One block a stage, and as many replicas as the limit on workers leaves.
     const int stages = std::min(most_stages(model), groups);
-    Layout layout = layout_frame(parallel, 1, groups / stages);
+    Layout layout = layout_frame(parallel, 1, parallel.zero_group.value_or(groups / stages));
     layout.schedule = make_schedule("1f1b", {.stages = stages});
     set_blocks(layout, even_split(model.blocks(), stages), true);
     const MemoryModel& memory = fitter->memory();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "plan/resolve/devices.hpp"
+#include "plan/resolve/offload.hpp"
 #include "plan/resolve/resolve.hpp"
 #include "plan/resolve/split.hpp"
 #include "plan/search/pins.hpp"
@@ -42,8 +43,8 @@ double ShapeFitter::worker_bytes(const Extent& extent) const {
   return memory_.tensor_room(frame(extent), extent.stages, cluster_.rank_bytes);
 }
 
-Costs ShapeFitter::costs(const Extent& extent) const {
-  Costs costs = layout_costs(topology_, part(), cluster_.hardware, extent);
+Costs ShapeFitter::costs_of(const Topology& topology, const Extent& extent) const {
+  Costs costs = layout_costs(topology, part(), cluster_.hardware, extent);
   costs.concurrent_workers = cluster_.concurrent_workers;
   return costs;
 }
@@ -133,16 +134,23 @@ std::optional<Plan> ShapeFitter::plan(const Layout& layout, const std::string& s
   topology.parallel.replicas = layout.replicas;
 
   Layout resolved = resolve_layout(topology, model_, layout.ranks);
-  const double peak_bytes = std::ranges::max(memory_.ranks(resolved));
-  const double overhead_bytes = memory_.overhead_bytes(resolved, resolved.stages(), peak_bytes);
+  if (topology.parallel.auto_offload) {
+    topology.parallel.offload =
+        OffloadFitter(topology, memory_.parts(), resolved, assumed_devices(topology, resolved))
+            .fit(cluster_.rank_bytes);
+  }
+  const MemoryModel memory(topology, memory_.parts(), cluster_.hardware.accelerator);
+  const Costs priced = costs_of(topology, extent_of(layout));
+  const double peak_bytes = std::ranges::max(memory.ranks(resolved));
+  const double overhead_bytes = memory.overhead_bytes(resolved, resolved.stages(), peak_bytes);
   if (peak_bytes + overhead_bytes > cluster_.rank_bytes) return std::nullopt;
   return Plan{
       .topology = std::move(topology),
       .layout = resolved,
-      .step = predict_step(part(), resolved, costs(extent_of(layout))),
+      .step = predict_step(part(), resolved, priced),
       .peak_bytes = peak_bytes,
       .overhead_bytes = overhead_bytes,
-      .host_bytes = std::ranges::max(memory_.stages(resolved), {}, &WorkerMemory::host).host};
+      .host_bytes = std::ranges::max(memory.stages(resolved), {}, &WorkerMemory::host).host};
 }
 
 }  // namespace actorpp

@@ -50,7 +50,8 @@ class ShapeFitter {
   const ModelSpec& part() const { return memory_.parts().busiest(); }
   Layout frame(const Extent& extent) const;
   double worker_bytes(const Extent& extent) const;
-  Costs costs(const Extent& extent) const;
+  Costs costs_of(const Topology& topology, const Extent& extent) const;
+  Costs costs(const Extent& extent) const { return costs_of(topology_, extent); }
   double fitted_seconds(Layout& layout, std::vector<int> blocks, const Costs& costs) const;
 
   Topology topology_;

@@ -38,6 +38,12 @@ bool has_meaning(const Parallel& parallel) {
          (dsl::context_mode(parallel.sequence_mode) == Mode::None) == (parallel.sequence == 1);
 }
 
+bool has_zero_meaning(const Parallel& parallel) {
+  if (parallel.zero == 3) return true;
+  return (parallel.zero > 0 || !parallel.zero_group) && parallel.zero_parameters == 1 &&
+         (!parallel.prefetch || parallel.offload.parameters > 0);
+}
+
 std::vector<Parallel> group_settings(const Topology& topology, const ModelSpec& model) {
   const int64_t heads = std::max<int64_t>(model.attention_heads, 1);
   const auto tensors = sizes_up_to(most_tensor, [&](int size) { return heads % size == 0; });
@@ -90,11 +96,23 @@ const std::vector<ShapeFitter>& Variants::fitters_of(size_t setting) {
   if (cluster_.hardware.accelerator && cluster_.hardware.host_memory_bytes) {
     offloads.insert(offloads.end(), {{.optimizer = 1}, {.optimizer = 1, .parameters = 1}});
   }
+  if (!parallel.auto_offload)
+    offloads = choices(topology_, "offload", &Parallel::offload, offloads);
+  // Hybrid sharding, with a ZeRO group on each node.
+  std::vector<std::optional<int>> groups = {std::nullopt};
+  const int on_node = cluster_.hardware.devices_per_node / (parallel.tensor * parallel.sequence);
+  if (on_node > 0 && on_node * parallel.sequence > 1) groups.emplace_back(on_node);
+  parallel.zero_parameters =
+      choices(topology_, "zero_parameters", &Parallel::zero_parameters, {1.0}).front();
+  parallel.prefetch = choices(topology_, "prefetch", &Parallel::prefetch, {std::nullopt}).front();
   for (const int zero : choices(topology_, "zero", &Parallel::zero, {0, 1, 2, 3})) {
-    for (const auto& offload : choices(topology_, "offload", &Parallel::offload, offloads)) {
-      parallel.zero = zero;
-      parallel.offload = offload;
-      fitters.emplace_back(topology, model_, parts, cluster_);
+    for (const auto& group : choices(topology_, "zero_group", &Parallel::zero_group, groups)) {
+      for (const Topology::Offload& offload : offloads) {
+        parallel.zero = zero;
+        parallel.zero_group = group;
+        parallel.offload = offload;
+        if (has_zero_meaning(parallel)) fitters.emplace_back(topology, model_, parts, cluster_);
+      }
     }
   }
   return fitters;

@@ -33,7 +33,9 @@ void declare_context_collectives(Builder& builder, int64_t queries, int64_t keys
   }
   // The gradients of the keys and values follow them round the ring, in fp32.
   const int64_t gradients = 2 * keys * int64_t{sizeof(float)};
-  if (ring) builder.collective(Axis::Context, RingPass, ActionKind::BackwardInput, gradients);
+  if (ring)
+    builder.collective(Axis::Context, RingPass, ActionKind::BackwardInput, gradients,
+                       /*in_fp32=*/true);
 }
 
 }  // namespace

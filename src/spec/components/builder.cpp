@@ -105,9 +105,10 @@ void Builder::temporaries(int64_t taken_bytes) {
       std::max(load().temporary_bytes, taken_bytes + load().saved_bytes + hidden_gradient);
 }
 
-void Builder::collective(Axis axis, Collective::Kind kind, ActionKind phase, int64_t token_bytes) {
+void Builder::collective(Axis axis, Collective::Kind kind, ActionKind phase, int64_t token_bytes,
+                         bool in_fp32) {
   if ((axis == Axis::Tensor ? spec_.tensor_size : parallel_.sequence) == 1) return;
-  load().collectives.push_back({axis, kind, phase, token_bytes});
+  load().collectives.push_back({axis, kind, phase, token_bytes, in_fp32});
 }
 
 void Builder::copy_to_tensor_parallel(int64_t width) {

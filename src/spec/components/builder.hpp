@@ -46,7 +46,8 @@ class Builder {
   /// What the backward takes at this point, beside the activations that are still saved.
   void temporaries(int64_t taken_bytes);
 
-  void collective(Axis axis, Collective::Kind kind, ActionKind phase, int64_t token_bytes);
+  void collective(Axis axis, Collective::Kind kind, ActionKind phase, int64_t token_bytes,
+                  bool in_fp32 = false);
   /// Megatron's two operators, at the start and the end of a tensor-parallel region.
   void copy_to_tensor_parallel(int64_t width);
   void reduce_from_tensor_parallel(int64_t width);

@@ -1,0 +1,112 @@
+#include "runtime/memory_limit.hpp"
+
+#include <fmt/format.h>
+
+#include "base/bytes.hpp"
+#include "base/text.hpp"
+#include "device/device.hpp"
+#include "plan/explain/describe.hpp"
+#include "plan/resolve/devices.hpp"
+#include "plan/resolve/offload.hpp"
+
+namespace actorpp {
+namespace {
+
+constexpr int measured_steps = 2;  // the first one gathers and caches what later ones reuse
+
+struct WorkerDevices {
+  std::vector<std::string> names;  // by worker
+  double least_bytes = HUGE_VAL;
+};
+
+WorkerDevices gather_worker_devices(const Session& session, const Startup& startup) {
+  const Layout& layout = startup.layout();
+  if (!on_accelerators(layout.devices)) return {assumed_devices(startup.topology(), layout)};
+  std::string mine;
+  for (int worker = 0; worker < layout.workers(); ++worker) {
+    if (layout.rank_of(worker) != session.rank()) continue;
+    const Device& gpu = device_of(at::Device(layout.devices[worker]));
+    write_bytes(mine, gpu.identity());
+    write_bytes(mine, gpu.memory_bytes());
+  }
+  WorkerDevices devices;
+  for (std::string_view text : session.transport().all_gather(mine)) {
+    while (!text.empty()) {
+      devices.names.push_back(read_bytes<std::string>(text));
+      devices.least_bytes = std::min<double>(devices.least_bytes, read_bytes<int64_t>(text));
+    }
+  }
+  return devices;
+}
+
+/// The least part of its GPU that a rank has, going by the workers there.
+double least_gpu_share(const Layout& layout, const std::vector<std::string>& names, int rank) {
+  const auto own =
+      std::span(names).subspan(rank * layout.workers_per_rank(), layout.workers_per_rank());
+  double share = 1;
+  for (const std::string& name : own) {
+    share = std::min(share, static_cast<double>(std::ranges::count(own, name)) /
+                                static_cast<double>(std::ranges::count(names, name)));
+  }
+  return share;
+}
+
+/// Samples that are shorter than data.seq_len say nothing of the longer ones to come.
+bool has_full_samples(const StepEvent& step, const Topology& topology, const ModelSpec& model) {
+  return model.architecture && !model.encoder_decoder &&
+         step.tokens >= topology.train.batch_size * (topology.data.seq_len - 1);
+}
+
+protocol::OffloadPolicy measured_offload(OffloadFitter fitter, double limit_bytes,
+                                         const Startup& startup, Notify notify) {
+  return [fitter = std::move(fitter), limit_bytes, topology = startup.topology(),
+          &model = *startup.model, notify = std::move(notify),
+          steps = 0](const StepEvent& step) mutable -> std::optional<Topology::Offload> {
+    if (steps > measured_steps || ++steps != measured_steps) return std::nullopt;
+    const Topology::Offload before = topology.parallel.offload;
+    fitter.correct(before, step.workers, has_full_samples(step, topology, model));
+    const Topology::Offload after = fitter.fit(limit_bytes);
+    const std::string needed = bytes_text(fitter.needed_bytes(after));
+    if (fitter.needed_bytes(after) > limit_bytes) {
+      notify(fmt::format(
+          "warning: by the peak measured up to step {}, the fullest device needs {} of {}; "
+          "`actorpp plan` looks for a layout that needs less",
+          step.step, needed, bytes_text(limit_bytes)));
+    }
+    if (after == before) return std::nullopt;
+    const std::string offload = describe_offload(after);
+    notify(fmt::format("by the peak measured up to step {}, the run goes on with {}, and needs {}",
+                       step.step, offload.empty() ? "no offload" : offload, needed));
+    return after;
+  };
+}
+
+}  // namespace
+
+void apply_memory_limit(const Session& session, Startup& startup) {
+  Topology::Parallel& parallel = startup.topology().parallel;
+  if (!parallel.auto_offload && !parallel.memory_limit) return;
+  const Layout& layout = startup.layout();
+  const WorkerDevices devices = gather_worker_devices(session, startup);
+  const std::optional<double> given = parallel.memory_limit;
+  const double limit = std::min(given.value_or(HUGE_VAL), devices.least_bytes);
+  const WorkerParts parts(*startup.model, parallel);
+  const OffloadFitter fitter(startup.topology(), parts, layout, devices.names);
+  Assignment& assignment = startup.setup.assignment;
+  // Without gradients and optimizer state, far less is needed than the estimate for training.
+  session.together([&] {
+    if (assignment.training) fitter.require_fit(limit);
+  });
+  parallel.offload = fitter.fit(limit);
+  // With nothing offloaded, only "auto" gives parallel.prefetch a meaning.
+  if (parallel.zero < 3 && parallel.offload.parameters == 0) parallel.prefetch.reset();
+  parallel.auto_offload = false;
+  assignment.tensor_limit_bytes =
+      MemoryModel(startup.topology(), parts, on_accelerators(layout.devices))
+          .tensor_room(layout, layout.stages(),
+                       limit * least_gpu_share(layout, devices.names, session.rank()));
+  startup.setup.supervision.job.correct_offload =
+      measured_offload(fitter, limit, startup, session.notify());
+}
+
+}  // namespace actorpp
