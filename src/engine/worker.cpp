@@ -164,6 +164,7 @@ void Worker::begin() {
                           follow_trace(train.step);
                           done_.notice = engine_.begin_step(train.step);
                           begin_passes(Mode::Train, train.step);
+                          pass_context_.loss_scale = train.loss_scale;
                         },
                         [&](const Evaluate&) { begin_passes(Mode::Evaluate, 0); },
                         [&](const Decode& decode) {

@@ -63,6 +63,7 @@ struct Context {
   /// Unless it is 0, a head with resident weights computes at most this many logits at a time, and
   /// runs their backward at once.
   int64_t chunk_logits = 0;
+  double loss_scale = 1;  // fp16's, which is a factor of the value of that name
 };
 
 /// Work that adds to weights' gradients, and owns the tensors that it needs.
