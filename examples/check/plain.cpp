@@ -103,8 +103,8 @@ void require_same_change(const std::string& name, const at::Tensor& start,
 
 }  // namespace
 
-void check_against_plain_libtorch(Runtime& runtime, const Model& model, const Data& data,
-                                  const std::function<double(int64_t)>& lr) {
+PlainTraining train_in_plain_libtorch(const Runtime& runtime, const Model& model, const Data& data,
+                                      const std::function<double(int64_t)>& lr) {
   const Topology& topology = runtime.topology();
   PlainModel plain(model);
   Tensors all = plain.parameters;
@@ -133,10 +133,15 @@ void check_against_plain_libtorch(Runtime& runtime, const Model& model, const Da
     plain.add_gradients(data.train, (step - 1) * topology.train.batch_size, topology);
     sgd.step();
   }
+  for (auto& [name, tensor] : all) tensor = tensor.detach().to(at::kFloat);
+  return {start, all};
+}
 
+void check_against_plain_libtorch(Runtime& runtime, const Model& model, const Data& data,
+                                  const std::function<double(int64_t)>& lr) {
+  const auto [start, end] = train_in_plain_libtorch(runtime, model, data, lr);
   bool changed = false;
-  for (const auto& [name, tensor] : all) {
-    const at::Tensor expected = tensor.detach().to(at::kFloat);
+  for (const auto& [name, expected] : end) {
     require_same_change(name, start.at(name), expected, runtime.parameter(name));
     changed |= !expected.equal(start.at(name));
   }
