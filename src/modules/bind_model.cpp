@@ -1,5 +1,6 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -33,8 +34,10 @@ void refuse_built_in_features(const Topology& topology) {
   refuse_if(topology.model.lora.has_value(), "model.lora", "freeze parameters in your modules");
   refuse_if(topology.data.random || !topology.data.train.empty(), "data.train", "use Data::train");
   refuse_if(!topology.data.eval.empty(), "data.eval", "use Data::eval");
-  refuse_if(topology.train.precision != Topology::Precision::Fp32, "train.precision",
-            "your own layers run in \"fp32\"");
+  if (topology.train.precision == Topology::Precision::Fp8) {
+    topology.refuse("train.precision",
+                    R"("fp8" is only for the built-in models; use "bf16", "fp16" or "fp32")");
+  }
   refuse_if(topology.fp8.communication, "fp8.communication", "remove it");
   refuse_if(topology.parallel.tensor > 1, "parallel.tensor", "use stages, replicas or zero");
   refuse_if(topology.parallel.sequence > 1, "parallel.sequence", "use stages, replicas or zero");
@@ -63,16 +66,30 @@ Values example_of(const Model& model, Topology topology, const Data& data) {
   return values;
 }
 
+/// An estimate where the number of replicas or chunks is still to be chosen.
+int64_t microbatch_samples(const Topology& topology) {
+  if (topology.pipeline.microbatch_size) return *topology.pipeline.microbatch_size;
+  const int64_t microbatches = int64_t{topology.parallel.replicas.value_or(1)} *
+                               topology.pipeline.chunks.value_or(4 * topology.pipeline.stages);
+  return std::max<int64_t>(1, topology.train.batch_size / microbatches);
+}
+
 /// What is learned from making each layer once, and from passing the example through it.
 class Survey {
  public:
   Survey(const Model& model, const Topology& topology, const Data& data)
-      : seed_(topology.train.seed), example_(example_of(model, topology, data)) {
+      : seed_(topology.train.seed),
+        resharded_(topology.parallel.zero == 3 || topology.parallel.offload.parameters > 0),
+        microbatch_samples_(microbatch_samples(topology)),
+        example_(example_of(model, topology, data)) {
     spec.family = "modules";
-    add_layer("input", LayerKind::Embedding, pass_example([&] { return ForwardResult{example_}; }));
+    spec.precision = topology.train.precision;
+    const auto pass_on = [](const Values& inputs) { return ForwardResult{inputs}; };
+    add_layer("input", LayerKind::Embedding, pass_example({pass_on}));
     for (const Layer& layer : model.layers) survey(layer);
-    const auto loss = make_loss_layer(model);
-    add_layer("loss", LayerKind::Head, pass_example([&] { return loss->forward(example_, {}); }));
+    const auto loss = make_loss_layer(model, spec.precision);
+    const auto score = [&](const Values& inputs) { return loss->forward(inputs, {}); };
+    add_layer("loss", LayerKind::Head, pass_example({score}));
 
     inventory.lay_out(model.tied, spec);
     if (spec.parameters() == 0) {
@@ -113,63 +130,73 @@ class Survey {
   std::vector<ModuleTensor> make_and_probe(const Layer& layer) {
     const MadeLayer made(layer, seed_);
     std::vector<std::string> shapes;
-    double elements = 0;
+    LayerLoad estimate;
     for (const ModuleTensor& held : made.tensors()) {
       inventory.add(held, static_cast<int>(spec.layers.size()));
       shapes.push_back(fmt::format("{} {}", held.names.front(), held.tensor.sizes().vec()));
       hash = hashed(hashed(hash, held.tensor), held.tensor.requires_grad() ? "trained" : "kept");
-      elements += held.buffer ? 0 : held.tensor.numel();
+      if (held.buffer) continue;
+      const double flops = 2.0 * held.tensor.numel();
+      estimate.forward_flops += flops;
+      estimate.backward_input_flops += flops;
+      if (held.tensor.requires_grad()) estimate.backward_weight_flops += flops;
     }
     config_["layer " + layer.name()] = shapes;
 
     std::optional<Names>& names = overwritten.emplace_back();
-    LayerLoad load{.forward_flops = 2 * elements, .backward_input_flops = 4 * elements};
-    if (!example_.empty()) {
-      Traced traced = traced_layer(layer, made);
-      traced.run(example_, Mode::Train, &names.emplace());
-      traced.overwritten = names;  // so that needless copies do not count as its memory
-      load = pass_example([&] { return traced.run(example_, Mode::Train); }, traced.state);
-    }
-    add_layer(layer.name(), LayerKind::Block, load);
+    add_layer(layer.name(), LayerKind::Block,
+              example_.empty() ? estimate : probe(layer, made, names));
     return made.tensors();
   }
 
-  LayerLoad pass_example(const std::function<ForwardResult()>& forward,
-                         std::vector<at::Tensor> existing = {}) {
+  LayerLoad probe(const Layer& layer, const MadeLayer& made, std::optional<Names>& names) {
+    Traced traced = traced_layer(layer, made, spec.precision);
+    if (resharded_) traced.state_lasts = false;
+    // The tensors get their fp32 values back, since the user may turn out to hold one.
+    std::vector<std::pair<at::Tensor, at::Tensor>> rounded;
+    const auto restore = c10::make_scope_exit([&] {
+      for (const auto& [tensor, values] : rounded) tensor.set_data(values);
+    });
+    std::vector<at::Tensor> gradients;
+    const auto collect = [&](const at::Tensor& gradient) { gradients.push_back(gradient); };
+    for (const ModuleTensor& held : made.tensors()) {
+      if (!held.stays_fp32) {
+        rounded.emplace_back(held.tensor, held.tensor.variable_data());
+        held.tensor.set_data(rounded.back().second.to(traced.activation_type));
+      }
+      if (!held.buffer && held.tensor.requires_grad())
+        traced.trained.push_back({held.tensor, collect});
+    }
+
+    traced.run(example_, Mode::Train, &names.emplace());
+    traced.overwritten = names;  // so that needless copies do not count as its memory
+    const auto forward = [&](const Values& inputs) { return traced.run(inputs, Mode::Train); };
+    return pass_example({forward, traced.state, &gradients});
+  }
+
+  LayerLoad pass_example(const ProbedLayer& layer) {
     if (example_.empty()) return {};
-    for (const Value& value : example_) existing.push_back(value.tensor);
-    ForwardResult result;
-    const LayerLoad load = probe_load([&]() -> const ForwardResult& { return result = forward(); },
-                                      existing, example_samples);
-    example_ = std::move(result.outputs);
-    differentiable_ = result.backward != nullptr;
-    return load;
+    ProbeResult probed = probe_layer(layer, example_, example_samples);
+    example_ = std::move(probed.outputs);
+    differentiable_ = probed.differentiable;
+    probed.load.queued_bytes += probed.queued_gradient_bytes / microbatch_samples_;
+    return probed.load;
   }
 
   void add_layer(const std::string& name, LayerKind kind, const LayerLoad& load) {
     spec.layers.push_back({name, kind, {}, load, static_cast<int>(spec.layers.size())});
-    hash = hashed(hash,
-                  fmt::format("{} {} {}", load.forward_flops, load.saved_bytes, load.output_bytes));
+    hash = hashed(hash, fmt::format("{} {} {} {} {} {}", load.forward_flops,
+                                    load.backward_input_flops, load.backward_weight_flops,
+                                    load.saved_bytes, load.queued_bytes, load.output_bytes));
   }
 
   uint64_t seed_;
+  bool resharded_;
+  int64_t microbatch_samples_;
   Values example_;  // as the last layer left it
   bool differentiable_ = false;
   nlohmann::json config_;
 };
-
-/// Between its B and W passes a microbatch holds a full copy of the weight gradients.
-void add_queued_bytes(const Topology& topology, ModelSpec& spec) {
-  const int64_t microbatches = int64_t{topology.parallel.replicas.value_or(1)} *
-                               topology.pipeline.chunks.value_or(4 * topology.pipeline.stages);
-  const int64_t samples = std::max<int64_t>(1, topology.train.batch_size / microbatches);
-  for (const BucketSpec& bucket : spec.buckets) {
-    if (!bucket.trainable) continue;
-    for (const int layer : bucket.layers) {
-      spec.layers[layer].load.queued_bytes += bucket.elements * int64_t{sizeof(float)} / samples;
-    }
-  }
-}
 
 Survey survey_of(const Model& model, const Topology& topology, const Data& data) {
   try {
@@ -187,7 +214,6 @@ BoundModel bind_model(const Model& model, const Topology& topology, const Data& 
   refuse_built_in_features(topology);
   require_complete(model);
   Survey survey = survey_of(model, topology, data);
-  add_queued_bytes(topology, survey.spec);
 
   const uint64_t seed = topology.train.seed;
   const auto kept = std::make_shared<const Model>(model);

@@ -56,9 +56,9 @@ ForwardResult Buffers::during(const Values& inputs, const Context& context,
     });
   }
   scored_ += inputs.at(value_names::scored).item<int64_t>();
-  write_partial_sums(
-      static_cast<double>(scored_) * inputs.at(value_names::loss_scale).item<double>(),
-      context.last_replica);
+  // The update takes fp16's loss scale out of gradients, but not out of buffers.
+  const double share = inputs.at(value_names::loss_scale).item<double>() / context.loss_scale;
+  write_partial_sums(static_cast<double>(scored_) * share, context.last_replica);
   return result;
 }
 

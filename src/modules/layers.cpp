@@ -10,8 +10,10 @@
 #include "actorpp/error.hpp"
 #include "base/value_names.hpp"
 #include "modules/buffers.hpp"
+#include "modules/parameters.hpp"
 #include "modules/seeded_draws.hpp"
 #include "nn/weights.hpp"
+#include "ops/activation_type.hpp"
 #include "ops/ops.hpp"
 
 namespace actorpp::modules {
@@ -40,7 +42,7 @@ class ModuleLayer final : public LayerInstance {
  public:
   ModuleLayer(const Layer& layer, uint64_t seed, std::optional<Names> overwritten,
               const ModelSpec& spec, int index, const std::vector<BucketView>& buckets)
-      : made_(layer, seed), traced_(traced_layer(layer, made_)) {
+      : made_(layer, seed), traced_(traced_layer(layer, made_, spec.precision)) {
     traced_.overwritten = std::move(overwritten);
     const nn::LayerWeights weights(spec, index, buckets);
     for (const ModuleTensor& held : made_.tensors()) {
@@ -54,13 +56,16 @@ class ModuleLayer final : public LayerInstance {
         buffers_.add(held.names.front(), held.tensor, view.value, view.gradient);
         continue;
       }
-      // It keeps its own version counter, so refilling the bucket does not upset autograd.
-      held.tensor.set_data(view.value);
-      if (view.gradient.defined()) traced_.trained.push_back({held.tensor, view.gradient});
+      parameters_.add(held, view);
+      if (view.resharded) traced_.state_lasts = false;
+      if (!view.gradient.defined()) continue;
+      traced_.trained.push_back(
+          {held.tensor, [sum = view.gradient](const at::Tensor& gradient) { sum.add_(gradient); }});
     }
   }
 
   ForwardResult forward(const Values& inputs, const Context& context) const override {
+    parameters_.refresh();
     made_.set_training(context.mode == Mode::Train);
     const SeededDraws draws(draws_key(traced_, inputs, context));
     return buffers_.during(inputs, context, [&] { return traced_.run(inputs, context.mode); });
@@ -69,12 +74,24 @@ class ModuleLayer final : public LayerInstance {
  private:
   mutable MadeLayer made_;
   Traced traced_;
+  mutable Parameters parameters_;
   mutable Buffers buffers_;
 };
 
-Traced traced_scalar(std::string_view name, std::function<at::Tensor(const Values&)> function) {
-  const auto forward = [name, function = std::move(function)](Values& values) {
-    const at::Tensor scalar = function(values);
+/// `values`, with those of the 16-bit `type` in fp32.
+Values widened(const Values& values, at::ScalarType type) {
+  Values wide;
+  for (const auto& [name, tensor, carries_gradient] : values) {
+    wide.set(name, tensor.scalar_type() == type ? tensor.to(at::kFloat) : tensor);
+  }
+  return wide;
+}
+
+/// It is computed in fp32, whatever the precision.
+Traced traced_scalar(std::string_view name, std::function<at::Tensor(const Values&)> function,
+                     Topology::Precision precision) {
+  const auto forward = [name, precision, function = std::move(function)](Values& values) {
+    const at::Tensor scalar = function(widened(values, ops::activation_type(precision)));
     if (!scalar.defined()) throw RunError("gave an undefined tensor");
     if (scalar.numel() != 1) {
       throw RunError(
@@ -90,8 +107,9 @@ constexpr int64_t uncounted = -1;  // a negative count of right answers gives no
 
 class LossLayer final : public LayerInstance {
  public:
-  explicit LossLayer(const Model& model) : loss_(traced_scalar(names::loss, model.loss)) {
-    if (model.correct) correct_ = traced_scalar(names::correct, model.correct);
+  LossLayer(const Model& model, Topology::Precision precision)
+      : loss_(traced_scalar(names::loss, model.loss, precision)) {
+    if (model.correct) correct_ = traced_scalar(names::correct, model.correct, precision);
   }
 
   ForwardResult forward(const Values& inputs, const Context& context) const override {
@@ -129,9 +147,14 @@ class LossLayer final : public LayerInstance {
 
 }  // namespace
 
-Traced traced_layer(const Layer& layer, const MadeLayer& made) {
-  Traced traced{.title = fmt::format("layer \"{}\"", layer.name()), .forward = made.forward()};
-  for (const ModuleTensor& held : made.tensors()) traced.state.push_back(held.tensor);
+Traced traced_layer(const Layer& layer, const MadeLayer& made, Topology::Precision precision) {
+  Traced traced{.title = fmt::format("layer \"{}\"", layer.name()),
+                .forward = made.forward(),
+                .activation_type = ops::activation_type(precision)};
+  for (const ModuleTensor& held : made.tensors()) {
+    traced.state.push_back(held.tensor);
+    if (held.buffer) traced.state_lasts = false;  // a later microbatch's forward may change it
+  }
   return traced;
 }
 
@@ -139,13 +162,13 @@ std::unique_ptr<LayerInstance> make_bound_layer(
     const Model& model, uint64_t seed, const std::vector<std::optional<Names>>& overwritten,
     const ModelSpec& spec, int index, const std::vector<BucketView>& buckets) {
   if (spec.layers[index].kind == LayerKind::Embedding) return std::make_unique<InputLayer>();
-  if (spec.layers[index].kind == LayerKind::Head) return make_loss_layer(model);
+  if (spec.layers[index].kind == LayerKind::Head) return make_loss_layer(model, spec.precision);
   return std::make_unique<ModuleLayer>(model.layers[index - 1], seed, overwritten[index - 1], spec,
                                        index, buckets);
 }
 
-std::unique_ptr<LayerInstance> make_loss_layer(const Model& model) {
-  return std::make_unique<LossLayer>(model);
+std::unique_ptr<LayerInstance> make_loss_layer(const Model& model, Topology::Precision precision) {
+  return std::make_unique<LossLayer>(model, precision);
 }
 
 }  // namespace actorpp::modules

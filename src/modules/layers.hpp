@@ -12,13 +12,13 @@
 namespace actorpp::modules {
 
 /// The layer's forward on the module's own tensors, with `trained` left empty.
-Traced traced_layer(const Layer& layer, const MadeLayer& made);
+Traced traced_layer(const Layer& layer, const MadeLayer& made, Topology::Precision precision);
 
 /// Layer `index` of `spec`: the input, one of the user's, or the loss.
 std::unique_ptr<LayerInstance> make_bound_layer(
     const Model& model, uint64_t seed, const std::vector<std::optional<Names>>& overwritten,
     const ModelSpec& spec, int index, const std::vector<BucketView>& buckets);
 
-std::unique_ptr<LayerInstance> make_loss_layer(const Model& model);
+std::unique_ptr<LayerInstance> make_loss_layer(const Model& model, Topology::Precision precision);
 
 }  // namespace actorpp::modules

@@ -2,6 +2,7 @@
 
 #include <c10/core/InferenceMode.h>
 #include <torch/nn/module.h>
+#include <torch/nn/modules/normalization.h>
 
 #include <algorithm>
 
@@ -27,7 +28,10 @@ MadeLayer::MadeLayer(const Layer& layer, uint64_t seed) {
       if (item.value().numel() == 0) continue;
       auto known = std::ranges::find_if(
           tensors_, [&](const ModuleTensor& other) { return other.tensor.is_same(item.value()); });
-      if (known == tensors_.end()) known = tensors_.insert(known, {{}, item.value(), buffer});
+      if (known == tensors_.end()) {
+        known =
+            tensors_.insert(known, {{}, item.value(), buffer, buffer || item.value().dim() <= 1});
+      }
       known->names.push_back(layer.name() + "." + item.key());
     }
   };
@@ -35,6 +39,11 @@ MadeLayer::MadeLayer(const Layer& layer, uint64_t seed) {
   add(instance_.module->named_buffers(), true);
   for (const auto& module : instance_.module->modules()) {
     modes_.emplace_back(module.get(), module->is_training());
+    const auto* norm = module->as<torch::nn::LayerNormImpl>();
+    if (norm == nullptr) continue;
+    for (ModuleTensor& held : tensors_) {
+      held.stays_fp32 |= held.tensor.is_same(norm->weight) || held.tensor.is_same(norm->bias);
+    }
   }
 }
 

@@ -14,6 +14,9 @@ struct ModuleTensor {
   std::vector<std::string> names;  // "LAYER.NAME"; several if it is registered more than once
   at::Tensor tensor;
   bool buffer = false;
+  /// In a 16-bit run too. Norms need that of their weights, since their statistics are fp32, and so
+  /// may their inputs be. It holds for buffers, vectors and scalars, and any LayerNorm's weights.
+  bool stays_fp32 = false;
 };
 
 /// One instance of a user's layer, and all that we need of torch::nn.

@@ -1,11 +1,16 @@
 runtime_sources += files(
+  'autocast.cpp',
   'bind_data.cpp',
   'bind_model.cpp',
   'buffers.cpp',
+  'differentiate.cpp',
   'initial_weights.cpp',
   'inventory.cpp',
   'layers.cpp',
+  'parameters.cpp',
+  'product_node.cpp',
   'seeded_draws.cpp',
+  'split_backward.cpp',
   'trace.cpp',
 )
 # It defines NDEBUG.

@@ -1,65 +1,72 @@
 #include "modules/trace.hpp"
 
-#include <c10/core/AutogradState.h>
 #include <c10/core/GradMode.h>
-#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "actorpp/error.hpp"
 #include "device/failure.hpp"
+#include "modules/autocast.hpp"
+#include "modules/differentiate.hpp"
+#include "modules/split_backward.hpp"
 
 namespace actorpp::modules {
 namespace {
 
-/// Autograd has one thread for each GPU, which would serialize the workers that share a GPU.
-std::vector<at::Tensor> differentiate_on_this_thread(const std::vector<at::Tensor>& roots,
-                                                     const std::vector<at::Tensor>& seeds,
-                                                     const std::vector<at::Tensor>& leaves) {
-  c10::AutogradState& state = c10::AutogradState::get_tls_state();
-  const auto restore = c10::make_scope_exit([&state, before = state.get_multithreading_enabled()] {
-    state.set_multithreading_enabled(before);
-  });
-  state.set_multithreading_enabled(false);
-  return torch::autograd::grad(roots, leaves, seeds, /*retain_graph=*/false,
-                               /*create_graph=*/false, /*allow_unused=*/true);
+using torch::autograd::impl::gradient_edge;
+
+/// Where values are in autograd's graph. Unlike an output itself, its edge holds no memory.
+struct NamedEdges {
+  std::vector<std::string> names;
+  Edges edges;
+
+  void add(const std::string& name, const at::Tensor& tensor) {
+    names.push_back(name);
+    edges.push_back(gradient_edge(tensor));
+  }
+};
+
+void accumulate(const Traced& traced, std::span<const at::Tensor> gradients) {
+  for (size_t index = 0; index < gradients.size(); ++index) {
+    if (gradients[index].defined()) traced.trained[index].accumulate(gradients[index]);
+  }
 }
 
 /// Returns the gradients of `inputs`, and accumulates or defers those of the parameters.
-Values run_backward(const Traced& traced, const Values& inputs, const Values& outputs,
+Values run_backward(const Traced& traced, const NamedEdges& inputs, const NamedEdges& outputs,
                     const Values& gradients, WeightWork* deferred) {
-  std::vector<at::Tensor> roots;
-  std::vector<at::Tensor> seeds;
-  for (const Value& output : outputs) {
-    const Value* gradient = gradients.find(output.name);
-    if (gradient == nullptr) continue;
-    roots.push_back(output.tensor);
-    seeds.push_back(gradient->tensor);
+  Seeds seeds;
+  for (size_t index = 0; index < outputs.names.size(); ++index) {
+    const Value* gradient = gradients.find(outputs.names[index]);
+    if (gradient != nullptr) seeds.add(outputs.edges[index], gradient->tensor);
   }
-  std::vector<at::Tensor> leaves;
-  for (const Value& input : inputs) leaves.push_back(input.tensor);
-  for (const TrainedTensor& trained : traced.trained) leaves.push_back(trained.parameter);
-  if (roots.empty() || leaves.empty()) return {};
+  Edges parameters;
+  for (const TrainedTensor& each : traced.trained)
+    parameters.push_back(gradient_edge(each.parameter));
 
-  const std::vector<at::Tensor> found = differentiate_on_this_thread(roots, seeds, leaves);
-  auto next = found.begin();
-  Values result;
-  for (const Value& input : inputs) {
-    const at::Tensor& gradient = *next++;
-    if (gradient.defined()) result.set(input.name, gradient.contiguous());
+  std::vector<at::Tensor> found;
+  if (deferred == nullptr || parameters.empty()) {
+    Edges leaves = inputs.edges;
+    leaves.insert(leaves.end(), parameters.begin(), parameters.end());
+    found = differentiate(std::move(seeds), leaves);
+    accumulate(traced, std::span(found).subspan(inputs.edges.size()));
+  } else {
+    SplitBackward split =
+        split_backward(std::move(seeds), inputs.edges, parameters,
+                       traced.state_lasts ? std::vector<at::Tensor>() : traced.state);
+    found = std::move(split.input_gradients);
+    deferred->emplace_back([&traced, weight_pass = std::move(split.parameter_gradients)] {
+      accumulate(traced, weight_pass());
+    });
   }
-  for (const TrainedTensor& trained : traced.trained) {
-    const at::Tensor& gradient = *next++;
-    if (!gradient.defined()) continue;
-    if (deferred == nullptr) {
-      trained.gradient.add_(gradient);
-    } else {
-      deferred->emplace_back([sum = trained.gradient, gradient] { sum.add_(gradient); });
-    }
+  Values result;
+  for (size_t index = 0; index < inputs.names.size(); ++index) {
+    if (found[index].defined()) result.set(inputs.names[index], found[index].contiguous());
   }
   return result;
 }
@@ -67,6 +74,8 @@ Values run_backward(const Traced& traced, const Values& inputs, const Values& ou
 void call(const Traced& traced, Values& values) {
   std::vector<std::string> names;
   for (const Value& value : values) names.push_back(value.name);
+  std::optional<Autocast> autocast;
+  if (traced.activation_type != at::kFloat) autocast.emplace(traced.activation_type);
   try {
     traced.forward(values);
   } catch (const std::out_of_range& error) {
@@ -95,7 +104,7 @@ ForwardResult Traced::run(const Values& inputs, Mode mode, Names* seen_overwritt
   };
 
   ForwardResult result;
-  Values leaves;
+  NamedEdges leaves;
   Values values;
   for (const Value& input : inputs) {
     if (!input.name.starts_with(user_prefix)) {
@@ -106,7 +115,7 @@ ForwardResult Traced::run(const Values& inputs, Mode mode, Names* seen_overwritt
     at::Tensor tensor = input.tensor;
     if (!state.empty() && tensor.dim() > 0) tensor = tensor.to(state.front().device());
     tensor = tensor.variable_data();  // with a version counter of its own
-    if (input.carries_gradient) leaves.set(input.name, tensor.requires_grad_());
+    if (input.carries_gradient) leaves.add(input.name, tensor.requires_grad_());
     values.set(name, gets_copy(name) ? tensor.clone() : tensor);
   }
 
@@ -122,17 +131,17 @@ ForwardResult Traced::run(const Values& inputs, Mode mode, Names* seen_overwritt
         title, value.name));
   }
 
-  Values roots;
+  NamedEdges roots;
   for (const Value& value : values) {
     if (!value.tensor.defined()) {
       throw RunError(fmt::format("{}: set \"{}\" to an undefined tensor", title, value.name));
     }
     const std::string name = std::string(user_prefix) + value.name;
     const bool differentiable = training && value.tensor.requires_grad();
-    if (differentiable) roots.set(name, value.tensor);
+    if (differentiable) roots.add(name, value.tensor);
     result.outputs.set(name, handed_on(*this, value.tensor), differentiable);
   }
-  if (!roots.empty()) {
+  if (!roots.edges.empty()) {
     result.backward = make_backward(
         std::bind_front(run_backward, std::cref(*this), std::move(leaves), std::move(roots)));
   }

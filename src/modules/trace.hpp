@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <set>
@@ -33,7 +34,7 @@ std::unique_ptr<Backward> make_backward(Function function) {
 
 struct TrainedTensor {
   at::Tensor parameter;
-  at::Tensor gradient;  // to add to
+  std::function<void(const at::Tensor& gradient)> accumulate;
 };
 
 /// A user's function on values, run under LibTorch's autograd as a graph of its own.
@@ -44,6 +45,9 @@ struct Traced {
   /// Its parameters and buffers, which decide the device. They change or lose their memory between
   /// actions, so no output may be a view of one.
   std::vector<at::Tensor> state;
+  /// False if `state` may lose its memory or change its values between a microbatch's B and its W.
+  bool state_lasts = true;
+  at::ScalarType activation_type = at::kFloat;  // with 16 bits, the forward runs under autocast
   /// The inputs that training changes in place, and so gets copies of. Unknown: all of them.
   std::optional<Names> overwritten;
 
