@@ -170,6 +170,7 @@ void Worker::begin() {
                           if (train.with_operators) profiler_.emplace(timer_);
                           done_.notice = engine_.begin_step(train.step);
                           begin_passes(Mode::Train, train.step);
+                          pass_context_.loss_scale = train.loss_scale;
                         },
                         [&](const Evaluate&) { begin_passes(Mode::Evaluate, 0); },
                         [&](const Decode& decode) {
