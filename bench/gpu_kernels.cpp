@@ -8,10 +8,12 @@
 #include <algorithm>
 #include <functional>
 
+#include "device/cuda_module.hpp"
 #include "device/device.hpp"
 #include "ops/cuda/kernel_table.hpp"
 #include "ops/fp8.hpp"
 #include "ops/softmax.hpp"
+#include "spec/precision.hpp"
 
 namespace {
 
@@ -169,6 +171,23 @@ void time_products(Bench& bench, bool has_fp8) {
                  [&] { scaled_product_into(sum, casts[2].transposed, casts[0].transposed, sum); });
 }
 
+void time_blockwise(Bench& bench) {
+  const auto cast = [](const at::Tensor& matrix, int64_t block_rows) {
+    return cast_to_fp8(matrix, {.transposed = true, .block_rows = block_rows});
+  };
+  const at::Tensor x = random({tokens, inner});
+  const at::Tensor y = random({tokens, hidden});
+  const at::Tensor out = random(y.sizes());
+  const at::Tensor sum = random({hidden, inner}, at::kFloat);
+  const std::array casts = {cast(x, 1), cast(random(sum.sizes()), fp8_block), cast(y, 1)};
+  const double flops = 2.0 * tokens * inner * hidden;
+  bench.moves("the cast to blocks, with its transpose", 2 * x.nbytes(), [&] { cast(x, 1); });
+  bench.computes("a product with a residual, in blocks", flops,
+                 [&] { scaled_product_into(out, casts[0].plain, casts[1].plain, y); });
+  bench.computes("a weight's gradient, from blocks", flops,
+                 [&] { scaled_product_into(sum, casts[2].transposed, casts[0].transposed, sum); });
+}
+
 void time_attention(Bench& bench, const std::string& name, const std::vector<int64_t>& lengths,
                     const Dropout& mask) {
   const auto operands = [] {
@@ -193,13 +212,14 @@ void time_attention(Bench& bench, const std::string& name, const std::vector<int
 int main() try {
   const at::Device gpu(at::kCUDA, 0);
   const int capability = device_of(gpu).compute_capability();
-  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf}) {
     for (const auto& notice : cuda::checked_kernels(gpu, type).notices) fmt::print("{}\n", notice);
   }
   Bench bench;
   time_layers(bench);
   time_optimizer(bench);
   time_products(bench, capability >= 89);
+  if (cuda_module().launcher().has_block_scales(capability)) time_blockwise(bench);
   const std::vector<int64_t> equal(sequences, length);
   time_attention(bench, "attention", equal, {});
   time_attention(bench, "ragged attention", {length - 9, length + 9, length, length}, {});

@@ -22,6 +22,8 @@ struct Gemm {
   at::Tensor a_scale;
   at::Tensor b_scale;
   bool fast_accumulation = false;
+  int64_t a_block_rows = 0;  // as in ops::Scaled, for a and for b's transpose
+  int64_t b_block_rows = 0;
 };
 
 /// Starts GPU work that ATen has no operator for, in the device's current stream.
@@ -29,6 +31,8 @@ class Launcher {
  public:
   virtual ~Launcher() = default;
   virtual bool has_kernels_for(int capability) const = 0;
+  /// Whether cuBLASLt multiplies fp8 factors that have a scale for each block.
+  virtual bool has_block_scales(int capability) const = 0;
   /// `arguments` points to the kernel's one parameter.
   virtual void launch(at::Device device, const std::string& kernel, const LaunchShape& shape,
                       void* arguments) = 0;

@@ -1,7 +1,7 @@
 runtime_sources += files(
   'buffer_pool.cpp',
-  'cpu/bf16.cpp',
   'cpu/gemm.cpp',
+  'cpu/halves.cpp',
   'cpu/layers.cpp',
   'cpu/parameters.cpp',
   'cpu/products.cpp',
@@ -35,8 +35,8 @@ endforeach
 # One source, compiled for each instruction set; cpu/support.cpp picks among them at run time.
 simd_sources = files(
   'cpu/simd/attention.cpp',
-  'cpu/simd/bf16.cpp',
   'cpu/simd/entries.cpp',
+  'cpu/simd/halves.cpp',
   'cpu/simd/layers.cpp',
   'cpu/simd/multiply.cpp',
   'cpu/simd/optimizers.cpp',
@@ -46,7 +46,7 @@ simd_sources = files(
 instruction_sets = {'baseline': []}
 if host_machine.cpu_family() == 'x86_64'
   instruction_sets += {
-    'avx2': ['-mavx2', '-mfma'],
+    'avx2': ['-mavx2', '-mfma', '-mf16c'],  # F16C is older than both
     'avx512': ['-mavx512f', '-mavx512dq', '-mfma', '-mprefer-vector-width=512'],
   }
 endif

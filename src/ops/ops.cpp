@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "device/operator_scope.hpp"
-#include "ops/cpu/bf16.hpp"
 #include "ops/cpu/gemm.hpp"
+#include "ops/cpu/halves.hpp"
 #include "ops/cpu/support.hpp"
 #include "ops/cpu/tuned.hpp"
 #include "ops/cuda/attention.hpp"
@@ -15,12 +15,12 @@
 #include "ops/softmax.hpp"
 
 // Each operation checks its shapes, since the tuned kernels trust them, and then picks a path.
-// For bf16 on the CPU it widens its operands, runs in fp32, and rounds its result once, which is
-// what a GPU's kernels do in registers.
+// For bf16 and fp16 on the CPU it widens its operands, runs in fp32, and rounds its result once,
+// which is what a GPU's kernels do in registers.
 namespace actorpp::ops {
 namespace {
 
-namespace bf16 = cpu::bf16;
+namespace halves = cpu::halves;
 
 using cpu::kernels;
 using cuda::kernels_for;
@@ -38,24 +38,33 @@ bool tuned_by_rows(const auto&... tensors) {
   return tuned(tensors...) &&
          ((!tensors.defined() || tensors.size(-1) <= 1 || tensors.stride(-1) == 1) && ...);
 }
-bool tuned_logits(const at::Tensor& x) { return x.is_contiguous() && (tuned(x) || bf16::takes(x)); }
+bool tuned_logits(const at::Tensor& x) {
+  return x.is_contiguous() && (tuned(x) || halves::takes(x));
+}
 
 at::Tensor dense(const at::Tensor& x) { return x.defined() ? x.contiguous() : x; }
 
-at::Tensor wide(const at::Tensor& x) { return bf16::widened(kernels(), x); }
+at::Tensor wide(const at::Tensor& x) { return halves::widened(kernels(), x); }
 AttentionOperands wide(const AttentionOperands& x) {
   return {wide(x.query), wide(x.key), wide(x.value), wide(x.bias)};
 }
 
-at::Tensor rounded(const at::Tensor& x) {
-  at::Tensor result = bf16::empty(x.sizes());
-  bf16::round_into(kernels(), result, x);
+/// To the type of `like`.
+at::Tensor rounded(const at::Tensor& like, const at::Tensor& x) {
+  at::Tensor result = halves::empty(x.sizes(), like.scalar_type());
+  halves::round_into(kernels(), result, x);
   return result;
 }
 // Statistics and the gradients of weights stay in fp32.
-Normalized rounded(const Normalized& x) { return {rounded(x.output), x.statistics}; }
-Attended rounded(const Attended& x) { return {rounded(x.output), x.statistics}; }
-NormGradients rounded(const NormGradients& x) { return {rounded(x.input), x.weight, x.bias}; }
+Normalized rounded(const at::Tensor& like, const Normalized& x) {
+  return {rounded(like, x.output), x.statistics};
+}
+Attended rounded(const at::Tensor& like, const Attended& x) {
+  return {rounded(like, x.output), x.statistics};
+}
+NormGradients rounded(const at::Tensor& like, const NormGradients& x) {
+  return {rounded(like, x.input), x.weight, x.bias};
+}
 
 void expect(const char* name, const at::Tensor& x, at::IntArrayRef sizes) {
   TORCH_CHECK(x.sizes() == sizes, name, " has shape ", x.sizes(), " where ", sizes, " is needed");
@@ -160,7 +169,7 @@ void check_activated(bool gated, const at::Tensor& x) {
 void round_into(const at::Tensor& out, const at::Tensor& x) {
   expect("the rounded copy", out, x.sizes());
   const OperatorScope scope("cast", 0, out, x);
-  if (bf16::takes(out) && tuned(x)) return bf16::round_into(kernels(), out, x);
+  if (halves::takes(out) && tuned(x)) return halves::round_into(kernels(), out, x);
   out.copy_(x);
 }
 
@@ -181,9 +190,9 @@ void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b
 
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& addend) {
   const int64_t sizes[] = {a.size(0), b.size(1)};
-  at::Tensor out = tuned(a)         ? cpu::empty_floats(sizes)
-                   : bf16::takes(a) ? bf16::empty(sizes)
-                                    : a.new_empty(sizes);
+  at::Tensor out = tuned(a)           ? cpu::empty_floats(sizes)
+                   : halves::takes(a) ? halves::empty(sizes, a.scalar_type())
+                                      : a.new_empty(sizes);
   matmul_into(out, a, b, addend);
   return out;
 }
@@ -193,7 +202,7 @@ Normalized norm(NormKind kind, const at::Tensor& x, const at::Tensor& weight,
   expect_normalized(x, weight, bias);
   const OperatorScope scope("norm", 0, x, x);
   if (x.is_cuda()) return kernels_for(x).add_norm(kind, x, {}, weight, bias, epsilon);
-  if (bf16::takes(x)) return rounded(norm(kind, wide(x), wide(weight), wide(bias), epsilon));
+  if (halves::takes(x)) return rounded(x, norm(kind, wide(x), wide(weight), wide(bias), epsilon));
   if (!tuned(x, weight, bias)) return reference::norm(kind, x, weight, bias, epsilon);
   return cpu::norm(kernels(), kind, dense(x), dense(weight), dense(bias), epsilon);
 }
@@ -221,9 +230,9 @@ NormGradients norm_backward(NormKind kind, const at::Tensor& gradient, const at:
   const OperatorScope scope("norm backward", 0, x, x, x, addend);
   if (x.is_cuda())
     return kernels_for(x).norm_backward(kind, gradient, x, weight, statistics, addend);
-  if (bf16::takes(x))
+  if (halves::takes(x))
     return rounded(
-        norm_backward(kind, wide(gradient), wide(x), wide(weight), statistics, wide(addend)));
+        x, norm_backward(kind, wide(gradient), wide(x), wide(weight), statistics, wide(addend)));
   if (!tuned(gradient, x, weight, statistics, addend))
     return reference::norm_backward(kind, gradient, x, weight, statistics, addend);
   return cpu::norm_backward(kernels(), kind, dense(gradient), dense(x), dense(weight),
@@ -240,7 +249,7 @@ void rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin, b
   expect_angles(x, cos, sin);
   const OperatorScope scope("rotary", 0, x, x, cos, sin);
   if (x.is_cuda()) return kernels_for(x).rotate(x, cos, sin, inverse);
-  if (bf16::takes(x)) {
+  if (halves::takes(x)) {
     const at::Tensor copy = wide(x);
     rotate(copy, cos, sin, inverse);
     return round_into(x, copy);
@@ -253,7 +262,7 @@ at::Tensor activate(Activation function, bool gated, const at::Tensor& x) {
   check_activated(gated, x);
   const OperatorScope scope("activation", 0, x, x.nbytes() / (gated ? 2 : 1));
   if (x.is_cuda()) return kernels_for(x).activate(function, gated, x);
-  if (bf16::takes(x)) return rounded(activate(function, gated, wide(x)));
+  if (halves::takes(x)) return rounded(x, activate(function, gated, wide(x)));
   if (!tuned(x)) return reference::activate(function, gated, x);
   return cpu::activate(kernels(), function, gated, dense(x));
 }
@@ -264,7 +273,8 @@ at::Tensor activate_backward(Activation function, bool gated, const at::Tensor& 
   expect("the gradient", gradient, {x.size(0), gated ? x.size(1) / 2 : x.size(1)});
   const OperatorScope scope("activation backward", 0, gradient, x, x);
   if (x.is_cuda()) return kernels_for(x).activate_backward(function, gated, gradient, x);
-  if (bf16::takes(x)) return rounded(activate_backward(function, gated, wide(gradient), wide(x)));
+  if (halves::takes(x))
+    return rounded(x, activate_backward(function, gated, wide(gradient), wide(x)));
   if (!tuned(gradient, x)) return reference::activate_backward(function, gated, gradient, x);
   return cpu::activate_backward(kernels(), function, gated, dense(gradient), dense(x));
 }
@@ -274,7 +284,7 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets, do
   expect("the targets", targets, {logits.size(0)});
   const OperatorScope scope("cross-entropy", 0, logits, logits);
   if (logits.is_cuda()) return kernels_for(logits).cross_entropy(logits, targets, scale);
-  if (bf16::takes(logits)) {
+  if (halves::takes(logits)) {
     const at::Tensor copy = wide(logits);
     at::Tensor loss = cross_entropy(copy, targets, scale);
     round_into(logits, copy);
@@ -320,7 +330,7 @@ at::Tensor dropout(const at::Tensor& x, std::span<const int64_t> lengths, const 
   expect_packed("the input", x, lengths, dropout);
   const OperatorScope scope("dropout", 0, x, x);
   if (x.is_cuda()) return kernels_for(x).dropout(x, lengths, dropout);
-  if (bf16::takes(x)) return rounded(ops::dropout(wide(x), lengths, dropout));
+  if (halves::takes(x)) return rounded(x, ops::dropout(wide(x), lengths, dropout));
   if (!tuned(x)) return reference::dropout(x, lengths, dropout);
   return cpu::dropout(kernels(), dense(x), lengths, dropout);
 }
@@ -330,7 +340,8 @@ Attended attention(const AttentionOperands& operands, const AttentionShape& shap
   const OperatorScope scope("attention", attention_flops(operands, shape), operands.query,
                             operands.query, operands.key, operands.value);
   if (operands.query.is_cuda()) return cuda::attention(operands, shape);
-  if (bf16::takes(operands.query)) return rounded(attention(wide(operands), shape));
+  if (halves::takes(operands.query))
+    return rounded(operands.query, attention(wide(operands), shape));
   if (!tuned_attention(operands)) return reference::attention(operands, shape);
   return cpu::attention(kernels(), operands, shape);
 }
@@ -343,7 +354,7 @@ void attention_backward(const at::Tensor& gradient, const AttentionOperands& ope
   const OperatorScope scope = attention_backward_scope(operands, shape);
   if (query.is_cuda())
     return cuda::attention_backward(gradient, operands, attended, shape, gradients, {}, {});
-  if (bf16::takes(query)) {
+  if (halves::takes(query)) {
     constexpr std::array parts = {&AttentionOperands::query, &AttentionOperands::key,
                                   &AttentionOperands::value, &AttentionOperands::bias};
     AttentionOperands exact;
@@ -390,8 +401,8 @@ void adamw(const at::Tensor& weight, const at::Tensor& gradient, const at::Tenso
   const OperatorScope scope("adamw", 0, weight, weight, gradient, gradient, average, average,
                             square_average, square_average, rounded);
   if (!tuned_in_place(weight, gradient, average, square_average)) {
-    return kernels_for(weight).adamw(weight, gradient, average, square_average, rule, adam,
-                                     rounded);
+    return kernels_for(rounded.defined() ? rounded : weight)
+        .adamw(weight, gradient, average, square_average, rule, adam, rounded);
   }
   cpu::adamw(kernels(), weight, gradient, average, square_average, rule, adam, rounded);
 }

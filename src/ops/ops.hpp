@@ -15,16 +15,16 @@
 // with no padding: a row is a token. Any size may be zero. A result depends on neither the
 // operands' addresses nor earlier calls.
 //
-// Activations and weights are both fp32 or both bf16. Statistics, angles, sums and the gradients
-// of weights are fp32 with either.
+// Activations and weights have one type: fp32, bf16 or fp16. Statistics, angles, sums and the
+// gradients of weights are always fp32. What overflows its type is infinite, and never saturates.
 namespace actorpp::ops {
 
-/// Rounds fp32 `x` into bf16 `out`, which has its shape.
+/// Rounds fp32 `x` into bf16 or fp16 `out`, which has its shape.
 void round_into(const at::Tensor& out, const at::Tensor& x);
 
 /// out = a @ b + addend. `a` and `b` are 2-d with one stride of 1, so they may be transposed views;
 /// `out` has contiguous rows. `addend` is undefined, a row to broadcast, or shaped like `out`, and
-/// may be `out` itself. With bf16 factors `out` may be fp32, if it is its own addend.
+/// may be `out` itself. With 16-bit factors `out` may be fp32, if it is its own addend.
 void matmul_into(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                  const at::Tensor& addend = {});
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& addend = {});
@@ -130,7 +130,7 @@ struct AdamRule {
   double epsilon = 0;
   int64_t update = 1;  // counts from 1
 };
-/// It also rounds the new weights into bf16 `rounded`, if that is defined.
+/// It also rounds the new weights into bf16 or fp16 `rounded`, if that is defined.
 void adamw(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& average,
            const at::Tensor& square_average, const UpdateRule& rule, const AdamRule& adam,
            const at::Tensor& rounded = {});

@@ -20,7 +20,7 @@ struct ShardUpdate {
   at::Tensor weight;
   at::Tensor gradient;
   std::vector<at::Tensor> state;  // in the order of `GroupOptimizer::state`
-  at::Tensor rounded;             // if defined, takes the new weights in bf16
+  at::Tensor rounded;             // if defined, takes the new weights in bf16 or fp16
 };
 
 /// The optimizer of a parameter group. It works element by element, so any shard will do.

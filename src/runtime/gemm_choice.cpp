@@ -12,6 +12,7 @@
 
 #include "actorpp/error.hpp"
 #include "data/cache.hpp"
+#include "ops/activation_type.hpp"
 #include "ops/cpu/tuned.hpp"
 
 namespace actorpp {
@@ -79,7 +80,7 @@ GemmProvider timed_gemm(GemmKind kind) {
 
 std::vector<GemmProvider> choose_gemms(Topology::Precision precision, const Notify& notify) {
   std::vector<GemmKind> kinds = {GemmKind::Fp32};
-  if (precision != Topology::Precision::Fp32) {
+  if (ops::activation_type(precision) == at::kBFloat16) {
     kinds.insert(kinds.end(), {GemmKind::Bf16, GemmKind::Bf16IntoFp32});
   }
   const std::optional<GemmProvider> forced = forced_gemm();

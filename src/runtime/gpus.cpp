@@ -15,6 +15,7 @@
 #include "base/bytes.hpp"
 #include "device/cuda_module.hpp"
 #include "device/failure.hpp"
+#include "ops/activation_type.hpp"
 #include "ops/cuda/kernel_table.hpp"
 #include "plan/resolve/devices.hpp"
 #include "spec/precision.hpp"
@@ -56,24 +57,42 @@ const Device& open_gpu(const Topology& topology, const std::string& name) {
 }
 
 void check_precision(const Topology& topology, const std::string& name, int capability) {
+  using enum Topology::Precision;
+  // The first compute capability whose tensor cores take each.
+  constexpr std::array firsts = {std::pair(Fp8, 89), std::pair(Bf16, 80), std::pair(Fp16, 70),
+                                 std::pair(Fp32, 0)};
   const Topology::Precision precision = topology.train.precision;
-  if (precision == Topology::Precision::Fp32) return;
-  constexpr int least_for_bf16 = 80;
-  const int least = precision == Topology::Precision::Fp8 ? 89 : least_for_bf16;
+  const int least = std::ranges::find(firsts, precision, [](auto x) { return x.first; })->second;
   if (capability >= least) return;
+  const auto* best = std::ranges::find_if(firsts, [&](auto x) { return x.second <= capability; });
+  topology.refuse("train.precision",
+                  fmt::format(R"("{}" needs compute capability {}.{}, and {} has {}.{}; use "{}")",
+                              precision_name(precision), least / 10, least % 10, name,
+                              capability / 10, capability % 10, precision_name(best->first)));
+}
+
+void check_fp8_recipe(const Topology& topology, const std::string& name, int capability) {
+  if (topology.train.precision != Topology::Precision::Fp8 ||
+      topology.fp8.recipe != Topology::Fp8::Recipe::Blockwise ||
+      cuda_module().launcher().has_block_scales(capability)) {
+    return;
+  }
   topology.refuse(
-      "train.precision",
-      fmt::format(R"("{}" needs compute capability {}.{}, and {} has {}.{}; use "{}")",
-                  precision_name(precision), least / 10, least % 10, name, capability / 10,
-                  capability % 10, capability >= least_for_bf16 ? "bf16" : "fp32"));
+      "fp8.recipe",
+      capability / 10 == 9
+          ? R"("blockwise" needs cuBLAS 12.9, and this LibTorch has an older one; use "current", or build with a later CUDA)"
+          : fmt::format(
+                R"(cuBLAS multiplies "blockwise" only on compute capability 9.0, and {} has {}.{}; use "current")",
+                name, capability / 10, capability % 10));
 }
 
 /// Before NCCL starts, since a kernel that is loaded while NCCL's spin may wait for them for ever.
 std::vector<std::string> check_kernels_now(const Topology& topology, const std::string& gpu) {
   std::vector<std::string> notices =
       ops::cuda::checked_kernels(at::Device(gpu), at::kFloat).notices;
-  if (topology.train.precision == Topology::Precision::Fp32) return notices;
-  std::ranges::copy(ops::cuda::checked_kernels(at::Device(gpu), at::kBFloat16).notices,
+  const at::ScalarType type = ops::activation_type(topology.train.precision);
+  if (type == at::kFloat) return notices;
+  std::ranges::copy(ops::cuda::checked_kernels(at::Device(gpu), type).notices,
                     std::back_inserter(notices));
   return notices;
 }
@@ -124,6 +143,7 @@ std::vector<WorkerGpu> gather_gpus(const Session& session, const Topology& topol
       if (layout.rank_of(worker) != session.transport().rank()) continue;
       const Device& gpu = open_gpu(topology, layout.devices[worker]);
       check_precision(topology, layout.devices[worker], gpu.compute_capability());
+      check_fp8_recipe(topology, layout.devices[worker], gpu.compute_capability());
       write_bytes(
           mine, WorkerGpu{gpu.identity(), nccl_host != nullptr ? nccl_host : "", gpu.memory_bytes(),
                           check_kernels_now(topology, layout.devices[worker])});

@@ -12,6 +12,8 @@ namespace actorpp {
 
 /// The hardware multiplies fp8 matrices only if their sides are multiples of this.
 inline constexpr int64_t fp8_multiple = 16;
+/// Under blockwise scaling, this many neighbours in a product's sum share a scale.
+inline constexpr int64_t fp8_block = 128;
 
 std::string_view precision_name(Topology::Precision precision);
 

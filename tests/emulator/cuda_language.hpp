@@ -3,6 +3,7 @@
 #include <torch/headeronly/util/BFloat16.h>
 #include <torch/headeronly/util/Float8_e4m3fn.h>
 #include <torch/headeronly/util/Float8_e5m2.h>
+#include <torch/headeronly/util/Half.h>
 
 #include <algorithm>
 #include <array>
@@ -60,6 +61,14 @@ inline unsigned to_bfloat16_pair(float low, float high) {
   return c10::BFloat16(low).x | unsigned{c10::BFloat16(high).x} << 16;
 }
 
+inline unsigned to_half_pair(float low, float high) {
+  return c10::Half(low).x | unsigned{c10::Half(high).x} << 16;
+}
+
+inline float from_half_pair(unsigned pair, bool high) {
+  return c10::Half(high ? pair >> 16 : pair, c10::Half::from_bits());
+}
+
 inline unsigned to_fp8_pair(float low, float high, bool e5m2) {
   const auto convert = [&](float x) -> unsigned {
     return e5m2 ? c10::Float8_e5m2(std::clamp(x, -57344.0F, 57344.0F)).x
@@ -82,12 +91,15 @@ void ldmatrix(unsigned (&fragments)[4], const void* row) {
   }
 }
 
-inline void mma(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+template <bool Fp16>
+void mma(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   const auto of_lane = of_each_lane(std::array{a[0], a[1], a[2], a[3], b0, b1});
   const unsigned lane = emulator::fibers::position.lane;
-  const auto dot = [](unsigned x, unsigned y) {
-    return __uint_as_float(x << 16) * __uint_as_float(y << 16) +
-           __uint_as_float(x & ~0xffffU) * __uint_as_float(y & ~0xffffU);
+  const auto low = [](unsigned x) {
+    return Fp16 ? from_half_pair(x, false) : __uint_as_float(x << 16);
+  };
+  const auto dot = [&](unsigned x, unsigned y) {
+    return low(x) * low(y) + low(x >> 16) * low(y >> 16);
   };
   for (unsigned member = 0; member < 4; ++member) {
     const auto row = of_lane(lane / 4 * 4 + member);

@@ -95,6 +95,10 @@ struct Product {
     bool transposed = false;
   };
   Operand a, b, c, d, a_scale, b_scale, bias;
+  /// With block scales, how many of d's rows or columns share one. A scale's operand is then
+  /// [blocks of those, blocks of 128 terms of the sum].
+  int64_t a_block = 0;
+  int64_t b_block = 0;
 };
 /// Set by the operators' half, which has LibTorch to compute with.
 extern void (*multiply)(const Product& product);

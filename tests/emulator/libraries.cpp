@@ -15,19 +15,34 @@ namespace {
 at::Tensor tensor_of(const Product::Operand& x) {
   const at::ScalarType type = x.type == CUDA_R_32F       ? at::kFloat
                               : x.type == CUDA_R_16BF    ? at::kBFloat16
+                              : x.type == CUDA_R_16F     ? at::kHalf
                               : x.type == CUDA_R_8F_E4M3 ? at::kFloat8_e4m3fn
                                                          : at::kFloat8_e5m2;
   const at::Tensor stored = at::from_blob(x.data, {x.rows, x.columns}, {1, x.stride}, type);
   return x.transposed ? stored.t() : stored;
 }
 
+/// In place, for a factor whose rows run along the sum.
+void scale_blocks(const at::Tensor& factor, const at::Tensor& scales, int64_t block) {
+  const at::Tensor by_row = scales.repeat_interleave(block, 0).narrow(0, 0, factor.size(0));
+  for (int64_t step = 0; step < scales.size(1); ++step) {
+    factor.slice(1, 128 * step, 128 * (step + 1)).mul_(by_row.narrow(1, step, 1));
+  }
+}
+
 void multiply_on_cpu(const Product& product) {
   const c10::InferenceMode no_autograd;
   actorpp::use_threads_here(1);
   const auto wide = [](const Product::Operand& x) { return tensor_of(x).to(at::kFloat).t(); };
-  const at::Tensor sum = wide(product.b).mm(wide(product.a));
+  const at::Tensor a = wide(product.a);
+  const at::Tensor b = wide(product.b);
+  if (product.a_block > 0) {
+    scale_blocks(a.t(), tensor_of(product.a_scale), product.a_block);
+    scale_blocks(b, tensor_of(product.b_scale), product.b_block);
+  }
+  const at::Tensor sum = b.mm(a);
   for (const auto& scale : {product.a_scale, product.b_scale}) {
-    if (scale.data != nullptr) sum.mul_(wide(scale));
+    if (scale.data != nullptr && product.a_block == 0) sum.mul_(wide(scale));
   }
   for (const auto& addend : {product.c, product.bias}) {
     if (addend.data != nullptr) sum.add_(wide(addend));

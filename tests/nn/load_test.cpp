@@ -1,6 +1,7 @@
 #include <c10/core/Allocator.h>
 #include <c10/core/CPUAllocator.h>
 
+#include <array>
 #include <cstdlib>
 #include <memory>
 #include <string>
@@ -180,6 +181,32 @@ TEST_CASE("a block, and each component alone, holds the bytes that it declares")
     const ModelSpec components = one_component_a_layer(blocks);
     check_held_bytes(components, {});
     for (const auto& parallel : divisions_of(blocks, 2)) check_held_bytes(components, parallel);
+  }
+}
+
+TEST_CASE("a block in fp8 holds the bytes that it declares, with its blocks' scales") {
+  constexpr int length = 160;  // two blocks of tokens
+  std::string config = small_llama + "[train]\nprecision = 'fp8'\n[fp8]\nrecipe = ";
+  config.replace(config.find("24"), 2, "48");  // a width that fp8 takes
+  const auto beyond_declared = [&](const std::string& recipe) {
+    const ModelSpec spec = describe(config + recipe, length);
+    ModelSpec in_bf16 = spec;
+    in_bf16.precision = Topology::Precision::Bf16;
+    const WholeModel model(in_bf16, at::kBFloat16);
+    const int64_t revision = 1;
+    const at::Tensor weights = model.buckets[spec.layers[1].buckets.front()].weights;
+    const auto block = make_layer(spec, 1, {{weights, weights.to(at::kFloat), &revision}});
+    const Values inputs = model.layers[0]->forward(sample_for(model, {}), {}).outputs;
+    const LayerLoad held = measure(*block, inputs, block->forward(inputs, {}).outputs);
+    const LayerLoad& declared = spec.layers[1].load;
+    return std::array{held.saved_bytes - declared.saved_bytes,
+                      held.queued_bytes - declared.queued_bytes};
+  };
+  const auto current = beyond_declared("'current'");
+  const auto blockwise = beyond_declared("'blockwise'");
+  for (const size_t index : {0, 1}) {
+    CHECK(std::abs(current[index]) < length * 16);            // less than one hidden state in fp8
+    CHECK(std::abs(blockwise[index] - current[index]) < 64);  // the single scales are not declared
   }
 }
 

@@ -6,7 +6,7 @@ using namespace actorpp::ops::testing;
 namespace {
 
 void check_attention(const AttentionCase& given, at::ScalarType type) {
-  const double tolerance = type == at::kFloat ? 1e-5 : 2e-2;
+  const double tolerance = type == at::kFloat ? 1e-5 : type == at::kHalf ? 2.5e-3 : 2e-2;
   const auto each = [](const AttentionOperands& x, const auto& change) {
     return AttentionOperands{change(x.query), change(x.key), change(x.value),
                              x.bias.defined() ? change(x.bias) : x.bias};
@@ -50,7 +50,7 @@ TEST_CASE("fused attention matches the reference" * doctest::skip(without_gpu)) 
       {{0, 0}, {1, 0}, false, 0.2},
   };
   for (int index = 0; index < std::ssize(shapes); ++index) {
-    for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf}) {
       CAPTURE(index);
       CAPTURE(type);
       AttentionShape shape = shapes[index];

@@ -2,11 +2,13 @@
 
 #include <numbers>
 
+#include "device/cuda_module.hpp"
 #include "device/device.hpp"
 #include "ops/cuda/kernel_table.hpp"
 #include "ops/fp8.hpp"
 #include "ops/softmax.hpp"
 #include "tests/ops/gpu_support.hpp"
+#include "tests/ops/precision_checks.hpp"
 
 // The fused kernels on a GPU, against LibTorch's operators in float64 on the CPU.
 namespace actorpp::ops::testing {
@@ -28,7 +30,10 @@ struct Window {
     return Window{1, columns, before, after, type}(seed)[0];
   }
   void expect_close(const at::Tensor& found, const at::Tensor& expected) const {
-    CHECK(error(found.cpu(), expected) < (found.scalar_type() == at::kBFloat16 ? 4e-3 : 1e-5));
+    const at::ScalarType in = found.scalar_type();
+    CHECK(error(found.cpu(), expected) < (in == at::kBFloat16 ? 4e-3
+                                          : in == at::kHalf   ? 5e-4
+                                                              : 1e-5));
   }
 };
 
@@ -38,7 +43,7 @@ void on_every_window(const Test& test) {
   const Window windows[] = {{5, 256},  {33, 70},   {7, 64, 1, 2},  {6, 1041, 3, 4},
                             {1, 1, 1}, {1100, 24}, {3, 9001, 0, 7}};
   for (Window window : windows) {
-    for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf}) {
       window.type = type;
       INFO(window.rows, " x ", window.columns, " in ", type);
       test(window);
@@ -82,7 +87,7 @@ bool same_bytes(const Scaled& found, const Scaled& expected) {
 TEST_SUITE_BEGIN("fused kernels" * doctest::skip(without_gpu));
 
 TEST_CASE("every kernel passes its own check, so those below are the ones that run") {
-  for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf}) {
     for (const std::string& notice : cuda::checked_kernels(gpu(), type).notices) FAIL_CHECK(notice);
   }
   CHECK((cuda::kernels_for(placed(at::ones(1))).add_norm != reference::add_norm));
@@ -132,7 +137,7 @@ TEST_CASE("activation functions") {
 
 TEST_CASE("rotary positions change their heads and no other") {
   for (const int64_t width : {2, 20, 64, 136}) {
-    for (const at::ScalarType type : {at::kFloat, at::kBFloat16}) {
+    for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf}) {
       CAPTURE(width);
       const Window make{37, 5 * width, width % 3, 0, type};
       const at::Tensor angles = normal({37, width / 2}, 2);
@@ -182,8 +187,8 @@ TEST_CASE("the loss, whole and over a shard of the vocabulary") {
 
 TEST_CASE("AdamW clips, updates, zeroes the gradient and rounds") {
   on_every_window([](Window make) {
-    const at::Tensor rounded = make.vector(1).to(at::kBFloat16);
-    const bool rounds = std::exchange(make.type, at::kFloat) == at::kBFloat16;
+    const at::Tensor rounded = make.vector(1).clone();
+    const bool rounds = std::exchange(make.type, at::kFloat) != at::kFloat;
     const std::vector ours{make.vector(1), make.vector(2), make.vector(3), make.vector(4).square()};
     std::vector<at::Tensor> theirs(ours.size());
     std::ranges::transform(ours, theirs.begin(), exact);
@@ -194,21 +199,23 @@ TEST_CASE("AdamW clips, updates, zeroes the gradient and rounds") {
     theirs[1].zero_();
     for (size_t index = 0; index < ours.size(); ++index)
       make.expect_close(ours[index], theirs[index]);
-    if (rounds) CHECK(rounded.equal(ours[0].to(at::kBFloat16)));
+    if (rounds) CHECK(rounded.equal(ours[0].type_as(rounded)));
   });
 }
 
 TEST_CASE("a product adds a residual, whatever the layout of its factors") {
   for (const int64_t inner : {64, 21}) {
     for (const int layout : {0, 1, 2, 3}) {
-      const auto factor = [](int64_t rows, int64_t columns, bool transposed) {
-        return transposed ? Window{columns, rows, 0, 0, at::kBFloat16}(1).t()
-                          : Window{rows, columns, 0, 0, at::kBFloat16}(2);
-      };
-      const at::Tensor a = factor(24, inner, layout % 2 == 1);
-      const at::Tensor b = factor(inner, 40, layout / 2 == 1);
-      const Window make{24, 40, 8, 0, at::kBFloat16};
-      make.expect_close(matmul(a, b, make(3)), exact(make(3)).addmm(exact(a), exact(b)));
+      for (const at::ScalarType type : {at::kBFloat16, at::kHalf}) {
+        const auto factor = [&](int64_t rows, int64_t columns, bool transposed) {
+          return transposed ? Window{columns, rows, 0, 0, type}(1).t()
+                            : Window{rows, columns, 0, 0, type}(2);
+        };
+        const at::Tensor a = factor(24, inner, layout % 2 == 1);
+        const at::Tensor b = factor(inner, 40, layout / 2 == 1);
+        const Window make{24, 40, 8, 0, type};
+        make.expect_close(matmul(a, b, make(3)), exact(make(3)).addmm(exact(a), exact(b)));
+      }
     }
   }
 }
@@ -216,6 +223,7 @@ TEST_CASE("a product adds a residual, whatever the layout of its factors") {
 TEST_CASE("fp8's cast gives the CPU's bytes, and its products add to fp32") {
   if (device_of(gpu()).compute_capability() < 89) return;
   on_every_window([](const Window& make) {
+    if (make.type == at::kHalf) return;  // an fp8 run's activations are in bf16
     const at::Tensor x = make(1);
     for (const at::ScalarType type : {at::kFloat8_e4m3fn, at::kFloat8_e5m2}) {
       const bool delayed =
@@ -248,6 +256,23 @@ TEST_CASE("fp8's cast gives the CPU's bytes, and its products add to fp32") {
   CHECK_FALSE(all_finite(dequantize({cast.values.cpu(), cast.scale.cpu()}, at::kFloat)));
 }
 
+TEST_CASE("blockwise fp8") {
+  if (!cuda_module().launcher().has_block_scales(device_of(gpu()).compute_capability())) return;
+  check_blockwise(gpu(), 1e-3);  // the tensor cores keep about 14 bits of a sum
+  on_every_window([](const Window& make) {
+    if (make.type != at::kBFloat16) return;
+    for (const int64_t block_rows : {1, 128}) {
+      const bool plain = make.rows % 2 == 0;
+      const Fp8Cast cast{.plain = plain, .transposed = !plain, .block_rows = block_rows};
+      const auto result = plain ? &Fp8Matrix::plain : &Fp8Matrix::transposed;
+      CHECK(
+          same_bytes(cast_to_fp8(make(1), cast).*result, cast_to_fp8(make(1).cpu(), cast).*result));
+    }
+  });
+}
+
+TEST_CASE("no kernel hides an overflow of fp16") { check_overflows(gpu()); }
+
 // It takes 4.3 GB, so that one order of threads has to do.
 TEST_CASE("kernels reach elements past 2^31") {
   constexpr int64_t stride = (int64_t{1} << 30) + 8;
@@ -276,6 +301,7 @@ TEST_CASE("kernels reach elements past 2^31") {
     add_rows(all.back(), x);
     if (device_of(gpu()).compute_capability() >= 89) {
       all.push_back(cast_to_fp8(x, {at::kFloat8_e4m3fn, angles[0]}).plain.values.view(at::kByte));
+      all.push_back(cast_to_fp8(x, {.block_rows = 1}).plain.values.view(at::kByte));
     }
     const at::Tensor copy = near.unflatten(1, {2, 32}).clone();
     attention_backward(attended.output, {copy, copy, copy}, attended, shape,

@@ -72,6 +72,18 @@ TEST_CASE("either bf16 product adds to a part of an fp32 gradient, and rounds no
   });
 }
 
+TEST_CASE("an fp16 product is within one rounding, and adds to an fp32 gradient with none") {
+  on_both_gemms(GemmKind::Fp32, [](const at::Tensor& left, const at::Tensor& right) {
+    const at::Tensor a = left.to(at::kHalf);
+    const at::Tensor b = right.to(at::kHalf);
+    check_with_each_addend(a, b, 0x1p-11);
+    const at::Tensor sum = normal({a.size(0), b.size(1)}, 3);
+    const at::Tensor expected = wide(sum).addmm(wide(a), wide(b));
+    matmul_into(sum, a, b, sum);
+    CHECK(error(sum, expected) < 1e-6);
+  });
+}
+
 TEST_CASE("the choice decides whose bits an fp32 product has, unless it is thin") {
   const auto restore =
       c10::make_scope_exit([] { cpu::use_gemm(GemmKind::Fp32, GemmProvider::Own); });

@@ -6,6 +6,7 @@
 #include <c10/cuda/CUDAStream.h>
 #include <cublasLt.h>
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -50,6 +51,8 @@ cudaDataType_t cuda_type(const at::Tensor& x) {
       return CUDA_R_8F_E5M2;
     case at::kBFloat16:
       return CUDA_R_16BF;
+    case at::kHalf:
+      return CUDA_R_16F;
     default:
       return CUDA_R_32F;
   }
@@ -92,6 +95,18 @@ Owned<cublasLtMatmulDescOpaque_t> describe(const Gemm& gemm, bool has_bias) {
     set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.a_scale.const_data_ptr());
     set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, static_cast<int8_t>(gemm.fast_accumulation));
   }
+  if (gemm.a_block_rows > 0) {
+#if CUBLAS_VERSION >= 120900
+    const auto mode = [](int64_t block_rows) -> int32_t {
+      return block_rows == 1 ? CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F
+                             : CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+    };
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode(gemm.b_block_rows));
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode(gemm.a_block_rows));
+#else
+    TORCH_CHECK(false, "block scales need cuBLAS 12.9");
+#endif
+  }
   return product;
 }
 
@@ -111,6 +126,10 @@ Owned<cublasLtMatmulPreferenceOpaque_t> gemm_preference() {
 }
 
 }  // namespace
+
+bool cublas_has_block_scales(int capability) {
+  return capability / 10 == 9 && std::min<size_t>(CUBLAS_VERSION, cublasLtGetVersion()) >= 120900;
+}
 
 bool multiply_with_cublas(const Gemm& gemm) {
   const bool has_bias = gemm.addend.defined() && gemm.addend.dim() == 1;

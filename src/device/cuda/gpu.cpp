@@ -105,6 +105,10 @@ class Gpu final : public Device {
     c10::cuda::set_device(ordinal_);
     C10_CUDA_CHECK(cudaFree(nullptr));
     C10_CUDA_CHECK(cudaGetDeviceProperties(&properties_, ordinal));
+    // Otherwise the first kernel would fail, for want of an image.
+    TORCH_CHECK(CUDART_VERSION < 13000 || Gpu::compute_capability() >= 75,
+                "It has compute capability ", properties_.major, ".", properties_.minor,
+                ", which CUDA 13 has dropped; build with a LibTorch for CUDA 12.6");
   }
 
   std::unique_ptr<Stream> make_stream(Priority priority) override {

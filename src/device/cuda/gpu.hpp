@@ -19,6 +19,7 @@ std::unique_ptr<GraphPool> make_graph_pool(c10::cuda::CUDAStream replaying,
                                            c10::cuda::CUDAStream capturing);
 std::unique_ptr<Nccl> make_nccl();
 std::unique_ptr<Launcher> make_launcher();
+bool cublas_has_block_scales(int capability);
 bool multiply_with_cublas(const Gemm& gemm);
 
 /// Held while any thread allocates to a graph pool on that GPU. LibTorch cannot free a pool

@@ -25,6 +25,9 @@ const char* cubin_for(int capability) {
 class CudaLauncher final : public Launcher {
  public:
   bool has_kernels_for(int capability) const override { return cubin_for(capability) != nullptr; }
+  bool has_block_scales(int capability) const override {
+    return cublas_has_block_scales(capability);
+  }
 
   void launch(at::Device device, const std::string& kernel, const LaunchShape& shape,
               void* arguments) override {

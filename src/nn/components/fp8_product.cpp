@@ -26,6 +26,7 @@ Fp8Product::Fp8Product(Weight weight, Weight bias, bool transposed, bool by_colu
       transposed_(transposed),
       by_columns_(by_columns),
       history_(std::move(history)),
+      blockwise_(fp8.recipe == Topology::Fp8::Recipe::Blockwise),
       types_{forward_type, gradient_type(fp8)} {
   if (weight_.revision == nullptr || (history_.value.defined() && history_.revision == nullptr)) {
     throw std::invalid_argument("fp8 needs buckets that count their revisions");
@@ -44,11 +45,11 @@ Variable Fp8Product::operator()(Pass& pass, const Variable& x, const Variable& r
       cast(Input, x.value,
            {.transposed = pass.learns(weight_) && !regathers,
             .observed = pass.learns(history_) ? observed(Input) : at::Tensor()});
-  Variable result{x.value.new_empty({x.value.size(0), weight_.value.size(transposed_ ? 1 : 0)}),
-                  x.rows};
   const bool has_residual = residual.value.defined();
-  ops::scaled_product_into(result.value, input.plain, forward_matrix_,
-                           has_residual ? residual.value : bias_.value, /*fast=*/true);
+  Variable result{ops::scaled_product({x.value.size(0), weight_.value.size(transposed_ ? 1 : 0)},
+                                      x.value.scalar_type(), input.plain, forward_matrix_,
+                                      has_residual ? residual.value : bias_.value, /*fast=*/true),
+                  x.rows};
   if (has_residual && bias_.value.defined()) result.value.add_(bias_.value);
   if (!x.requires_grad() && !residual.requires_grad() && !pass.learns(weight_)) return result;
   SavedInput saved{input.transposed, pass.learns(weight_) && regathers ? x.value : at::Tensor()};
@@ -71,10 +72,8 @@ void Fp8Product::backward(Tape& tape, const at::Tensor& gradient, const SavedInp
            {.plain = slot != no_slot, .transposed = learns, .observed = observed(Gradient)});
   if (slot != no_slot) {
     at::Tensor& total = tape.collected(slot);
-    at::Tensor sum =
-        gradient.new_empty({gradient.size(0), weight_.value.size(transposed_ ? 0 : 1)});
-    ops::scaled_product_into(sum, of_output.plain, backward_matrix_, total);
-    total = std::move(sum);
+    total = ops::scaled_product({gradient.size(0), weight_.value.size(transposed_ ? 0 : 1)},
+                                gradient.scalar_type(), of_output.plain, backward_matrix_, total);
   }
   if (learns) {
     tape.defer([this, left = of_output.transposed, input] {
@@ -108,7 +107,11 @@ at::Tensor Fp8Product::observed(Operand operand) const {
 
 ops::Fp8Matrix Fp8Product::cast(Operand operand, const at::Tensor& x, ops::Fp8Cast what) const {
   what.type = types_[operand];
-  what.maxima = history_.value.defined() ? history_.value[operand] : ops::maxima(x);
+  if (blockwise_) {
+    what.block_rows = 1;
+  } else {
+    what.maxima = history_.value.defined() ? history_.value[operand] : ops::maxima(x);
+  }
   return ops::cast_to_fp8(x, what);
 }
 
@@ -119,8 +122,12 @@ void Fp8Product::cast_weight_if_changed() const {
   if (std::exchange(weight_revision_, *weight_.revision) == *weight_.revision) return;
   forward_matrix_ = backward_matrix_ = {};  // first, so that their memory serves the new ones
   const at::Tensor& weight = weight_.value;
-  const ops::Fp8Matrix both = ops::cast_to_fp8(
-      weight, {forward_type, ops::maxima(weight), true, /*transposed=*/true, /*pads_rows=*/true});
+  const ops::Fp8Matrix both =
+      ops::cast_to_fp8(weight, {.type = forward_type,
+                                .maxima = blockwise_ ? at::Tensor() : ops::maxima(weight),
+                                .transposed = true,
+                                .pads_rows = true,
+                                .block_rows = blockwise_ ? fp8_block : 0});
   forward_matrix_ = transposed_ ? both.transposed : both.plain;
   backward_matrix_ = transposed_ ? both.plain : both.transposed;
 }

@@ -18,7 +18,8 @@ at::ScalarType gradient_type(const Topology::Fp8& fp8);
 /// maximum. So neither the order of microbatches nor recomputing changes a bit.
 class Fp8Product {
  public:
-  /// `history` is undefined with current scaling. `by_columns`: tensor workers split the outputs.
+  /// `history` is defined only with delayed scaling. `by_columns`: tensor workers split the
+  /// outputs.
   Fp8Product(Weight weight, Weight bias, bool transposed, bool by_columns, Weight history,
              const Topology::Fp8& fp8);
 
@@ -39,7 +40,7 @@ class Fp8Product {
 
   /// `what` says which results are wanted.
   ops::Fp8Matrix cast(Operand operand, const at::Tensor& x, ops::Fp8Cast what) const;
-  /// Where the step notes that operand's amax; undefined with current scaling.
+  /// Where the step notes that operand's amax; undefined without a history.
   at::Tensor observed(Operand operand) const;
   void cast_weight_if_changed() const;
   void drop_cast_if_resharded() const;
@@ -50,6 +51,7 @@ class Fp8Product {
   bool transposed_;
   bool by_columns_;
   Weight history_;
+  bool blockwise_;
   std::array<at::ScalarType, 2> types_;  // by operand
 
   mutable int64_t weight_revision_ = -1;

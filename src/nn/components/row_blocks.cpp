@@ -38,7 +38,7 @@ at::Tensor multiply_transposed(const at::Tensor& x, const RowBlocks& matrix, int
 
 at::Tensor multiply_by_blocks(const at::Tensor& x, const RowBlocks& matrix, int64_t width,
                               const at::Tensor& addend) {
-  // In fp32, so that bf16 rounds once however many blocks there are.
+  // In fp32, so that it rounds once however many blocks there are.
   const at::Tensor sum = x.new_zeros({x.size(0), width}, at::kFloat);
   matrix([&](int64_t first, const at::Tensor& block) {
     ops::matmul_into(sum, x.narrow(1, first, block.size(0)), block, sum);

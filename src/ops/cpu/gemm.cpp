@@ -11,7 +11,7 @@
 #include <limits>
 
 #include "device/threads.hpp"
-#include "ops/cpu/bf16.hpp"
+#include "ops/cpu/halves.hpp"
 #include "ops/cpu/support.hpp"
 #include "ops/cpu/tuned.hpp"
 #include "ops/reference/reference.hpp"
@@ -25,8 +25,8 @@ std::atomic<GemmProvider>& gemm_in_use(GemmKind kind) {
 }
 
 GemmKind gemm_kind(const at::Tensor& out, const at::Tensor& a) {
-  if (!bf16::takes(a)) return GemmKind::Fp32;
-  return bf16::takes(out) ? GemmKind::Bf16 : GemmKind::Bf16IntoFp32;
+  if (a.scalar_type() != at::kBFloat16) return GemmKind::Fp32;
+  return out.scalar_type() == at::kBFloat16 ? GemmKind::Bf16 : GemmKind::Bf16IntoFp32;
 }
 
 bool has_unit_columns(const at::Tensor& x) {
@@ -76,9 +76,10 @@ bool suits_libtorch(const at::Tensor& out, const at::Tensor& a, const at::Tensor
   // The timing says nothing of thin products such as an adapter's, where ours is several times
   // as fast.
   constexpr int64_t least_side = 32;
+  if (a.scalar_type() == at::kHalf) return false;
   const GemmKind kind = gemm_kind(out, a);
   if (kind == GemmKind::Fp32) return std::min({a.size(0), a.size(1), b.size(1)}) >= least_side;
-  if (kind == GemmKind::Bf16) return !addend.defined() || bf16::takes(addend);
+  if (kind == GemmKind::Bf16) return !addend.defined() || addend.scalar_type() == at::kBFloat16;
   const BlasMatrix sum(out);
   return addend.is_same(out) && sum.valid && !sum.transposed && BlasMatrix(a).valid &&
          BlasMatrix(b).valid;
@@ -98,19 +99,18 @@ bool suits_kernels(const at::Tensor& out, const at::Tensor& a, const at::Tensor&
 
 void multiply_with(GemmProvider gemm, const at::Tensor& out, const at::Tensor& a,
                    const at::Tensor& b, const at::Tensor& addend) {
-  const GemmKind kind = gemm_kind(out, a);
   if (gemm == GemmProvider::LibTorch && suits_libtorch(out, a, b, addend)) {
-    if (kind == GemmKind::Bf16IntoFp32) return add_bf16_product(out, a, b);
+    if (gemm_kind(out, a) == GemmKind::Bf16IntoFp32) return add_bf16_product(out, a, b);
     return reference::matmul_into(out, a, b, addend);
   }
-  if (kind == GemmKind::Fp32) {
+  if (!halves::takes(a)) {
     if (suits_kernels(out, a, b, addend)) return matmul_into(kernels(), out, a, b, addend);
     return reference::matmul_into(out, a, b, addend);
   }
-  const auto wide = [](const at::Tensor& x) { return bf16::widened(kernels(), x); };
-  const at::Tensor exact = kind == GemmKind::Bf16 ? empty_floats(out.sizes()) : out;
+  const auto wide = [](const at::Tensor& x) { return halves::widened(kernels(), x); };
+  const at::Tensor exact = halves::takes(out) ? empty_floats(out.sizes()) : out;
   gemm_into(exact, wide(a), wide(b), wide(addend));
-  if (kind == GemmKind::Bf16) bf16::round_into(kernels(), out, exact);
+  if (halves::takes(out)) halves::round_into(kernels(), out, exact);
 }
 
 /// Unlike the wall clock, it stands still while other processes have the core.

@@ -9,7 +9,7 @@
 namespace actorpp::ops::cpu {
 
 enum class GemmKind : uint8_t {
-  Fp32,
+  Fp32,          // and of fp16 factors, which are always widened
   Bf16,          // the result is bf16 too
   Bf16IntoFp32,  // a weight's gradient
 };

@@ -91,6 +91,8 @@ struct SgdFactors {
   float lr;
 };
 
+enum class HalfFormat : uint8_t { Bf16, Fp16 };
+
 /// Scratch memory is aligned to 64 bytes. `begin` and `end` count rows unless a comment says not.
 struct Kernels {
   int lanes;  // floats in a vector
@@ -133,9 +135,9 @@ struct Kernels {
   void (*sgd)(float* weight, float* gradient, float* velocity, int64_t count, SgdFactors);
   double (*sum_of_squares)(const float* x, int64_t count);
 
-  /// From bf16, and to the nearest bf16.
-  void (*widen)(const uint16_t* from, float* to, int64_t count);
-  void (*narrow)(const float* from, uint16_t* to, int64_t count);
+  /// From a 16-bit format, and to its nearest number.
+  void (*widen)(HalfFormat, const uint16_t* from, float* to, int64_t count);
+  void (*narrow)(HalfFormat, const float* from, uint16_t* to, int64_t count);
 };
 
 namespace baseline {

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <vector>
 
-#include "ops/cpu/bf16.hpp"
+#include "ops/cpu/halves.hpp"
 #include "ops/cpu/support.hpp"
 #include "ops/cpu/tuned.hpp"
 #include "ops/random_bits.hpp"
@@ -61,7 +61,7 @@ void adamw(const Kernels& kernels, const at::Tensor& weight, const at::Tensor& g
     kernels.adamw(floats(weight) + at, floats(gradient) + at, floats(average) + at,
                   floats(square_average) + at, count, factors);
   });
-  if (rounded.defined()) bf16::round_into(kernels, rounded, weight);
+  if (rounded.defined()) halves::round_into(kernels, rounded, weight);
 }
 
 void sgd(const Kernels& kernels, const at::Tensor& weight, const at::Tensor& gradient,

@@ -14,6 +14,7 @@ namespace {
 
 // These limits are those of LibTorch's sdp_utils.cpp.
 constexpr int64_t width_multiple = 8;
+constexpr int oldest_flash_capability = 80;
 constexpr int newest_capability = 121;
 
 // cuDNN compiles a kernel for each shape, so it gets only lengths that ragged data seldom has.
@@ -50,7 +51,7 @@ std::optional<Operator> operator_for(const AttentionOperands& operands,
   }
   // Wider heads need the shared memory of an A100 or an H100 in the backward.
   const int64_t widest = capability == 80 || capability == 90 ? 256 : 192;
-  if (query.scalar_type() != at::kBFloat16 || query.size(2) > widest) {
+  if (query.itemsize() != 2 || capability < oldest_flash_capability || query.size(2) > widest) {
     return Operator{efficient_attention, efficient_attention_backward, false};
   }
   if (suits_cudnn(operands, shape)) {

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <mutex>
@@ -13,6 +14,13 @@
 
 namespace actorpp::ops::cuda {
 namespace {
+
+constexpr std::array kernel_types = {at::kFloat, at::kBFloat16, at::kHalf};
+
+/// Past the end for a type that has no kernels.
+size_t kernel_type_index(at::ScalarType type) {
+  return std::ranges::find(kernel_types, type) - kernel_types.begin();
+}
 
 bool are_kernels_wanted() {
   const char* given = std::getenv("ACTORPP_FUSED_KERNELS");
@@ -59,18 +67,17 @@ const CheckedKernels& checked_kernels(at::Device gpu, at::ScalarType type) {
     std::once_flag once;
     CheckedKernels kernels;
   };
-  static auto& all =
-      *new std::array<std::array<Entry, 2>, std::numeric_limits<c10::DeviceIndex>::max() + 1>;
-  Entry& own = all.at(gpu.index())[type == at::kFloat ? 0 : 1];
+  static auto& all = *new std::array<std::array<Entry, kernel_types.size()>,
+                                     std::numeric_limits<c10::DeviceIndex>::max() + 1>;
+  Entry& own = all.at(gpu.index()).at(kernel_type_index(type));
   std::call_once(own.once, [&] { own.kernels = check_kernels(gpu, type); });
   return own.kernels;
 }
 
-const KernelTable& kernels_for(const at::Tensor& x) {
+const KernelTable& kernels_for(const at::Tensor& x, at::ScalarType type) {
   static constexpr KernelTable defaults;
-  const bool fused = x.is_cuda() && x.numel() > 0 &&
-                     (x.scalar_type() == at::kFloat || x.scalar_type() == at::kBFloat16);
-  return fused ? checked_kernels(x.device(), x.scalar_type()).table : defaults;
+  const bool fused = x.is_cuda() && x.numel() > 0 && kernel_type_index(type) < kernel_types.size();
+  return fused ? checked_kernels(x.device(), type).table : defaults;
 }
 
 }  // namespace actorpp::ops::cuda

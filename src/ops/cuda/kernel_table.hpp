@@ -27,6 +27,8 @@ struct KernelTable {
   decltype(&reference::maxima) maxima = reference::maxima;
   decltype(&reference::cast_to_fp8) cast_to_fp8 = reference::cast_to_fp8;
   decltype(&reference::scaled_product_into) scaled_product_into = reference::scaled_product_into;
+  decltype(&reference::cast_blocks_to_fp8) cast_blocks_to_fp8 = reference::cast_blocks_to_fp8;
+  decltype(&reference::block_product_into) block_product_into = reference::block_product_into;
   decltype(&reference::adamw) adamw = reference::adamw;
   decltype(&reference::sum_of_squares) sum_of_squares = reference::sum_of_squares;
   bool has_cudnn_attention = false;
@@ -37,11 +39,14 @@ struct CheckedKernels {
   std::vector<std::string> notices;  // of the kernels that are not used, and why
 };
 
-/// For operands in fp32 or bf16. The first call for a GPU and a type checks each kernel, and waits
-/// for the results. Throws InputError for a bad ACTORPP_FUSED_KERNELS.
+/// For operands in fp32, bf16 or fp16. The first call for a GPU and a type checks each kernel, and
+/// waits for the results. Throws InputError for a bad ACTORPP_FUSED_KERNELS.
 const CheckedKernels& checked_kernels(at::Device gpu, at::ScalarType type);
 
-/// The defaults, unless x is on a GPU, in fp32 or bf16, and not empty.
-const KernelTable& kernels_for(const at::Tensor& x);
+/// The defaults, unless x is on a GPU and not empty, and the type is fp32, bf16 or fp16.
+const KernelTable& kernels_for(const at::Tensor& x, at::ScalarType type);
+inline const KernelTable& kernels_for(const at::Tensor& x) {
+  return kernels_for(x, x.scalar_type());
+}
 
 }  // namespace actorpp::ops::cuda

@@ -69,8 +69,7 @@ LaunchShape by_packets(int64_t rows, int64_t packets, int64_t most_across = 128)
 template <class Arguments>
 void launch(at::Device device, at::ScalarType type, const LaunchShape& shape, Arguments arguments) {
   const std::string name = Arguments::name;
-  cuda_module().launcher().launch(device, name + (type == at::kFloat ? "_Float" : "_BFloat16"),
-                                  shape, &arguments);
+  cuda_module().launcher().launch(device, name + "_" + c10::toString(type), shape, &arguments);
 }
 /// On `like`'s device, and for its type.
 template <class Arguments>

@@ -37,7 +37,8 @@ void adamw(const at::Tensor& weight, const at::Tensor& gradient, const at::Tenso
   // An unaligned start takes one more packet.
   const int64_t work = at::ceil_div<int64_t>(weight.numel(), kernel::fp32_packet) + 1;
   const int64_t threads = threads_for<kernel::AdamW>(work);
-  launch(weight.device(), at::kBFloat16, {{at::ceil_div(work, threads), 1, 1}, {threads, 1}},
+  launch(weight.device(), rounded.defined() ? rounded.scalar_type() : at::kBFloat16,
+         {{at::ceil_div(work, threads), 1, 1}, {threads, 1}},
          kernel::AdamW{
              .weight = output(weight),
              .gradient = output(gradient),

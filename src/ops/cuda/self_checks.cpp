@@ -3,10 +3,12 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
+#include "device/cuda_module.hpp"
 #include "device/device.hpp"
 #include "ops/cuda/attention_kernels.hpp"
 #include "ops/cuda/fused.hpp"
 #include "ops/indices.hpp"
+#include "spec/precision.hpp"
 
 namespace actorpp::ops::cuda {
 
@@ -153,7 +155,8 @@ Results optimizer_results(const KernelTable& table, CheckOperands& make) {
   const at::Tensor gradient = flat();
   const at::Tensor average = flat();
   const at::Tensor squares = make.placed(make.on_cpu().fp32({check_width}).square());
-  const at::Tensor rounded = make.placed(at::empty({check_width}, at::kBFloat16));
+  const at::Tensor rounded = make.placed(
+      at::empty({check_width}, make.type() == at::kFloat ? at::kBFloat16 : make.type()));
   const at::Tensor sum = table.sum_of_squares(make({10 * check_width}));
   table.adamw(weight, gradient, average, squares, {0.1, 0.2, 0.5}, {0.9, 0.99, 0.01, 3}, rounded);
   return {sum, weight, gradient, average, squares, rounded};
@@ -184,6 +187,32 @@ Results fp8_results(const KernelTable& table, CheckOperands& make) {
   // The tensor cores sum fp8's products in less than fp32.
   return {observed, a.transposed.values.to(at::kFloat), product.to(at::kBFloat16),
           sum.to(at::kBFloat16)};
+}
+
+Results block_results(const KernelTable& table, CheckOperands& make) {
+  // Two blocks each way, of different magnitudes, so that a misplaced scale shows.
+  const auto cast = [&](int64_t rows, int64_t columns, at::ScalarType type, int64_t block_rows) {
+    const at::Tensor x = make({rows, columns});
+    x.slice(0, fp8_block).mul_(2);
+    x.slice(1, fp8_block).mul_(4);
+    return table.cast_blocks_to_fp8(x,
+                                    {.type = type, .transposed = true, .block_rows = block_rows});
+  };
+  const Fp8Matrix input = cast(137, 144, at::kFloat8_e4m3fn, 1);
+  const Fp8Matrix weight = cast(160, 144, at::kFloat8_e4m3fn, fp8_block);
+  const Fp8Matrix gradient = cast(137, 160, at::kFloat8_e5m2, 1);
+  const at::Tensor output = make({144, 160});
+  const at::Tensor of_input = make({144, 144});
+  const at::Tensor of_weight = make.fp32({160, 144});
+  table.block_product_into(output, input.plain, weight.plain, make({160}));
+  table.block_product_into(of_input, gradient.plain, weight.transposed, make(of_input.sizes()));
+  table.block_product_into(of_weight, gradient.transposed, input.transposed, of_weight);
+  return {output, of_input, of_weight};
+}
+
+/// As a share of a result's largest element.
+double tolerance_in(at::ScalarType type) {
+  return type == at::kBFloat16 ? 2e-2 : type == at::kHalf ? 4e-3 : 1e-4;
 }
 
 }  // namespace
@@ -231,12 +260,12 @@ std::span<const SelfCheck> self_checks() {
        optimizer_results},
       {"products with a residual",
        [](KernelTable& table) { table.matmul_into = fused::matmul_into; }, residual_results,
-       [](int, at::ScalarType type) { return type == at::kBFloat16; }},
+       [](int, at::ScalarType type) { return type != at::kFloat; }},
       // It uses Hopper's and Blackwell's own instructions, which FlashAttention-2 does not.
       {"cuDNN's attention", [](KernelTable& table) { table.has_cudnn_attention = true; },
        cudnn_results,
        [](int capability, at::ScalarType type) {
-         return type == at::kBFloat16 && (capability / 10 == 9 || capability / 10 == 10);
+         return type != at::kFloat && (capability / 10 == 9 || capability / 10 == 10);
        }},
       {"fp8",
        [](KernelTable& table) {
@@ -244,7 +273,17 @@ std::span<const SelfCheck> self_checks() {
          table.cast_to_fp8 = fused::cast_to_fp8;
          table.scaled_product_into = fused::scaled_product_into;
        },
-       fp8_results, [](int capability, at::ScalarType) { return capability >= 89; }},
+       fp8_results,
+       [](int capability, at::ScalarType type) { return capability >= 89 && type != at::kHalf; }},
+      {"blockwise fp8",
+       [](KernelTable& table) {
+         table.cast_blocks_to_fp8 = fused::cast_blocks_to_fp8;
+         table.block_product_into = fused::block_product_into;
+       },
+       block_results,
+       [](int capability, at::ScalarType type) {
+         return type == at::kBFloat16 && cuda_module().launcher().has_block_scales(capability);
+       }},
   };
   return checks;
 }
@@ -259,9 +298,7 @@ bool passes(const SelfCheck& check, at::Device gpu, at::ScalarType type) {
   Results expected = check.results({}, on_cpu);
   Results allowed;
   for (size_t index = 0; index < found.size(); ++index) {
-    // As a share of the result's largest element.
-    const bool rounded = type == at::kBFloat16 || found[index].scalar_type() == at::kBFloat16;
-    const double tolerance = rounded ? 2e-2 : 1e-4;
+    const double tolerance = std::max(tolerance_in(type), tolerance_in(found[index].scalar_type()));
     found[index] = found[index].to(at::kFloat).flatten();
     const at::Tensor& right = expected[index] = expected[index].to(at::kFloat).flatten();
     allowed.push_back(right.abs().max().mul(tolerance).expand_as(right));

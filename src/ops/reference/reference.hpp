@@ -41,6 +41,12 @@ void copy_gradients(const AttentionOperands& from, const AttentionOperands& to,
 decltype(ops::maxima) maxima;
 decltype(ops::cast_to_fp8) cast_to_fp8;
 decltype(ops::scaled_product_into) scaled_product_into;
+/// These two are for blocks, and those above for a single scale.
+decltype(ops::cast_to_fp8) cast_blocks_to_fp8;
+void block_product_into(const at::Tensor& out, const Scaled& a, const Scaled& b,
+                        const at::Tensor& addend);
+/// out = product + addend, without the padding of `product`, which is in fp32 and is overwritten.
+void store_product(const at::Tensor& out, const at::Tensor& product, const at::Tensor& addend);
 decltype(ops::adamw) adamw;
 decltype(ops::sgd) sgd;
 decltype(ops::sum_of_squares) sum_of_squares;

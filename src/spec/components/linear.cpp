@@ -44,6 +44,15 @@ bool declare_projection(Builder& builder, const LinearSpec& linear, const Projec
   return true;
 }
 
+/// Of one sample's `width` columns in fp8. The scales' blocks run along the tokens if `transposed`.
+int64_t fp8_cast_bytes(const Builder& builder, int64_t width, bool transposed) {
+  const int64_t tokens = builder.tokens();
+  if (builder.spec().fp8.recipe != Topology::Fp8::Recipe::Blockwise) return tokens * width;
+  const auto blocks = [](int64_t side) { return (side + fp8_block - 1) / fp8_block; };
+  const int64_t scales = transposed ? blocks(tokens) * width : tokens * blocks(width);
+  return tokens * width + scales * int64_t{sizeof(float)};
+}
+
 void declare_fp8(Builder& builder, const LinearSpec& linear, int64_t inputs, int64_t outputs) {
   const ModelSpec& spec = builder.spec();
   if (spec.fp8.recipe == Topology::Fp8::Recipe::Delayed) {
@@ -53,16 +62,17 @@ void declare_fp8(Builder& builder, const LinearSpec& linear, int64_t inputs, int
   builder.load().fp8_weights += inputs * outputs;
   builder.load().fp8_flops += 2.0 * inputs * outputs * builder.tokens();
   // The output's gradient, its two casts, and the input's gradient.
-  builder.temporaries(builder.bytes(outputs + inputs) + 2 * builder.tokens() * outputs);
+  builder.temporaries(builder.bytes(outputs + inputs) + fp8_cast_bytes(builder, outputs, false) +
+                      fp8_cast_bytes(builder, outputs, true));
 }
 
 void save_fp8_input(Builder& builder, const ValueSpec& x, int64_t outputs, bool bias) {
   // Gathered rows are saved as they came, and quantized again in W.
   const bool gathered = builder.is_sequence_parallel() && !x.shard;
-  const int64_t input = gathered ? builder.bytes(x.width) : builder.tokens() * x.width;
+  const int64_t input = gathered ? builder.bytes(x.width) : fp8_cast_bytes(builder, x.width, true);
   builder.saves(builder.local(x, input));
   builder.load().queued_bytes +=
-      input + builder.tokens() * outputs + (bias ? builder.bytes(outputs) : 0);
+      input + fp8_cast_bytes(builder, outputs, true) + (bias ? builder.bytes(outputs) : 0);
 }
 
 void save_input(Builder& builder, const ValueSpec& x, int64_t outputs, int64_t adapters) {
@@ -104,7 +114,7 @@ ValueSpec LinearSpec::declare(Builder& builder, const ValueSpec& x,
   const bool in_fp8 = runs_in_fp8(spec, builder.layer(), *this);
   if (in_fp8) declare_fp8(builder, *this, x.width, width);
   // Delayed scaling needs most memory in its first step, which is in bf16.
-  if (in_fp8 && !spec.lora && spec.fp8.recipe == Topology::Fp8::Recipe::Current) {
+  if (in_fp8 && !spec.lora && spec.fp8.recipe != Topology::Fp8::Recipe::Delayed) {
     save_fp8_input(builder, x, width, bias);
   } else if (learns) {
     save_input(builder, x, width, adapters);

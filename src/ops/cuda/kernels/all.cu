@@ -10,7 +10,8 @@
 namespace actorpp::ops::kernel {
 
 #define ACTORPP_KERNELS(Arguments) \
-  ACTORPP_KERNEL(Arguments, Float) ACTORPP_KERNEL(Arguments, BFloat16)
+  ACTORPP_KERNEL(Arguments, Float) \
+  ACTORPP_KERNEL(Arguments, BFloat16) ACTORPP_KERNEL(Arguments, Half)
 
 ACTORPP_KERNELS(NormForward)
 ACTORPP_KERNELS(NormBackward)
@@ -20,10 +21,13 @@ ACTORPP_KERNELS(Activate)
 ACTORPP_KERNELS(DropElements)
 ACTORPP_KERNELS(Softmax)
 ACTORPP_KERNELS(Reduce)
-ACTORPP_KERNELS(CastToFp8)
 ACTORPP_KERNELS(AttentionForward)
 ACTORPP_KERNELS(AttentionQueryBackward)
 ACTORPP_KERNELS(AttentionKeyBackward)
 ACTORPP_KERNEL(AdamW, BFloat16)
+ACTORPP_KERNEL(AdamW, Half)
+ACTORPP_KERNEL(CastToFp8, Float)
+ACTORPP_KERNEL(CastToFp8, BFloat16)
+ACTORPP_KERNEL(CastBlocksToFp8, BFloat16)
 
 }  // namespace actorpp::ops::kernel

@@ -104,6 +104,18 @@ struct CastToFp8 {
   bool e5m2;
 };
 
+/// A block for each tile of `side` x `side` elements, with the tiles' rows along x. A whole tile
+/// shares a scale if `squares`, and otherwise each of its rows does, in either result. The scales
+/// of single rows lie transposed.
+struct CastBlocksToFp8 {
+  static constexpr const char* name = "CastBlocksToFp8";
+  static constexpr int max_threads = 256;
+  static constexpr int side = 128;
+  Matrix input, values, scales, transposed, transposed_scales;
+  bool squares;
+  bool e5m2;
+};
+
 struct AdamW {
   static constexpr const char* name = "AdamW";
   static constexpr int max_threads = 256;

@@ -7,20 +7,37 @@
 namespace actorpp::ops::kernel {
 
 using Float = float;
-struct BFloat16 {
+template <bool fp16>
+struct Float16 {
+  static constexpr bool is_fp16 = fp16;
   unsigned short bits;
+
+  /// A word holds a pair, with the first in its lower half.
+  static __device__ __forceinline__ unsigned pair(float first, float second) {
+    return fp16 ? to_half_pair(first, second) : to_bfloat16_pair(first, second);
+  }
+  static __device__ __forceinline__ float of_pair(unsigned word, bool second) {
+    if constexpr (fp16) {
+      return from_half_pair(word, second);
+    } else {
+      return __uint_as_float(second ? word & ~0xffffu : word << 16);
+    }
+  }
 };
+using BFloat16 = Float16<false>;
+using Half = Float16<true>;
 
 __device__ __forceinline__ float widened(float x) { return x; }
-__device__ __forceinline__ float widened(BFloat16 x) {
-  return __uint_as_float(static_cast<unsigned>(x.bits) << 16);
+template <bool fp16>
+__device__ __forceinline__ float widened(Float16<fp16> x) {
+  return Float16<fp16>::of_pair(x.bits, false);
 }
 template <class T>
 __device__ __forceinline__ T narrowed(float x) {
   if constexpr (sizeof(T) == 4) {
     return x;
   } else {
-    return {static_cast<unsigned short>(to_bfloat16_pair(x, 0))};
+    return {static_cast<unsigned short>(T::pair(x, 0))};
   }
 }
 
@@ -48,7 +65,7 @@ struct alignas(sizeof(T) * count < 16 ? sizeof(T) * count : 16) Packet {
     if constexpr (sizeof(T) == 4) {
       return __uint_as_float(words[index]);
     } else {
-      return __uint_as_float(index % 2 == 0 ? words[index / 2] << 16 : words[index / 2] & ~0xffffu);
+      return T::of_pair(words[index / 2], index % 2 != 0);
     }
   }
 };
@@ -61,7 +78,7 @@ __device__ __forceinline__ Packet<T, count> packed(const float (&values)[count])
     if constexpr (sizeof(T) == 4) {
       result.words[word] = __float_as_uint(values[word]);
     } else {
-      result.words[word] = to_bfloat16_pair(values[2 * word], values[2 * word + 1]);
+      result.words[word] = T::pair(values[2 * word], values[2 * word + 1]);
     }
   }
   return result;

@@ -10,6 +10,27 @@ __device__ __forceinline__ unsigned to_bfloat16_pair(float low, float high) {
   return pair;
 }
 
+/// What is too large becomes infinite.
+__device__ __forceinline__ unsigned to_half_pair(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ float from_half_pair(unsigned pair, bool high) {
+  float x;
+  if (high) {
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; cvt.f32.f16 %0, high;}"
+        : "=f"(x)
+        : "r"(pair));
+  } else {
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; cvt.f32.f16 %0, low;}"
+        : "=f"(x)
+        : "r"(pair));
+  }
+  return x;
+}
+
 /// Saturates. A run in fp8 is refused below compute capability 8.9.
 __device__ __forceinline__ unsigned to_fp8_pair(float low, float high, bool e5m2) {
   unsigned short pair = 0;
@@ -40,14 +61,23 @@ __device__ __forceinline__ void ldmatrix(unsigned (&fragments)[4], const void* r
   }
 }
 
-/// A warp's sum [16, 8] += a [16, 16] @ b [16, 8], with factors in bf16.
+/// A warp's sum [16, 8] += a [16, 16] @ b [16, 8], with factors in fp16 or else in bf16.
+template <bool fp16>
 __device__ __forceinline__ void mma(float (&sum)[4], const unsigned (&a)[4], unsigned b0,
                                     unsigned b1) {
-  asm volatile(
-      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  if constexpr (fp16) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  } else {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  }
 }
 
 /// exp(x) to about 2 units in the last place, with no branch for subnormal results.

@@ -4,7 +4,7 @@
 #include "ops/cuda/kernels/reduce.cuh"
 
 // Products of 64 x 64 tiles by a block of four warps, each of which has 16 rows of the result. In
-// bf16 they run on the tensor cores. All threads of the block make the same calls.
+// bf16 and fp16 they run on the tensor cores. All threads of the block make the same calls.
 namespace actorpp::ops::kernel {
 
 inline constexpr int tile = Attention::tile;
@@ -93,8 +93,8 @@ struct Tiles {
             unsigned of_b[4];
             ldmatrix<false>(of_b,
                             &right.values[n + lane % 8 + lane / 16 * 8][k + lane / 8 % 2 * 8]);
-            mma(sum.values[n / 8], of_a, of_b[0], of_b[1]);
-            mma(sum.values[n / 8 + 1], of_a, of_b[2], of_b[3]);
+            mma<T::is_fp16>(sum.values[n / 8], of_a, of_b[0], of_b[1]);
+            mma<T::is_fp16>(sum.values[n / 8 + 1], of_a, of_b[2], of_b[3]);
           }
         }
       } else {
@@ -129,16 +129,15 @@ struct Tiles {
         if (k >= b.count) break;
         const float (&low)[4] = a.values[k / 8];
         const float (&high)[4] = a.values[k / 8 + 1];
-        const unsigned of_a[4] = {
-            to_bfloat16_pair(low[0], low[1]), to_bfloat16_pair(low[2], low[3]),
-            to_bfloat16_pair(high[0], high[1]), to_bfloat16_pair(high[2], high[3])};
+        const unsigned of_a[4] = {T::pair(low[0], low[1]), T::pair(low[2], low[3]),
+                                  T::pair(high[0], high[1]), T::pair(high[2], high[3])};
 #pragma unroll
         for (int n = 0; n < tile; n += 16) {
           if (n >= b.columns_from(first_column)) break;
           unsigned of_b[4];
           ldmatrix<true>(of_b, &right.values[k + lane % 16][n + lane / 16 * 8]);
-          mma(sum.values[n / 8], of_a, of_b[0], of_b[1]);
-          mma(sum.values[n / 8 + 1], of_a, of_b[2], of_b[3]);
+          mma<T::is_fp16>(sum.values[n / 8], of_a, of_b[0], of_b[1]);
+          mma<T::is_fp16>(sum.values[n / 8 + 1], of_a, of_b[2], of_b[3]);
         }
       }
     } else {
