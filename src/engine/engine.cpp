@@ -19,7 +19,8 @@ Engine::Engine(const Resources& resources)
       timer_(resources.timer),
       monitor_(resources.monitor),
       memory_{stream_.device(), &resources.tracker},
-      gatherer_(buckets_, resources.data_parallel, stream_, memory_, resources.run_until),
+      gatherer_(buckets_, resources.data_parallel, resources.data_parallel_in_fp8, stream_, memory_,
+                resources.run_until),
       reducer_(buckets_, sharding_, resources.backend, resources.data_parallel, memory_,
                resources.run_until) {
   if (assignment_.cuda_graphs) graphs_.emplace(device_of(memory_.device).make_graph_pool(stream_));

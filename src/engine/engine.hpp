@@ -24,6 +24,7 @@ class Engine {
     const Sharding& sharding;
     CommBackend& backend;
     ProcessGroup* data_parallel;
+    ProcessGroup* data_parallel_in_fp8;
     Stream& stream;
     StreamTimer& timer;
     ProgressMonitor& monitor;

@@ -42,10 +42,8 @@ class Fp8Group final : public ProcessGroup {
       : ProcessGroup(inner.rank(), inner.size()), inner_(inner), stream_(stream) {}
 
   Work start(TensorCall call, const DeviceEventPtr& ready) override {
-    const bool gathers = call.kind == CollectiveKind::AllGather;
-    if (call.input.scalar_type() == at::kDouble || (call.in_place && !gathers))
-      return inner_.start(std::move(call), ready);
-    if (gathers) return gather(std::move(call), ready);
+    if (call.input.scalar_type() == at::kDouble) return inner_.start(std::move(call), ready);
+    if (call.kind == CollectiveKind::AllGather) return gather(std::move(call), ready);
     if (call.kind == CollectiveKind::ReduceScatter)
       return ProcessGroup::start(std::move(call), ready);
     // Every member must get the same sum, so each shard has one member that sums and rounds it.

@@ -42,9 +42,9 @@ Worker::Worker(const Assignment& assignment, std::shared_ptr<const Placement> pl
       context_group_(make_group(GroupKind::Context)),
       data_parallel_group_(make_group(GroupKind::DataParallel)),
       timer_(*stream_, context_.now),
-      engine_({assignment, machine_.sharding(), *backend_, data_parallel_group_.get(), *stream_,
-               timer_, *context_.monitor, tracker, [this](const auto& done) { run_until(done); }}) {
-}
+      engine_({assignment, machine_.sharding(), *backend_, data_parallel_group_.exact.get(),
+               data_parallel_group_.in_fp8.get(), *stream_, timer_, *context_.monitor, tracker,
+               [this](const auto& done) { run_until(done); }}) {}
 
 // No order waits for an update, so the device may still be at the last one.
 Worker::~Worker() {

@@ -7,6 +7,12 @@ at::Tensor place_of(const Segment& segment, const at::Tensor& buffer, Range unit
   return rows_of(buffer, {segment.range.first - unit.first, segment.range.count});
 }
 
+int64_t end_of_matrices(const BucketSpec& bucket) {
+  const auto vector = std::ranges::find_if(
+      bucket.parameters, [](const ParameterSpec& each) { return each.shape.size() < 2; });
+  return vector == bucket.parameters.end() ? bucket.elements : vector->offset;
+}
+
 }  // namespace
 
 RowBlocks row_blocks(const BucketState& state, const at::Tensor& rows, const RunUntil& run_until) {
@@ -59,18 +65,33 @@ void ParameterGatherer::run(const Unshard& unshard) {
     pending.buffer = rows_of(state.whole(), range);
   }
   if (!unshard.gathers) return;
-  pending.gather = group_->start({.kind = CollectiveKind::AllGather,
-                                  .input = pending.buffer,
-                                  .shards = split_rows(range.count, layout.size),
-                                  .in_place = true},
-                                 pending.uploaded);
+  const auto gather = [&](ProcessGroup* group, Range part) {
+    if (part.count == 0) return;
+    std::vector<Range> shards = split_rows(range.count, layout.size);
+    const auto within = [&](int64_t at) {
+      return std::clamp<int64_t>(at - part.first, 0, part.count);
+    };
+    for (Range& shard : shards) {
+      shard = {within(shard.first), within(shard.first + shard.count) - within(shard.first)};
+    }
+    pending.gathers.push_back(group->start({.kind = CollectiveKind::AllGather,
+                                            .input = rows_of(pending.buffer, part),
+                                            .shards = std::move(shards),
+                                            .in_place = true},
+                                           pending.uploaded));
+  };
+  // A norm's gain near 1 would move only in steps of 6% in fp8, so vectors stay exact.
+  const int64_t rounded =
+      in_fp8_ != nullptr ? overlap(range, {0, end_of_matrices(state.spec())}).count : 0;
+  gather(in_fp8_, {0, rounded});
+  gather(group_, {rounded, range.count - rounded});
 }
 
 void ParameterGatherer::run(const WaitUnshard& wait) {
   Pending pending = std::move(pending_.front());
   pending_.pop_front();
   stream_.await(pending.uploaded);
-  if (pending.gather) pending.gather.wait_all();
+  for (Work& gather : pending.gathers) gather.wait_all();
 
   const BucketState& state = buckets_.at(wait.unit.bucket);
   const ShardLayout& layout = state.layout();

@@ -23,11 +23,13 @@ RowBlocks row_blocks(const BucketState& state, const at::Tensor& rows, const Run
 /// other data-parallel workers and from the host's memory.
 class ParameterGatherer {
  public:
-  /// `data_parallel` is null for a worker that is alone there.
-  ParameterGatherer(const Buckets& buckets, ProcessGroup* data_parallel, Stream& stream,
-                    Memory memory, RunUntil run_until)
+  /// `data_parallel` is null for a worker that is alone there. Matrices go through `in_fp8`, the
+  /// same group, unless that is null.
+  ParameterGatherer(const Buckets& buckets, ProcessGroup* data_parallel, ProcessGroup* in_fp8,
+                    Stream& stream, Memory memory, RunUntil run_until)
       : buckets_(buckets),
         group_(data_parallel),
+        in_fp8_(in_fp8),
         stream_(stream),
         memory_(memory),
         run_until_(std::move(run_until)) {}
@@ -44,11 +46,12 @@ class ParameterGatherer {
   struct Pending {
     at::Tensor buffer;
     DeviceEventPtr uploaded;
-    Work gather;
+    std::vector<Work> gathers;
   };
 
   const Buckets& buckets_;
   ProcessGroup* group_;
+  ProcessGroup* in_fp8_;
   Stream& stream_;
   Memory memory_;
   RunUntil run_until_;

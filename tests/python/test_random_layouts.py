@@ -23,7 +23,7 @@ OPTIMIZERS = [
     {"optimizer.momentum": 0.8, "optimizer.weight_decay": 0.1, "optimizer.clip_norm": 0.4},
     {"optimizer.name": "adamw", "optimizer.lr": 0.01, "optimizer.eps": 1e-3},
     {"optimizer.schedule": "cosine", "optimizer.warmup_steps": 1},
-    {"optimizer.schedule": "wsd", "optimizer.decay_steps": 2, "optimizer.min_lr": 0.01},
+    {"optimizer.schedule": "linear", "optimizer.decay_steps": 2, "optimizer.min_lr": 0.01},
 ]
 PRECISIONS = [
     {"train.precision": "bf16"},
