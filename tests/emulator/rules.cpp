@@ -69,6 +69,12 @@ Tensors rms_norm_backward(Call& call) {
           gradient.mul(unit).reshape({-1, unit.size(-1)}).sum(0)};
 }
 
+// Under autocast, cuda/SoftMax.cu takes fp32 gradients to an fp16 input's.
+Tensors softmax_backward(Call& call) {
+  call["input_dtype"] = call.tensor("grad_output").scalar_type();
+  return as_on_cpu(call);
+}
+
 Tensors dropout(Call& call) {
   const at::Tensor x = call.tensor("input");
   const double keep =
@@ -99,9 +105,11 @@ Rule rule_for(const std::string& name) {
       {"_fused_rms_norm", in_fp32},
       {"_fused_rms_norm_backward", rms_norm_backward},
       {"_log_softmax", in_fp32},
+      {"_log_softmax_backward_data", softmax_backward},
       {"_scaled_mm", scaled_mm},
       {"_scaled_mm.out", scaled_mm},
       {"_softmax", in_fp32},
+      {"_softmax_backward_data", softmax_backward},
       {"addmm", in_fp32},
       {"addmm.dtype", product_in_other_type},
       {"addmm.dtype_out", product_in_other_type},
