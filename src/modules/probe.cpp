@@ -21,6 +21,7 @@ using Sizes = std::map<const c10::StorageImpl*, int64_t>;
 
 struct Census {
   double flops = 0;
+  bool in_product = false;  // autocast calls the operation again within itself
   /// A weak pointer keeps the address from being used again.
   std::map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> storages;
 
@@ -38,10 +39,13 @@ thread_local Census* census = nullptr;
 struct Products final : at::ObserverContext {
   int64_t for_each_element = 0;
   int64_t besides = 0;
+
+  bool any() const { return for_each_element > 0 || besides > 0; }
 };
 
 std::unique_ptr<at::ObserverContext> begin_operation(const at::RecordFunction& call) {
   auto products = std::make_unique<Products>();
+  if (census->in_product) return products;
   const std::string_view name = call.name();
   const auto tensor = [&](size_t index) { return call.inputs()[index].toTensor(); };
   if (name == "aten::mm" || name == "aten::bmm") {
@@ -64,11 +68,13 @@ std::unique_ptr<at::ObserverContext> begin_operation(const at::RecordFunction& c
     const int gradients = (wanted.get(0) ? 1 : 0) + (wanted.get(1) ? 1 : 0);
     products->besides = gradients * filter * tensor(transposed ? 1 : 0).numel();
   }
+  census->in_product = products->any();
   return products;
 }
 
 void end_operation(const at::RecordFunction& call, at::ObserverContext* context) {
   Products& products = dynamic_cast<Products&>(*context);
+  if (products.any()) census->in_product = false;
   for (const c10::IValue& output : call.outputs()) {
     if (!output.isTensor() || !output.toTensor().has_storage()) continue;
     const at::Tensor& tensor = output.toTensor();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
@@ -9,7 +10,7 @@
 #include "actorpp/data.hpp"
 #include "actorpp/model.hpp"
 
-// A model of 8 layers with everything that is easy to get wrong.
+// A model of 9 layers with everything that is easy to get wrong.
 namespace actorpp::testing {
 
 inline constexpr int64_t vocabulary = 7;
@@ -62,6 +63,58 @@ struct Attend : torch::nn::Module {
   }
 };
 
+/// A product whose backward computes both gradients, whichever is asked for.
+struct BothAtOnce : torch::autograd::Function<BothAtOnce> {
+  using Tensors = std::vector<at::Tensor>;
+
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& x,
+                            const at::Tensor& weight) {
+    context->save_for_backward({x, weight});
+    return x.mm(weight);
+  }
+  static Tensors backward(torch::autograd::AutogradContext* context, Tensors gradients) {
+    const Tensors saved = context->get_saved_variables();
+    const at::Tensor& gradient = gradients.front();
+    return {gradient.mm(saved[1].t().type_as(gradient)),
+            saved[0].t().type_as(gradient).mm(gradient)};
+  }
+};
+
+/// Has what makes a backward hard to split. Its 9 products are numbered.
+struct Tangle : torch::nn::Module {
+  at::Tensor matrix(const std::string& name, at::IntArrayRef shape = {width, width}) {
+    return register_parameter(name, at::randn(shape) / 3);
+  }
+  at::Tensor shared = matrix("shared");
+  at::Tensor direction = matrix("direction");
+  at::Tensor left = matrix("left", {width, 2});
+  at::Tensor right = matrix("right", {2, width});
+  at::Tensor packed = matrix("packed", {2 * width, width});
+  at::Tensor hooked = matrix("hooked");
+  at::Tensor positions = matrix("positions", {length, width});
+  at::Tensor shift = matrix("shift", {width});
+
+  Tangle() {
+    hooked.register_hook(
+        [this](const at::Tensor& gradient) { return gradient * hooked.detach().cos(); });
+  }
+
+  at::Tensor forward(const at::Tensor& given) {
+    at::Tensor x = at::linear(given, shared);             // 1
+    x.add_(shift);                                        // in place on a view
+    x = (x + positions.mm(shared)).flatten(0, 1).tanh();  // 2, of parameters alone
+    x = BothAtOnce::apply(x, shared).tanh();              // 3
+    const at::Tensor derived = direction / direction.norm(2, 1, true) + left.mm(right);  // 4
+    x = x + x.mm(derived).sin().mm(derived);                                             // 5, 6
+    const std::vector<at::Tensor> halves = packed.chunk(2);
+    const at::Tensor gate = at::linear(x, halves[0], shift);  // 7
+    if (gate.requires_grad()) gate.register_hook([](const at::Tensor& each) { return each / 2; });
+    x = x + gate.sigmoid() * halves[1].mm(x.t()).t();  // 8, with the weight on the left
+    x = x.addmm(x.cos(), hooked);                      // 9
+    return given + x.view_as(given);
+  }
+};
+
 inline Model awkward_model(double dropout = 0) {
   Model model;
   model.layers = {
@@ -85,6 +138,7 @@ inline Model awkward_model(double dropout = 0) {
          values.set("x",
                     values.at("x") * values.at("gate") + values.at("skip") + values.at("offset"));
        }},
+      {"tangle", [] { return std::make_shared<Tangle>(); }},
       {"head", [] { return torch::nn::Linear(width, vocabulary); }},
   };
   model.tied = {{"head.weight", "opening.table.weight"}};

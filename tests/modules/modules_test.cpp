@@ -1,4 +1,4 @@
-// One file, since torch::nn's headers are slow to compile.
+// Whole runs are in this one file, since torch::nn's headers are slow to compile.
 #define DOCTEST_CONFIG_IMPLEMENT
 #include <ATen/CPUGeneratorImpl.h>
 #include <fmt/format.h>
@@ -8,11 +8,14 @@
 #include <mutex>
 #include <random>
 #include <set>
+#include <thread>
 
 #include "actorpp/mpi.hpp"
 #include "examples/check/plain.hpp"
 #include "modules/bind.hpp"
 #include "tests/modules/awkward_model.hpp"
+#include "tests/modules/mixed_precision.hpp"
+#include "tests/modules/stock_model.hpp"
 #include "tests/support/scratch.hpp"
 #include "tests/support/tensor_test.hpp"
 
@@ -35,6 +38,12 @@ Topology topology_with(const Settings& settings) {
 Settings operator+(Settings settings, const Settings& more) {
   settings.insert(settings.end(), more.begin(), more.end());
   return settings;
+}
+
+/// fp16's loss scale starts low, since plain LibTorch would not skip a step that overflows.
+Settings in_precision(const std::string& precision) {
+  const Settings settings = {"train.precision=" + precision};
+  return precision == "fp16" ? settings + Settings{"train.loss_scale=64"} : settings;
 }
 
 /// Weights and buffers after `steps` steps in all.
@@ -65,7 +74,7 @@ TEST_CASE("random layouts train what plain LibTorch trains") {
   int ranks = 0;
   MPI_Comm_size(MPI_COMM_WORLD, &ranks);
   const char* wanted = std::getenv("ACTORPP_TEST_LAYOUTS");
-  const int layouts = wanted != nullptr ? std::stoi(wanted) : 40 / ranks;
+  const int layouts = wanted != nullptr ? std::stoi(wanted) : 50 / ranks;
   for (int seed = 1000 * ranks; seed < 1000 * ranks + layouts; ++seed) {
     std::mt19937 bits(seed);
     const auto among = [&]<class T>(std::initializer_list<T> choices) {
@@ -73,7 +82,7 @@ TEST_CASE("random layouts train what plain LibTorch trains") {
     };
     const int stages = among({1, 2, 3, 4});
     const int replicas = among({1, 2, 3});
-    const Settings settings = {
+    Settings settings = {
         fmt::format("pipeline.stages={}", stages),
         fmt::format("parallel.replicas={}", stages * replicas % ranks == 0 ? replicas : ranks),
         fmt::format("pipeline.schedule={}",
@@ -85,6 +94,7 @@ TEST_CASE("random layouts train what plain LibTorch trains") {
         fmt::format("parallel.offload={}", among({"none", "none", "optimizer", "all"})),
         fmt::format("train.batch_size={}", among({2, 7, 12})),
         fmt::format("train.seed={}", seed)};
+    settings = settings + in_precision(among({"fp32", "fp32", "fp32", "bf16", "fp16"}));
     const std::string layout = fmt::to_string(fmt::join(settings, " "));
     CAPTURE(layout);
     const Model model = awkward_model();
@@ -93,8 +103,132 @@ TEST_CASE("random layouts train what plain LibTorch trains") {
       runtime.step();
       if (step == 1) runtime.evaluate();
     }
-    CHECK_NOTHROW(check_against_plain_libtorch(runtime, model, awkward_data()));
+    check_training(runtime, model, awkward_data());
   }
+}
+
+TEST_CASE("torch::nn's convolutions, norms, attention and LSTM train in every precision") {
+  for (const std::string precision : {"fp32", "bf16", "fp16"}) {
+    for (const std::string zero : {"0", "3"}) {
+      CAPTURE(precision);
+      CAPTURE(zero);
+      const Settings layout = {"pipeline.stages=2", "pipeline.schedule=zb-h1", "pipeline.chunks=2",
+                               "parallel.zero=" + zero};
+      Runtime runtime(topology_with(layout + in_precision(precision)), stock_model(), stock_data());
+      runtime.step();
+      CHECK(std::isfinite(runtime.evaluate().loss));
+      runtime.step();
+      check_training(runtime, stock_model(), stock_data());
+    }
+  }
+}
+
+TEST_CASE("in 16 bits, products are narrow, and data, vectors, buffers and the loss are fp32") {
+  for (const auto& [precision, narrow] : {std::pair{"bf16", "BFloat16"}, {"fp16", "Half"}}) {
+    std::set<std::string> seen;
+    const auto note = [&](const std::vector<at::Tensor>& tensors) {
+      Settings types;
+      for (const at::Tensor& each : tensors) types.emplace_back(c10::toString(each.scalar_type()));
+      seen.insert(fmt::to_string(fmt::join(types, " ")));
+    };
+    const auto make = [] {
+      nn::Linear linear(3, 3);
+      linear->register_buffer("state", at::ones({2, 2}));
+      return linear;
+    };
+    const auto forward = [&](auto& linear, Values& values) {
+      const at::Tensor x = values.at("x");
+      values.set("x", linear(x).mm(at::eye(3, linear->bias.options())));
+      note({linear->weight, values.at("x"), x, linear->bias, linear->buffers()[0], values.at("n")});
+    };
+    const auto score = [&](const Values& values) {
+      const at::Tensor x = values.at("x");
+      note({x, x.mm(x.t()), values.at("n")});
+      return x.sum();
+    };
+    const Model model{.layers = {{"a", make, forward}}, .loss = score, .correct = score};
+    const DataSource source({{"x", at::ones({8, 3})}, {"n", at::arange(8)}});
+    Runtime runtime(topology_with(in_precision(precision)), model, {source, source});
+    runtime.step();
+    runtime.evaluate();
+    CHECK(seen == std::set<std::string>{fmt::format("{0} {0} Float Float Float Long", narrow),
+                                        "Float Float Long"});
+    CHECK_FALSE(at::autocast::is_autocast_enabled(at::kCPU));
+  }
+}
+
+TEST_CASE("in bf16, gradients and updates that it would round away add up in fp32") {
+  Model model = linear_model();
+  model.layers = {{"a", [] { return nn::Linear(1, 1); }}};
+  model.weights["a.weight"] = at::ones({1, 1});
+  model.loss = [](const Values& values) { return values.at("x").mean(); };
+  // The microbatches' gradients are 64 and three times 1/8, and bf16's next number is 64.5.
+  const Data data{.train =
+                      DataSource({{"x", at::tensor({256.0F, 0.5F, 0.5F, 0.5F}).view({4, 1})}})};
+  for (const std::string schedule : {"1f1b", "zb-h1"}) {
+    Runtime runtime(
+        topology_with({"train.precision=bf16", "train.batch_size=4", "optimizer.lr=1e-6",
+                       "pipeline.chunks=4", "pipeline.schedule=" + schedule}),
+        model, data);
+    runtime.backward();
+    CHECK(runtime.gradient("a.weight").item<double>() == 64.375);
+    runtime.update();
+    CHECK(1 - runtime.parameter("a.weight").item<double>() ==
+          doctest::Approx(64.375e-6).epsilon(0.01).scale(0));
+  }
+}
+
+TEST_CASE("an overflow in fp16 skips the step, and leaves weights and buffers as they were") {
+  Model model = linear_model();
+  model.layers.insert(model.layers.begin() + 1, {"norm", [] { return nn::BatchNorm1d(3); }});
+  const Batch batch = {{"x", at::arange(24.0).sin().view({8, 3})}};
+  const Settings common = {"train.precision=fp16", "pipeline.stages=2", "pipeline.chunks=2",
+                           "parallel.replicas=2", "pipeline.schedule=zb-h1"};
+  const auto state = [](Runtime& runtime) {
+    std::vector<at::Tensor> all;
+    for (const std::string& name : runtime.parameter_names() + runtime.buffer_names()) {
+      all.push_back(runtime.parameter(name).flatten());
+    }
+    return at::cat(all);
+  };
+  Runtime runtime(topology_with(common + Settings{"train.loss_scale=4194304"}), model,
+                  linear_data());
+  const at::Tensor start = state(runtime);
+  // Activations overflow first, which makes the batch's statistics NaN. Then gradients do.
+  CHECK(runtime.step({{"x", batch.at("x") * 1e6}}).skipped);
+  StepEvent step = runtime.step(batch);
+  CHECK(std::isfinite(step.loss));
+  CHECK_FALSE(std::isfinite(step.grad_norm));
+  for (; step.skipped; step = runtime.step(batch)) REQUIRE(state(runtime).equal(start));
+
+  const std::string scale = fmt::format("train.loss_scale={}", step.loss_scale.value_or(0));
+  Runtime spared(topology_with(common + Settings{scale}), model, linear_data());
+  CHECK(spared.step(batch).grad_norm == step.grad_norm);
+  CHECK(state(runtime).equal(state(spared)));
+  CHECK_FALSE(state(runtime).equal(start));
+}
+
+TEST_CASE("B and W run on the thread of their forward") {
+  std::atomic<int> here = 0;
+  std::atomic<int> elsewhere = 0;
+  Model model = linear_model();
+  model.layers[1] = {
+      "b", [] { return nn::Linear(3, 1); },
+      [&](auto& linear, Values& values) {
+        const at::Tensor weight = linear->weight * 2;
+        values.set("x", at::linear(values.at("x"), weight));
+        for (const at::Tensor& each : {weight, values.at("x")}) {
+          each.register_hook([&, id = std::this_thread::get_id()](const at::Tensor&) {
+            ++(id == std::this_thread::get_id() ? here : elsewhere);
+          });
+        }
+      }};
+  Runtime runtime(topology_with({"pipeline.schedule=zb-h1", "pipeline.chunks=2"}), model,
+                  linear_data());
+  here = 0;
+  runtime.step();
+  CHECK(here == 4);
+  CHECK(elsewhere == 0);
 }
 
 // main has seeded LibTorch, and run a backward.
@@ -114,7 +248,13 @@ TEST_CASE("the check against plain LibTorch notices a rate that is 1% off") {
 
 TEST_CASE("with dropout and buffers, stages, recomputing, moving and resuming change no bit") {
   const Model model = awkward_model(0.5);
-  const Settings common = {"pipeline.chunks=2", "parallel.replicas=2", "data.shuffle=true"};
+  Settings common = {"pipeline.chunks=2", "parallel.replicas=2", "data.shuffle=true"};
+  SUBCASE("fp32") {}
+  SUBCASE("bf16") { common = common + in_precision("bf16"); }
+  SUBCASE("a split backward") { common.emplace_back("pipeline.schedule=zb-h1"); }
+  SUBCASE("a split backward in fp16 with ZeRO 3") {
+    common = common + in_precision("fp16") + Settings{"pipeline.schedule=zb-h1", "parallel.zero=3"};
+  }
   const at::Tensor expected = trained(model, common, 4);
   CHECK_FALSE(trained(awkward_model(), common, 4).allclose(expected));
 
@@ -124,7 +264,7 @@ TEST_CASE("with dropout and buffers, stages, recomputing, moving and resuming ch
   int moves = 0;
   const RuntimeOptions moving{.rebalancer = [&](const auto&, const StepEvent& step) {
     ++moves;
-    return step.step % 2 == 0 ? std::vector{6, 1, 1} : std::vector{0, 2, 6};
+    return step.step % 2 == 0 ? std::vector{7, 1, 1} : std::vector{0, 2, 7};
   }};
   CHECK(trained(model, staged, 4, moving).equal(expected));
   CHECK(moves >= 3);
@@ -273,8 +413,8 @@ TEST_CASE("a bad model gets an error that says what to change") {
   refused("c.state: has type Double");
   model.layers.push_back(with_buffer(at::full({1}, 16'777'217, at::kLong)));
   refused("would not be stored exactly");
-  settings = {"train.precision=bf16"};
-  refused("train.precision: is only for the built-in models");
+  settings = {"train.precision=fp8"};
+  refused(R"(train.precision: "fp8" is only for the built-in models; use "bf16")");
   settings = {"model.lora.rank=2"};
   refused("model.lora: is only for the built-in models");
 
