@@ -14,8 +14,8 @@ inline void check_overflows(at::Device device) {
   const auto placed = [&](const at::Tensor& x) { return x.to(device, at::kHalf); };
   const at::Tensor x = placed(normal({8, 16}, 1));
   const at::Tensor large = x.sign().mul(6e4);
-  CHECK_FALSE(all_finite(matmul(large, x.t())));
-  CHECK_FALSE(all_finite(matmul(x, x.t().mul(100), large.narrow(1, 0, 8).abs().add(5e3))));
+  CHECK_FALSE(all_finite(ops::matmul(large, x.t())));
+  CHECK_FALSE(all_finite(ops::matmul(x, x.t().mul(100), large.narrow(1, 0, 8).abs().add(5e3))));
   CHECK_FALSE(all_finite(activate(Activation::Silu, true, large)));
   const at::Tensor logits = x.clone();
   CHECK(all_finite(cross_entropy(logits, at::arange(8).to(device), 1e6)));

@@ -190,6 +190,18 @@ SCALED_MM = """
     {}
     print(torch._scaled_mm(a, b, one, one * 2, out_dtype=torch.float32).unique().tolist())
 """
+# Factors of ones, whose scales all differ. LibTorch checks their strides.
+BLOCKS = """
+    F, Blocks = torch.nn.functional, torch.nn.functional.ScalingType
+    rows, fast, offset = 8, False, 0
+    {}
+    a, b = (torch.ones(n, 256, device="cuda").to(torch.float8_e4m3fn) for n in (rows, 256))
+    of_a = torch.arange(2.0 * rows + 4).cuda()[offset : offset + 2 * rows].view(2, rows).t()
+    of_b = torch.tensor([[1.0, 10, -1, -1], [100, 1000, -1, -1]]).cuda().t()
+    product = F.scaled_mm(a, b.t(), of_a, Blocks.BlockWise1x128, of_b, Blocks.BlockWise128x128,
+                          output_dtype=torch.float32, use_fast_accum=fast)
+    print((product[1, ::128] / 128).tolist())
+"""
 MISALIGNED = "new(17).flatten()[1:193].view(6, 2, 16)"
 REFUSALS = {
     "flash in fp32": (FLASH, "q = k = new(dtype=torch.float32)", RAISED, "only support fp16"),
@@ -227,6 +239,9 @@ REFUSALS = {
         CAUGHT,
         "16 bytes",
     ),
+    "blocks, 6 rows": (BLOCKS, "rows = 6", CAUGHT, "a multiple of 8 rows"),
+    "blocks, misaligned": (BLOCKS, "offset = 1", CAUGHT, "aligned to 16 bytes"),
+    "blocks, fast": (BLOCKS, "fast = True", CAUGHT, "no fast accumulation"),
     "a sum across GPUs": (
         "{}",
         "torch.ones(2).cuda(0) + torch.ones(2).cuda(1)",
@@ -254,6 +269,8 @@ def test_those_programs_pass_without_a_fault_on_a_gpu_that_is_new_enough(expect)
     expect(FLASH.format(""), RAISED, "Ampere", capability=75)
     expect(SCALED_MM.format(""), 0, "[64.0]", capability=89)
     expect(SCALED_MM.format(""), RAISED, "compute capability", capability=80)
+    expect(BLOCKS.format(""), 0, "[91.0, 9100.0]")
+    expect(BLOCKS.format(""), RAISED, "SM90", capability=100)
 
 
 def test_collectives_between_three_processes(expect, tmp_path):
@@ -266,6 +283,8 @@ def test_collectives_between_three_processes(expect, tmp_path):
                 call(x, *arguments, **options)
                 return x.tolist()
             assert after(dist.all_reduce, mine(torch.bfloat16)) == [30, 33, 36]
+            assert after(dist.all_reduce, mine(torch.float16) * 2000)[::2] == [6e4, torch.inf]
+            assert after(dist.broadcast, mine(torch.uint8), 2) == [20, 21, 22]
             assert after(dist.all_reduce, mine(torch.int64), dist.ReduceOp.MAX) == [20, 21, 22]
             assert after(dist.broadcast, mine(), 1) == [10, 11, 12]
             assert after(dist.reduce, mine(), 2, dist.ReduceOp.AVG)[0] == [0, 10, 10][rank]

@@ -25,6 +25,7 @@ BLOCKS = {
     "gpt2-with-all-its-dropout": (GPT2 | BF16 | {"data.seq_len": 100}, 36),
     "fp8-current": (LLAMA | FP8 | {"fp8.recipe": "current"}, 48),
     "fp8-delayed": (LLAMA | FP8 | {"fp8.recipe": "delayed"}, 48),
+    "fp8-blockwise": (LLAMA | FP8 | {"fp8.recipe": "blockwise"}, 48),
 }
 
 

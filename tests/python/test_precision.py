@@ -22,9 +22,11 @@ from tiny_models import FP8_MODELS
 from training import train, weights_of
 
 BF16 = {"train.precision": "bf16"}
+FP16 = {"train.precision": "fp16"}
 FP8 = {"train.precision": "fp8"}
 CURRENT = FP8 | {"fp8.recipe": "current"}
-RECIPES = {"bf16": BF16, "delayed": FP8, "current": CURRENT}
+BLOCKWISE = FP8 | {"fp8.recipe": "blockwise"}
+RECIPES = {"bf16": BF16, "delayed": FP8, "current": CURRENT, "blockwise": BLOCKWISE}
 FP8_WIDTHS = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
 
 
@@ -63,7 +65,9 @@ def test_as_close_to_the_fp32_oracle_as_rounding_allows(oracle, workspace, model
 
     exact, update, start = reference(lambda unsplit: unsplit)
     for fp8, names in [(False, ["bf16"]), (True, ["delayed", "current"])]:
-        expected_error = (reference(partial(with_rounding, fp8=fp8))[1] - update).norm()
+        expected_error = (
+            reference(partial(with_rounding, settings=RECIPES[names[0]]))[1] - update
+        ).norm()
         assert 2 * expected_error < update.norm(), "no update at all would pass"
         for name in names:
             run = workspace.train(settings | RECIPES[name], name=name)
@@ -77,7 +81,13 @@ def test_as_close_to_the_fp32_oracle_as_rounding_allows(oracle, workspace, model
 
 
 @pytest.mark.parametrize(
-    ("model", "precision"), [("gpt2-fp8", "bf16"), ("t5-fp8", "delayed"), ("llama-fp8", "current")]
+    ("model", "precision"),
+    [
+        ("gpt2-fp8", "bf16"),
+        ("t5-fp8", "delayed"),
+        ("llama-fp8", "current"),
+        ("qwen2-fp8", "blockwise"),
+    ],
 )
 def test_splits_schedules_and_recomputing_change_no_bit(oracle, workspace, model, precision):
     def run_as(name, where, ranks):
@@ -142,11 +152,11 @@ def test_moving_and_resuming_change_no_bit(workspace, precision):
 
 def test_checkpoints_pass_among_precisions(workspace):
     settings = settings_for(workspace, **FP8_WIDTHS)
-    stints = [{}, FP8, BF16, FP8, FP8 | {"fp8.amax_history": 3}, CURRENT, {}]
+    stints = [{}, FP8, BF16, FP8, FP8 | {"fp8.amax_history": 3}, CURRENT, BLOCKWISE, FP16, {}]
     for index, precision in enumerate(stints, 1):
         run = workspace.train(settings | precision | {"train.steps": 2 * index})
-    assert [event["step"] for event in run.events("resume")] == [2, 4, 6, 8, 10, 12]
-    exact = workspace.train(settings | {"train.steps": 14}, name="exact")
+    assert [event["step"] for event in run.events("resume")] == [2, 4, 6, 8, 10, 12, 14, 16]
+    exact = workspace.train(settings | {"train.steps": 18}, name="exact")
     assert run.losses == pytest.approx(exact.losses, rel=0.002)
 
 
@@ -207,6 +217,8 @@ def test_200_steps_on_text_end_near_fp32(workspace):
     exact = final_loss("fp32", {})
     assert exact < math.log(256) / 2
     assert final_loss("bf16", BF16) == pytest.approx(exact, rel=0.01)
+    assert final_loss("fp16", FP16) == pytest.approx(exact, rel=0.01)
+    assert final_loss("blockwise", BLOCKWISE) == pytest.approx(exact, rel=0.03)
     assert final_loss("delayed", FP8) == pytest.approx(exact, rel=0.03)
     everything = CURRENT | {"fp8.format": "e4m3", "fp8.communication": True}
     assert final_loss("current", everything) == pytest.approx(exact, rel=0.03)
