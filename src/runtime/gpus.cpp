@@ -77,13 +77,11 @@ void check_fp8_recipe(const Topology& topology, const std::string& name, int cap
       cuda_module().launcher().has_block_scales(capability)) {
     return;
   }
-  topology.refuse(
-      "fp8.recipe",
-      capability / 10 == 9
-          ? R"("blockwise" needs cuBLAS 12.9, and this LibTorch has an older one; use "current", or build with a later CUDA)"
-          : fmt::format(
-                R"(cuBLAS multiplies "blockwise" only on compute capability 9.0, and {} has {}.{}; use "current")",
-                name, capability / 10, capability % 10));
+  const std::string lack = capability / 10 == 9
+                               ? "cuBLAS 12.9, and this LibTorch's is older"
+                               : fmt::format("compute capability 9.0 exactly, and {} has {}.{}",
+                                             name, capability / 10, capability % 10);
+  topology.refuse("fp8.recipe", fmt::format(R"("blockwise" needs {}; use "current")", lack));
 }
 
 /// Before NCCL starts, since a kernel that is loaded while NCCL's spin may wait for them for ever.

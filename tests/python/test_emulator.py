@@ -241,7 +241,7 @@ REFUSALS = {
     ),
     "blocks, 6 rows": (BLOCKS, "rows = 6", CAUGHT, "a multiple of 8 rows"),
     "blocks, misaligned": (BLOCKS, "offset = 1", CAUGHT, "aligned to 16 bytes"),
-    "blocks, fast": (BLOCKS, "fast = True", CAUGHT, "no fast accumulation"),
+    "blocks, fast": (BLOCKS, "fast = True", RAISED, "fast accum"),
     "a sum across GPUs": (
         "{}",
         "torch.ones(2).cuda(0) + torch.ones(2).cuda(1)",

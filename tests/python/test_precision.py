@@ -152,7 +152,8 @@ def test_moving_and_resuming_change_no_bit(workspace, precision):
 
 def test_checkpoints_pass_among_precisions(workspace):
     settings = settings_for(workspace, **FP8_WIDTHS)
-    stints = [{}, FP8, BF16, FP8, FP8 | {"fp8.amax_history": 3}, CURRENT, BLOCKWISE, FP16, {}]
+    stints = [{}, FP8, BF16, FP8, FP8 | {"fp8.amax_history": 3}, CURRENT, BLOCKWISE]
+    stints += [FP16 | {"train.loss_scale": 1024}, {}]  # low enough that no step is skipped
     for index, precision in enumerate(stints, 1):
         run = workspace.train(settings | precision | {"train.steps": 2 * index})
     assert [event["step"] for event in run.events("resume")] == [2, 4, 6, 8, 10, 12, 14, 16]
