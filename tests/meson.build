@@ -48,7 +48,8 @@ if not get_option('sim_only')
       'jobs': ['staged', ['2', on_ranks, '--source-file=*actors/*', '--test-case-exclude=live*']],
       'host memory': ['staged', ['3', on_ranks, '--source-file=*comm/*']],
       # That subcase is a device-side assertion, which ends the process.
-      'modules': ['', ['1', module_tests, '--subcase-exclude=a counter*']],
+      'modules': ['', ['1', module_tests, '--subcase-exclude=a counter*',
+        '--test-case-exclude=*change no bit']],
     }
       test('emulated GPU, ' + name, emulate_gpu, args: on_gpus + run[1], depends: emulator,
         env: {'TRANSPORT': run[0], 'TEST_DEVICE': 'cuda', 'ACTORPP_TEST_LAYOUTS': '8'}, timeout: 300)

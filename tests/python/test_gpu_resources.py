@@ -103,7 +103,7 @@ def test_a_gpu_without_fused_kernels_is_told_once(oracle, workspace):
 
 
 @pytest.mark.parametrize(
-    ("capability", "precision", "cure"), [(80, "fp8", "bf16"), (75, "bf16", "fp32")]
+    ("capability", "precision", "cure"), [(80, "fp8", "bf16"), (75, "bf16", "fp16")]
 )
 def test_a_precision_that_the_gpu_lacks_is_refused_once(workspace, capability, precision, cure):
     workspace.emulate(2, "--capability", capability)

@@ -223,3 +223,5 @@ def test_200_steps_on_text_end_near_fp32(workspace):
     assert final_loss("delayed", FP8) == pytest.approx(exact, rel=0.03)
     everything = CURRENT | {"fp8.format": "e4m3", "fp8.communication": True}
     assert final_loss("current", everything) == pytest.approx(exact, rel=0.03)
+    exchanges = layout(2, 2, chunks=1, tensor=2, zero=3) | {"fp8.communication": "all"}
+    assert final_loss("all", FP8 | exchanges) == pytest.approx(exact, rel=0.03)

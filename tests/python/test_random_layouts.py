@@ -29,6 +29,8 @@ PRECISIONS = [
     {"train.precision": "bf16"},
     {"train.precision": "fp8", "fp8.amax_history": 2},
     {"train.precision": "fp8", "fp8.recipe": "current", "fp8.format": "e4m3"},
+    {"train.precision": "fp8", "fp8.recipe": "blockwise"},
+    {"train.precision": "fp16", "train.loss_scale": 1024},
 ]
 OFFLOADS = ["none", "none", "optimizer", "all", "auto", {"optimizer": 0.4, "parameters": 0.7}]
 GPUS = [0] * 20 + [1, 3, 9, 9]  # an emulated run takes several times as long
@@ -129,7 +131,7 @@ def draw_workers(draw, oracle, model):
 @pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
 def test_random_layout(oracle, workspace, seed):
     draw = random.Random(seed)
-    precision = draw.choice(PRECISIONS) if seed % 4 == 0 else {}
+    precision = PRECISIONS[seed // 4 % len(PRECISIONS)] if seed % 4 == 0 else {}
     model = draw.choice(FP8_MODELS if precision else MODELS)
     where, ranks = draw_workers(draw, oracle, model)
     settings = where | draw.choice(OPTIMIZERS)
@@ -173,6 +175,8 @@ def test_random_layout(oracle, workspace, seed):
     figures = [[(step["loss"], step["grad_norm"]) for step in run.steps] for run in (ours, theirs)]
     assert figures[0] == figures[1], precision
     assert ours.losses == pytest.approx(exact.losses, rel=0.02), precision
+    in_fp8 = workspace.train(settings | {"fp8.communication": "all"}, name="all", ranks=ranks)
+    assert in_fp8.losses == pytest.approx(exact.losses, rel=0.03), precision
 
 
 @pytest.mark.parametrize("seed", [seed for seed in range(FIRST, LAST + 1) if seed % 4 == 1])
