@@ -263,7 +263,8 @@ Form<Topology::SequenceMode> sequence_modes() {
 }
 
 Form<int64_t> size_in_bytes() {
-  return {R"(a size with its unit, such as "80GB")", shape::text(),
+  return {R"(a size with its unit, such as "80GB")",
+          R"({"type": "string", "pattern": "^[0-9.][0-9.eE+]* *([kKmMgGtT]([iI]?[bB])?|[bB]) *$"})",
           [](const Given& given) {
             const std::optional<int64_t> bytes = parse_bytes(given.text());
             if (!bytes) given.mismatch();
@@ -291,7 +292,7 @@ void add_parallel_keys(std::vector<Key>& keys) {
   parallel.add("prefetch", &Parallel::prefetch, or_auto(whole<int>(0, max_blocks)));
   parallel.add(
       "offload",
-      R"("none", "optimizer", "all", "auto", or fractions from 0 to 1 as in )"
+      R"("auto", "none", "optimizer", "all", or fractions from 0 to 1 as in )"
       "{ optimizer = 0.5, parameters = 0.0 }",
       shape::either({shape::words({"none", "optimizer", "all", "auto"}),
                      shape::table({{"optimizer", portion}, {"parameters", portion}})}),

@@ -54,7 +54,7 @@ const std::vector<ForeignNames>& foreign_names() {
        {"extra_dp", "extra_dp_size", "hsdp", "hybrid_shard", "zero_hpz_partition_size"}},
       {"use parallel.zero_parameters", {"shard_param_frac"}},
       {"use parallel.prefetch", {"prefetch_num", "max_prefetch"}},
-      {"use pipeline.microbatch_size, and train.batch_size for the whole step",
+      {"use pipeline.microbatch_size or pipeline.chunks, and train.batch_size for the whole step",
        {"mbs", "micro_batch_size", "per_device_train_batch_size"}},
       {"use train.loss_scale", {"initial_scale", "init_scale", "initial_loss_scale"}},
       {"use optimizer.min_lr", {"min_learning_rate", "eta_min"}},

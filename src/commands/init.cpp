@@ -77,7 +77,8 @@ Plan best_or_leanest(const Study& study, const TopologyOptions& options) {
   const Cluster cluster = cluster_for(study, options.ranks);
   std::vector<Plan> plans = best_plans(study.topology, study.model, cluster, 1);
   if (!plans.empty()) return std::move(plans.front());
-  if (options.memory || study.topology.origins.contains("pipeline.hardware")) {
+  if (options.memory || study.topology.parallel.memory_limit ||
+      study.topology.origins.contains("pipeline.hardware")) {
     throw InputError(
         no_fit_text(study, cluster, smallest_plan(study.topology, study.model, cluster)));
   }
@@ -104,9 +105,9 @@ Study with_first_settings(Topology topology, const TopologyOptions& options, con
   const Device* gpu = local_gpu(study);
   if (gpu != nullptr) plan_for_gpu(*gpu, study);
   constexpr int least_capability_for_bf16 = 80;
-  if (asks_for_accelerators(chosen) && !is_pinned(chosen, "train.precision")) {
-    const bool has_bf16 = gpu == nullptr || gpu->compute_capability() >= least_capability_for_bf16;
-    chosen.train.precision = has_bf16 ? Topology::Precision::Bf16 : Topology::Precision::Fp16;
+  if (asks_for_accelerators(chosen) && !is_pinned(chosen, "train.precision") &&
+      (gpu == nullptr || gpu->compute_capability() >= least_capability_for_bf16)) {
+    chosen.train.precision = Topology::Precision::Bf16;
   }
   if (!is_pinned(chosen, "train.batch_size")) {
     // Every replica gets as many samples, and at least four.

@@ -18,10 +18,10 @@ Cluster cluster_for(const Study& study, int ranks) {
   }
   Cluster cluster{.ranks = ranks, .hardware = assumed_hardware(topology)};
   if (shares_this_machine(topology, study.device_bytes)) {
-    cluster.rank_bytes = static_cast<double>(host_memory_bytes()) / ranks;
+    cluster.rank_bytes = *usable_bytes(topology, static_cast<double>(host_memory_bytes()) / ranks);
     cluster.concurrent_workers = node_cores();
-  } else if (study.device_bytes || cluster.hardware.memory_bytes) {
-    cluster.rank_bytes = study.device_bytes.value_or(cluster.hardware.memory_bytes.value_or(0));
+  } else if (const std::optional<double> bytes = usable_bytes(topology, study.device_bytes)) {
+    cluster.rank_bytes = *bytes;
   } else {
     throw InputError(cluster.hardware.name +
                      R"( gives no memory; add memory = "80GB", or use --memory)");

@@ -18,8 +18,8 @@
 namespace actorpp::commands {
 namespace {
 
-std::optional<double> given_memory(const TopologyOptions& options, const Topology& topology) {
-  if (!options.memory) return topology.parallel.memory_limit;
+std::optional<double> given_memory(const TopologyOptions& options) {
+  if (!options.memory) return std::nullopt;
   if (const auto bytes = parse_bytes(*options.memory)) return *bytes;
   throw InputError(
       fmt::format("--memory: expected a size with its unit, such as 80GB or 512MiB; got {:?}",
@@ -65,15 +65,16 @@ Study::Study(const TopologyOptions& options, const Output& output)
 Study::Study(Topology given, const TopologyOptions& options, const Output& output)
     : notify(warnings_of(output)),
       topology(std::move(given)),
-      device_bytes(given_memory(options, topology)),
+      device_bytes(given_memory(options)),
       model_folder(fetch_model(topology, Fetch::Config, notify)),
       model(describe_model(topology, model_folder)) {
   check_axes(topology, model);
 }
 
 void plan_default_layout(Study& study, int ranks) {
-  const std::optional<double> flag = study.has_memory_flag() ? study.device_bytes : std::nullopt;
-  if (states_layout(study.topology) || !shares_this_machine(study.topology, flag)) return;
+  if (states_layout(study.topology) || !shares_this_machine(study.topology, study.device_bytes)) {
+    return;
+  }
   const NodeShare share{static_cast<double>(node_cores()) / ranks, host_memory_bytes() / ranks};
   study.topology = with_default_layout(study.topology, study.model, ranks, share);
 }
@@ -83,10 +84,9 @@ void resolve_offload(Study& study, const Layout& layout) {
   if (!parallel.auto_offload && !parallel.memory_limit) return;
   const OffloadFitter fitter(study.topology, WorkerParts(study.model, parallel), layout,
                              assumed_devices(study.topology, layout));
-  const std::optional<double> memory = assumed_hardware(study.topology).memory_bytes;
-  const double limit = study.device_bytes.value_or(memory.value_or(HUGE_VAL));
+  const double limit = usable_bytes(study.topology, study.device_bytes).value_or(HUGE_VAL);
   parallel.offload = fitter.fit(limit);
-  if (parallel.memory_limit && !study.has_memory_flag()) fitter.require_fit(limit);
+  if (parallel.memory_limit == limit) fitter.require_fit(limit);
 }
 
 Json fit_json(const Topology& topology, const Fit& fit) {

@@ -33,11 +33,9 @@ struct Study {
   Study(const TopologyOptions& options, const Output& output);
   Study(Topology given, const TopologyOptions& options, const Output& output);
 
-  bool has_memory_flag() const { return device_bytes != topology.parallel.memory_limit; }
-
   Notify notify;
   Topology topology;
-  std::optional<double> device_bytes;  // --memory, or else parallel.memory_limit
+  std::optional<double> device_bytes;  // --memory
   std::filesystem::path model_folder;
   ModelSpec model;
 };

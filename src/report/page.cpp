@@ -204,13 +204,17 @@ std::string operator_table(const OperatorTable& table) {
                     : row.bound == "flops" ? "FLOP"
                                            : "memory");
   }
-  return section(
-      "operators", "Operators", "",
-      fmt::format("<table>{}</table><p class=note>Means for one worker in steps {} to {}, without "
-                  "operators under 0.1%. The ceilings are measured: {} TFLOP/s and {}/s. Tensors "
-                  "that stay in a cache can pass the second.</p>",
-                  rows, table.first_step, table.last_step, figure(table.ceilings.flops / 1e12),
-                  bytes_text(table.ceilings.bytes)));
+  const std::string ceilings =
+      table.ceilings.bytes == 0
+          ? "The ceilings are measured when the run ends, if the device has room."
+          : fmt::format(
+                "The ceilings are measured: {} TFLOP/s and {}/s. Tensors that stay in a "
+                "cache can pass the second.",
+                figure(table.ceilings.flops / 1e12), bytes_text(table.ceilings.bytes));
+  return section("operators", "Operators", "",
+                 fmt::format("<table>{}</table><p class=note>Means for one worker in steps {} to "
+                             "{}, without operators under 0.1%. {}</p>",
+                             rows, table.first_step, table.last_step, ceilings));
 }
 
 }  // namespace

@@ -58,20 +58,19 @@ void RunReport::save(const std::optional<report::Profile>& profile) const {
     write_file_atomically(output_.dir / report::profile_file, report::to_json_text(*profile));
 }
 
-// The workers wait for the supervisor meanwhile, so the ceilings are those of an idle device.
-void RunReport::save_operators() {
-  if (operators_.empty()) return;
-  if (!ceilings_) ceilings_ = report::measure_ceilings(layout_.devices.front(), train_);
+void RunReport::save_operators(const report::Ceilings& ceilings) const {
   write_file_atomically(output_.dir / report::operators_file,
-                        report::to_json_text(operators_.table(*ceilings_)));
+                        report::to_json_text(operators_.table(ceilings)));
 }
 
 void RunReport::close(const std::optional<report::Profile>& profile) {
   console_.show_closing(profile);
   save(profile);
-  save_operators();
-  if (!operators_.empty())
+  if (!operators_.empty()) {
+    // Only now, as the measuring would else count in the run's time and in its peak memory.
+    save_operators(report::measure_ceilings(layout_.devices.front(), train_));
     console_.say("Operators: " + (output_.dir / report::operators_file).string());
+  }
   if (trace_) console_.say("Trace:  " + (output_.dir / report::trace_file).string());
   try {
     console_.say("Report: " + write_html_report(output_.dir).string());
@@ -91,7 +90,8 @@ void RunReport::record(const Event& event) {
   if (const auto* step = std::get_if<StepEvent>(&event)) {
     add_to_trace(*step);
     operators_.add(*step);
-    if (output_.trace && step->step == output_.trace->back()) save_operators();
+    if (output_.trace && step->step == output_.trace->back() && !operators_.empty())
+      save_operators({});
   }
   if (meter_.measured_seconds() >= next_profile_seconds_) {
     next_profile_seconds_ = meter_.measured_seconds() + profile_every_seconds;

@@ -31,7 +31,7 @@ class RunReport {
  private:
   void add_to_trace(const StepEvent& step);
   void save(const std::optional<report::Profile>& profile) const;
-  void save_operators();
+  void save_operators(const report::Ceilings& ceilings) const;
   void close(const std::optional<report::Profile>& profile);
 
   Topology::Output output_;
@@ -41,7 +41,6 @@ class RunReport {
   report::Console console_;
   report::Meter meter_;
   report::OperatorMeter operators_;
-  std::optional<report::Ceilings> ceilings_;
   std::optional<TraceWriter> trace_;
   std::optional<report::TensorBoardLog> tensorboard_;
   double next_profile_seconds_;

@@ -51,7 +51,7 @@ double least_gpu_share(const Layout& layout, const std::vector<std::string>& nam
   return share;
 }
 
-/// Samples that are shorter than data.seq_len say nothing of the longer ones to come.
+/// Samples with fewer tokens or logits than data.seq_len allows say nothing of those to come.
 bool has_full_samples(const StepEvent& step, const Topology& topology, const ModelSpec& model) {
   return model.architecture && !model.encoder_decoder &&
          step.tokens >= topology.train.batch_size * (topology.data.seq_len - 1);
@@ -64,7 +64,9 @@ protocol::OffloadPolicy measured_offload(OffloadFitter fitter, double limit_byte
           steps = 0](const StepEvent& step) mutable -> std::optional<Topology::Offload> {
     if (steps > measured_steps || ++steps != measured_steps) return std::nullopt;
     const Topology::Offload before = topology.parallel.offload;
-    fitter.correct(before, step.workers, has_full_samples(step, topology, model));
+    // The rebalancer counts on the offload that the run started with.
+    const bool rebalances = topology.supervisor.rebalance.value_or(false);
+    fitter.correct(before, step.workers, !rebalances && has_full_samples(step, topology, model));
     const Topology::Offload after = fitter.fit(limit_bytes);
     const std::string needed = bytes_text(fitter.needed_bytes(after));
     if (fitter.needed_bytes(after) > limit_bytes) {
@@ -91,9 +93,9 @@ void apply_memory_limit(const Session& session, Startup& startup) {
   const std::optional<double> given = parallel.memory_limit;
   const double limit = std::min(given.value_or(HUGE_VAL), devices.least_bytes);
   const WorkerParts parts(*startup.model, parallel);
-  const OffloadFitter fitter(startup.topology(), parts, layout, devices.names);
   Assignment& assignment = startup.setup.assignment;
-  // Without gradients and optimizer state, far less is needed than the estimate for training.
+  const OffloadFitter fitter(startup.topology(), parts, layout, devices.names, assignment.training);
+  // Inference keeps far fewer activations than the estimate has.
   session.together([&] {
     if (assignment.training) fitter.require_fit(limit);
   });

@@ -107,6 +107,18 @@ void Recorder::give_warnings(const Notify& warn) const {
     warn(fmt::format("output.trace has no effect, as the run ends at step {}",
                      topology.train.steps));
   }
+  if (topology.train.precision != Topology::Precision::Fp16 &&
+      topology.train.loss_scale != Topology::Train().loss_scale) {
+    warn(R"(train.loss_scale has no effect, as train.precision is not "fp16")");
+  }
+  const Topology::Optimizer& optimizer = topology.optimizer;
+  if (optimizer.schedule == Topology::RateSchedule::Wsd &&
+      optimizer.warmup_steps + *optimizer.decay_steps > topology.train.steps) {
+    warn(fmt::format(
+        "optimizer.decay_steps is {}, but only {} follow the warm-up; the decay takes those",
+        *optimizer.decay_steps,
+        counted(std::max<int64_t>(0, topology.train.steps - optimizer.warmup_steps), "step")));
+  }
   const int64_t start = startup_->setup.supervision.job.start.step;
   if (topology.output.profile && !topology.output.trace &&
       start + topology.output.ignore_steps >= topology.train.steps) {

@@ -80,9 +80,10 @@ void ParameterGatherer::run(const Unshard& unshard) {
                                             .in_place = true},
                                            pending.uploaded));
   };
-  // A norm's gain near 1 would move only in steps of 6% in fp8, so vectors stay exact.
-  const int64_t rounded =
-      in_fp8_ != nullptr ? overlap(range, {0, end_of_matrices(state.spec())}).count : 0;
+  // A norm's gain near 1 would move only in steps of 6% in fp8, so vectors stay exact. So do frozen
+  // weights that are gathered only once.
+  const bool rounds = in_fp8_ != nullptr && (state.spec().trainable || layout.zero == 3);
+  const int64_t rounded = rounds ? overlap(range, {0, end_of_matrices(state.spec())}).count : 0;
   gather(in_fp8_, {0, rounded});
   gather(group_, {rounded, range.count - rounded});
 }

@@ -42,7 +42,7 @@ TEST_CASE("a map must agree with the other keys") {
   const std::string ranges = with_map("'0:0-3,1:3-12'");
   check_refused(ranges + "stages = 3", {"t.toml:2", "stages = 2", "pipeline.stages (t.toml:3)"});
   check_refused(ranges, {"layers = [3, 9]", "pipeline.layers (--set)"}, {"pipeline.layers=even"});
-  check_refused(ranges + "virtual_stages = 2", {"pipeline.virtual_stages"});
+  check_refused(ranges + "virtual_stages = 3", {"pipeline.virtual_stages"});
   check_refused(with_map("['cuda:0']") + "device = 'cpu'", {"pipeline.device (t.toml:3)"});
   CHECK(Topology::parse(ranges + "stages = 2\nlayers = [3, 9]", "t").pipeline.stages == 2);
 }

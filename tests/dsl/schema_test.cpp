@@ -76,7 +76,7 @@ TEST_CASE("the schema takes the values that the parser takes") {
   for (const dsl::Key& key : dsl::keys()) {
     const json entry = entry_for(schema, key.dotted());
     json values = json::parse(R"([true, false, -1, 0, 1, 2, 0.5, 1.5, "", "auto", "AUTO", "SGD",
-        "cpu", [], [1], [-1], [1, 2], [1, 2, 3], [0.5, 0.9], ["cpu"], [""], [true]])");
+        "80GB", "1.5 gib", "80", "cpu", [], [1], [-1], [1, 2], [1, 2, 3], [0.5, 0.9], ["cpu"], [""], [true]])");
     add_edges(entry, values);
     if (entry.contains("default")) values.push_back(entry["default"]);
     for (const json& value : values) {

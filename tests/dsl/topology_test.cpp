@@ -63,6 +63,7 @@ seed = 9223372036854775807
 eval_every = 7
 threads = 8
 precision = "FP8"
+loss_scale = 8
 [fp8]
 recipe = "current"
 format = "e4m3"
@@ -81,6 +82,7 @@ schedule = "step"
 warmup_steps = 9
 step_size = 10
 gamma = 0.5
+min_lr = 0.01
 [checkpoint]
 every = 0
 keep = 11
@@ -94,6 +96,7 @@ export = false
 trace = [2, 3]
 ignore_steps = 12
 tensorboard = true
+profile = true
 )";
 
 TEST_CASE("an empty topology has the defaults") {
@@ -142,10 +145,20 @@ TEST_CASE("each key reaches its own field") {
 
 TEST_CASE("to_toml keeps every key, wherever it is read again") {
   const Topology topology = Topology::parse(no_defaults, "/in/side/t.toml");
-  const Names changed = differing_keys(topology, Topology());
+  // These keys exclude some of the others.
+  const Topology rest = Topology::parse(
+      no_defaults, "/in/side/t.toml",
+      {"pipeline.microbatch_size=4", "optimizer.schedule=wsd", "optimizer.decay_steps=3",
+       "parallel.zero=3", "parallel.zero_group=5", "parallel.zero_parameters=0.5",
+       "parallel.prefetch=2", "parallel.memory_limit=1.5GiB", "parallel.offload=auto",
+       "fp8.communication=all"});
+  CHECK(differing_keys(rest, Topology::parse(rest.to_toml(), "resolved.toml")) == Names{});
+  CHECK(rest.parallel.memory_limit == 3 << 29);
+  Names changed = differing_keys(topology, Topology());
+  std::ranges::copy(differing_keys(rest, topology), std::back_inserter(changed));
   for (const dsl::Key& key : dsl::keys()) {
     CAPTURE(key.dotted());
-    CHECK(std::ranges::count(changed, key.dotted()) == 1);
+    CHECK(std::ranges::count(changed, key.dotted()) > 0);
   }
   const Topology again = Topology::parse(topology.to_toml(), "/elsewhere/resolved.toml");
   CHECK(differing_keys(topology, again) == Names{});

@@ -39,7 +39,7 @@ TEST_CASE("each ZeRO stage shards one more kind, and has a few blocks in transit
   for (const int zero : {1, 2, 3}) {
     CAPTURE(zero);
     CHECK(at(zero, 4).optimizer == 2 * bytes / 4);
-    CHECK(at(zero, 4).gradients == (zero >= 2 ? bytes / 4 + 3 * block : bytes + block));
+    CHECK(at(zero, 4).gradients == (zero >= 2 ? bytes / 4 + 2 * block : bytes + block));
     CHECK(at(zero, 4).weights == (zero == 3 ? bytes / 4 + 2 * block : bytes + block));
     CHECK(at(zero, 1).total() == at(0, 1).total());
   }

@@ -75,7 +75,7 @@ TEST_CASE("a list of layers is held against the model") {
   check_refused({"pipeline.stages=2", "pipeline.layers=[4,3]"}, {"7 blocks", "has 8", "[4, 4]"});
   check_refused({"pipeline.stages=2", "pipeline.layers=[4,4]", "pipeline.schedule=zbv"},
                 {"2 numbers for 4 pieces", "[2, 2, 2, 2]"});
-  check_refused({"pipeline.device_map=\"0:0-3,1:3-6\""},
+  check_refused({"pipeline.device_map=\"0:0-3,1:3-7\""},
                 {"pipeline.device_map", "decoder", "\"0:0-6,1:6-12\""}, 1, testing::t5_topology);
 }
 

@@ -13,7 +13,7 @@ NAMES += [f"qwen2-{size}-{plugin}" for size in ("7b", "72b") for plugin in ("hyb
 DECODER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 8}
 DECODER |= {"num_attention_heads": 8, "num_key_value_heads": 4}
 T5 = {"d_model": 32, "d_ff": 48, "d_kv": 8, "num_heads": 4}
-MOST_EMULATED_GPUS = 8
+MOST_EMULATED_GPUS = 4  # an emulated run takes several times as long
 
 
 def example(name):

@@ -41,7 +41,8 @@ def small_layout(oracle, model, seed):
     while True:
         where, ranks = draw_workers(draw, oracle, model)
         if 2 <= workers_in(where) <= 4:
-            return where | {"pipeline.chunks": 1}, ranks and 2 if workers_in(where) != 3 else None
+            where |= {"pipeline.chunks": 1, "pipeline.microbatch_size": None}
+            return where, ranks and 2 if workers_in(where) != 3 else None
 
 
 @pytest.mark.parametrize("name", CASES)

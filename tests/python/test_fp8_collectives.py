@@ -41,6 +41,8 @@ def pytorch(oracle):
     for module in model.modules():
         if isinstance(module, torch.nn.Linear):
             module.forward = lambda x, own=module: rounded(x) @ rounded(own.weight).T
+        elif isinstance(module, torch.nn.Embedding):
+            module.forward = lambda ids, own=module: rounded(own.weight)[ids]
     return exact, max(update_errors(train(model, samples, settings).weights, exact, start))
 
 

@@ -91,3 +91,26 @@ def test_a_corrected_offload_trains_the_unsplit_model(oracle, workspace, where):
     settings |= AUTO | limited(needed - 5000)
     run = oracle.check(workspace, "llama-tied", settings, ranks=workers, samples=samples)
     assert "by the peak measured up to step 2, the run goes on with" in run.outcome.stderr
+
+
+def test_a_limit_adds_no_memory_to_a_device(workspace):
+    topology = workspace.prepare(MODEL | limited(500e9)).topology
+    for command in "check", "plan":
+        answer = workspace.actorpp(command, topology, "--hardware", "h100", "--json").json()
+        assert answer["memory_bytes"] == 80e9
+    assert (
+        check(workspace, MODEL | limited(1e15))["memory_bytes"]
+        == check(workspace, MODEL)["memory_bytes"]
+    )
+
+
+def test_generating_offloads_nothing_for_the_optimizers_sake(workspace):
+    workspace.emulate(1, "--no-values")
+    settings = MODEL | AUTO | limited(check(workspace, MODEL)["needed_bytes"] - 110e6)
+    assert check(workspace, settings)["offload"]["parameters"] > 0
+    command = ["--prompt", "a", "--max-new-tokens", 1]
+    peaks = []
+    for each in MODEL, settings:
+        workspace.actorpp("generate", workspace.prepare(each).topology, *command)
+        peaks.append(workspace.take_counts()[-1]["peak_bytes"])
+    assert peaks[0] == peaks[1]

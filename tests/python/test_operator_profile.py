@@ -56,6 +56,8 @@ def test_the_operators_make_up_the_step(workspace, where, ranks, gpus):
 
     plain = workspace.train(PROFILED | where | {"output.profile": False}, name="plain", ranks=ranks)
     assert run.losses == plain.losses
+    peaks = [max(each.events("end")[0]["peak_memory_bytes"]) for each in (run, plain)]
+    assert peaks[0] < peaks[1] + 50e6, "measuring the ceilings is no part of the run"
     assert not (plain.dir / "operators.json").exists()
 
 

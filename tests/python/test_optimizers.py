@@ -21,7 +21,8 @@ def optimizer(options):
         {"clip_norm": 1.0},
         {"clip_norm": 4.2},  # clips some steps and not others
         # Adam divides by the gradient's size. Eps keeps one that is only rounding from counting.
-        ADAMW | {"eps": 1e-5},
+        # At 1e-5, unclipped, PyTorch's own fp32 is off by half of the tolerance.
+        ADAMW | {"eps": 1e-4},
         ADAMW | {"eps": 1e-3, "betas": [0.5, 0.8], "weight_decay": 0.3},
         ADAMW | {"eps": 1e-5, "weight_decay": 0.3, "decay_vectors": True, "clip_norm": 1.0},
     ],

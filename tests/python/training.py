@@ -64,7 +64,7 @@ def make_optimizer(parameters, option):
 
 def make_scheduler(optimizer, option, steps):
     name, warmup = option("schedule", "constant"), option("warmup_steps", 0)
-    floor, decay = option("min_lr", 0) / option("lr", 3e-4), option("decay_steps", None)
+    floor, decay = option("min_lr", 0), option("decay_steps", None)
     if name == "wsd" or floor or decay:
         # transformers has all of these as a warm-up, a stable part and a decay, but starts the
         # warm-up at the floor.
@@ -75,7 +75,7 @@ def make_scheduler(optimizer, option, steps):
             num_stable_steps=steps - warmup - decay if name == "wsd" else 0,
             num_decay_steps=decay,
             decay_type="cosine" if name == "cosine" else "linear",
-            min_lr_ratio=floor,
+            min_lr_ratio=floor / option("lr", 3e-4),
         ).lr_lambdas[0]
         return torch.optim.lr_scheduler.LambdaLR(
             optimizer, lambda step: step / warmup if step < warmup else factor(step)

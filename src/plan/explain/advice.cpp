@@ -88,8 +88,11 @@ class Adviser {
 
   Change judged(std::string setting, const Layout& layout) const {
     const Costs costs = resized(costs_, topology_, part_, samples(layout_), samples(layout));
+    const double peak = peak_bytes(layout);
+    const std::optional<double> limit = topology_.parallel.memory_limit;
+    if (limit && peak + memory_.overhead_bytes(layout, layout.stages(), peak) > *limit) return {};
     return {std::move(setting), 1 - predict_step(part_, layout, costs).seconds() / step_.seconds(),
-            peak_bytes(layout)};
+            peak};
   }
 
   /// Empty if the model or the schedule does not allow the change.

@@ -74,6 +74,15 @@ bool shares_this_machine(const Topology& topology, std::optional<double> device_
   return !device_bytes && !uses_named_hardware(topology) && !asks_for_accelerators(topology);
 }
 
+std::optional<double> usable_bytes(const Topology& topology, std::optional<double> device_bytes) {
+  const std::optional<double> limit = topology.parallel.memory_limit;
+  // A limit says more of the device than hardware that is only assumed does.
+  if (!device_bytes && (!limit || uses_named_hardware(topology))) {
+    device_bytes = assumed_hardware(topology).memory_bytes;
+  }
+  return limit ? std::min(*limit, device_bytes.value_or(*limit)) : device_bytes;
+}
+
 Fit judge_fit(const Topology& topology, const MemoryModel& memory, const Layout& layout,
               std::optional<double> device_bytes) {
   if (shares_this_machine(topology, device_bytes)) return fit_on_this_machine(memory.ranks(layout));
@@ -92,8 +101,9 @@ Fit judge_fit(const Topology& topology, const MemoryModel& memory, const Layout&
   const auto [device, held] =
       *std::ranges::max_element(by_device, {}, [](const auto& entry) { return entry.second; });
 
-  Fit fit{.needed_bytes = held + overhead(held), .memory_bytes = device_bytes};
-  if (!device_bytes) fit.memory_bytes = hardware.memory_bytes;
+  Fit fit{.needed_bytes = held + overhead(held),
+          .memory_bytes = usable_bytes(topology, device_bytes)};
+  const bool memory_given = device_bytes || fit.memory_bytes == topology.parallel.memory_limit;
   if (fit.memory_bytes) fit.fits = fit.needed_bytes <= *fit.memory_bytes;
   judge_offload(topology, hardware, workers, fit);
   if (gpus) {
@@ -104,7 +114,7 @@ Fit judge_fit(const Topology& topology, const MemoryModel& memory, const Layout&
   fit.text += fmt::format(
       "Fit:      {}{} needs {}{}\n",
       crowded ? fmt::format("with its {} workers on one GPU, ", layout.workers_per_rank()) : "",
-      device, bytes_text(fit.needed_bytes), verdict_on(fit, topology, device_bytes.has_value()));
+      device, bytes_text(fit.needed_bytes), verdict_on(fit, topology, memory_given));
   if (crowded && fit.fits != true) {
     const double alone = std::ranges::max(workers, {}, &WorkerMemory::total).total();
     fit.text += fmt::format(

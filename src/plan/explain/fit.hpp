@@ -20,6 +20,10 @@ struct Fit {
 /// With neither `device_bytes`, hardware nor a GPU in the topology, the ranks share this machine.
 bool shares_this_machine(const Topology& topology, std::optional<double> device_bytes);
 
+/// What a run may take of each device: `device_bytes` or else the hardware's memory, and at most
+/// parallel.memory_limit. Empty if none of them is known.
+std::optional<double> usable_bytes(const Topology& topology, std::optional<double> device_bytes);
+
 /// `device_bytes` takes the place of the hardware's memory. Without a device map, a rank is taken
 /// to have one device, as it is by the planner.
 Fit judge_fit(const Topology& topology, const MemoryModel& memory, const Layout& layout,

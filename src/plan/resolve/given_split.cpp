@@ -106,6 +106,14 @@ bool is_split_by_cost(const Topology& topology) {
 Topology with_map_on_both_stacks(Topology topology, const ModelSpec& model) {
   Topology::Pipeline& pipeline = topology.pipeline;
   auto* counts = std::get_if<std::vector<int>>(&pipeline.layers);
+  if (!model.encoder_decoder && counts != nullptr && !pipeline.ordinals.empty() &&
+      counts->size() > pipeline.ordinals.size()) {
+    topology.refuse(
+        "pipeline.device_map",
+        fmt::format("ranges give each device one piece of {}, but pipeline.layers lists "
+                    "two; remove one of them",
+                    model.family));
+  }
   if (!model.encoder_decoder || counts == nullptr || counts->size() != pipeline.ordinals.size()) {
     return topology;
   }

@@ -38,12 +38,13 @@ std::vector<std::string> assumed_devices(const Topology& topology, const Layout&
 }
 
 OffloadFitter::OffloadFitter(Topology topology, WorkerParts parts, Layout layout,
-                             std::vector<std::string> devices)
+                             std::vector<std::string> devices, bool trains)
     : topology_(std::move(topology)),
       parts_(std::move(parts)),
       layout_(std::move(layout)),
       devices_(std::move(devices)),
-      gpus_(on_accelerators(layout_.devices)) {}
+      gpus_(on_accelerators(layout_.devices)),
+      trains_(trains) {}
 
 MemoryModel OffloadFitter::memory_with(const Topology::Offload& offload) const {
   Topology topology = topology_;
@@ -55,7 +56,8 @@ std::map<OffloadFitter::RankAndDevice, double> OffloadFitter::tensor_bytes(
     const MemoryModel& memory) const {
   std::map<RankAndDevice, double> bytes;
   for (int worker = 0; const WorkerMemory& held : memory.workers(layout_)) {
-    bytes[{layout_.rank_of(worker), devices_[worker]}] += held.total();
+    bytes[{layout_.rank_of(worker), devices_[worker]}] +=
+        held.total() - (trains_ ? 0 : held.gradients + held.optimizer);
     ++worker;
   }
   return bytes;

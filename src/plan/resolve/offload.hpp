@@ -18,7 +18,7 @@ class OffloadFitter {
  public:
   /// `devices` is by worker, and has one name for the workers that share a device.
   OffloadFitter(Topology topology, WorkerParts parts, Layout layout,
-                std::vector<std::string> devices);
+                std::vector<std::string> devices, bool trains = true);
 
   /// What the fullest device needs, with its overhead.
   double needed_bytes(const Topology::Offload& offload) const;
@@ -47,6 +47,7 @@ class OffloadFitter {
   Layout layout_;
   std::vector<std::string> devices_;
   bool gpus_;
+  bool trains_;  // else there are no gradients and no optimizer state
   std::map<RankAndDevice, double> errors_;
 };
 

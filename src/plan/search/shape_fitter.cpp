@@ -131,6 +131,10 @@ std::optional<Plan> ShapeFitter::plan(const Layout& layout, const std::string& s
                        .hardware = topology.pipeline.hardware};
   if (std::ranges::max(layout.recompute) > 0) topology.pipeline.recompute = layout.recompute;
   if (pinned_recompute_) topology.pipeline.recompute = *pinned_recompute_;
+  if (is_pinned(topology_, "pipeline.microbatch_size")) {
+    topology.pipeline.chunks.reset();
+    topology.pipeline.microbatch_size = topology_.pipeline.microbatch_size;
+  }
   topology.parallel.replicas = layout.replicas;
 
   Layout resolved = resolve_layout(topology, model_, layout.ranks);
