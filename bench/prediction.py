@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -45,15 +44,8 @@ def predict(workload: str, layout: str) -> Figures:
 def measure(workload: str, layout: str, steps: int | None) -> Figures:
     length = {"train.steps": steps} if steps else {}
     run = run_actorpp(workload, {**LAYOUTS[layout], **length})
-    return Figures(run.step_seconds(), run.of("end")[-1]["peak_memory_bytes"])
-
-
-def median(repeats: list[Figures]) -> Figures:
-    ranks = zip(*(figures.peak_memory_bytes for figures in repeats), strict=True)
-    return Figures(
-        statistics.median(figures.step_seconds for figures in repeats),
-        [statistics.median_high(rank) for rank in ranks],
-    )
+    fastest = min(step["seconds"] for step in run.of("step")[1:])
+    return Figures(fastest, run.of("end")[-1]["peak_memory_bytes"])
 
 
 def megabytes(figures: Figures) -> str:
@@ -64,7 +56,10 @@ def compare(workload: str, layout: str, steps: int | None, repeats: int) -> bool
     """Prints one row, and says whether it meets both targets."""
     # In turns, so that a change in the machine's speed reaches both alike.
     pairs = [(predict(workload, layout), measure(workload, layout, steps)) for _ in range(repeats)]
-    predicted, measured = (median(list(side)) for side in zip(*pairs, strict=True))
+    # Other work on the machine only ever adds time, and `simulate` leaves it out.
+    predicted, measured = (
+        min(side, key=lambda figures: figures.step_seconds) for side in zip(*pairs, strict=True)
+    )
     time_error = predicted.step_seconds / measured.step_seconds - 1
     ranks = zip(predicted.peak_memory_bytes, measured.peak_memory_bytes, strict=True)
     memory_error = max((ours / real - 1 for ours, real in ranks), key=abs)
@@ -84,7 +79,7 @@ def main() -> None:
         "--layouts", "--schedules", nargs="+", choices=list(LAYOUTS), default=list(LAYOUTS)
     )
     parser.add_argument("--steps", type=int, help="of each run; the first is not counted")
-    parser.add_argument("--repeats", type=int, default=1, help="a row is their median")
+    parser.add_argument("--repeats", type=int, default=1, help="a row has the fastest")
     options = parser.parse_args()
     if options.repeats < 1 or (options.steps is not None and options.steps < 2):
         parser.error("--repeats must be at least 1, and --steps at least 2")

@@ -110,6 +110,14 @@ class TrafficCounter {
         cost(links_.data_parallel, gathered, 1, prefetched()),
         cost(links_.data_parallel, again + scattered, sharded > 0 ? 2 : 1, 1, one_buffer ? 0 : 1)};
     if (result.backward.bytes == 0) return result;
+    if (!hardware_.accelerator) {
+      // The cores also zero each gradient and add up its shards, and copy gathered ones into place.
+      const double copying = 2 * value_bytes_ * sharded / hardware_.memory_bytes_per_second;
+      result.forward.seconds += copying;
+      result.backward.seconds +=
+          (reads_again ? copying : 0) +
+          3.0 * element_bytes * held.gradients / hardware_.memory_bytes_per_second;
+    }
     result.backward.bare = (1 - prefetched()) * again / result.backward.bytes;
     result.backward.split_bare =
         result.backward.bare + (one_buffer ? scattered / result.backward.bytes : 0);

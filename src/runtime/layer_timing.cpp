@@ -151,6 +151,20 @@ Values random_microbatch(Topology topology, const Placement& placement, int work
   return values;
 }
 
+/// Workers that exchange tensors in every layer go through each at the pace of the slowest.
+void keep_slower_layers(std::vector<Costs>& rounds, const std::vector<Costs>& others) {
+  rounds.resize(std::min(rounds.size(), others.size()));
+  for (auto other = others.begin(); Costs& round : rounds) {
+    std::ranges::transform(round.layers, other++->layers, round.layers.begin(),
+                           [](const LayerCost& a, const LayerCost& b) {
+                             return LayerCost{std::max(a.forward, b.forward),
+                                              std::max(a.backward_input, b.backward_input),
+                                              std::max(a.backward_weight, b.backward_weight),
+                                              a.transfer};
+                           });
+  }
+}
+
 double total_seconds(const Costs& costs, const std::vector<int>& layers) {
   double seconds = 0;
   for (const int layer : layers) seconds += costs.layers[layer].compute();
@@ -161,6 +175,8 @@ double total_seconds(const Costs& costs, const std::vector<int>& layers) {
 
 std::optional<Costs> time_layers(Topology topology, const ModelSpec& model, Layout layout,
                                  int workers) {
+  const bool meet_in_layers =
+      layout.tensor * layout.context > 1 || (layout.zero >= 2 && layout.shards() > 1);
   // ZeRO and offload only add transfers, which are estimated and not timed.
   topology.parallel.zero = layout.zero = 0;
   topology.parallel.offload = {};
@@ -213,7 +229,14 @@ std::optional<Costs> time_layers(Topology topology, const ModelSpec& model, Layo
   std::vector<std::future<std::vector<Costs>>> running(workers);
   for (auto& worker : running) worker = std::async(std::launch::async, rehearse);
   std::vector<Costs> rounds;
-  for (auto& worker : running) std::ranges::move(worker.get(), std::back_inserter(rounds));
+  for (auto& worker : running) {
+    std::vector<Costs> own = worker.get();
+    if (meet_in_layers && !rounds.empty()) {
+      keep_slower_layers(rounds, own);
+    } else {
+      std::ranges::move(own, std::back_inserter(rounds));
+    }
+  }
 
   // Drops outliers: rounds far slower than the first quartile were competing for a core.
   const auto seconds = [&](const Costs& costs) { return total_seconds(costs, layers); };
