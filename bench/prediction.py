@@ -69,7 +69,7 @@ def compare(workload: str, layout: str, steps: int | None, repeats: int) -> bool
         f"| {memory_error:+.1%} |",
         flush=True,
     )
-    return abs(time_error) <= TIME_TARGET and abs(memory_error) <= MEMORY_TARGET
+    return bool(abs(time_error) <= TIME_TARGET and abs(memory_error) <= MEMORY_TARGET)
 
 
 def main() -> None:

@@ -61,8 +61,8 @@ protocol::OffloadPolicy measured_offload(OffloadFitter fitter, double limit_byte
                                          const Startup& startup, Notify notify) {
   return [fitter = std::move(fitter), limit_bytes, topology = startup.topology(),
           &model = *startup.model, notify = std::move(notify),
-          steps = 0](const StepEvent& step) mutable -> std::optional<Topology::Offload> {
-    if (steps > measured_steps || ++steps != measured_steps) return std::nullopt;
+          steps = int64_t{0}](const StepEvent& step) mutable -> std::optional<Topology::Offload> {
+    if (++steps != measured_steps) return std::nullopt;
     const Topology::Offload before = topology.parallel.offload;
     // The rebalancer counts on the offload that the run started with.
     const bool rebalances = topology.supervisor.rebalance.value_or(false);

@@ -82,7 +82,7 @@ Topology with_default_layout(const Topology& topology, const ModelSpec& model, i
                              const NodeShare& share) {
   // Where ranks take turns on the cores, the system's scheduler decides the step's time.
   if (share.cores < 1) return topology;
-  // The predicted times of these axes have not been compared with runs.
+  // These axes have been slower than replicas on the CPU, and their predictions are less sure.
   Topology open = topology;
   for (const char* key : {"parallel.tensor", "parallel.sequence"}) pin(open, key);
 
