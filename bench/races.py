@@ -25,6 +25,8 @@ PIPELINES = {
 # Whole stages spare the most dispatch. On base that is nothing, and they take minutes to compile.
 COMPILED_UNIT = {"tiny": "stages", "small": "stages", "base": "blocks"}
 PLAIN_PASSES = [1, 4]
+# "batched_mm" copies an expert's weights for each token, which no CPU's memory holds.
+EXPERTS: dict[str, list[str | None]] = {"moe": ["grouped_mm", "eager"]}
 # Steps that warm up, steps that the search times, and steps that a race times.
 STEPS = {"tiny": (2, 8, 30), "small": (1, 3, 6), "base": (1, 1, 3)}
 PLAIN_STEPS = (1, 1, 3)
@@ -67,18 +69,20 @@ class Plain:
     workload: str
     passes: int
     compiled: bool = False
+    experts: str | None = None  # transformers' experts_implementation
     compiles = True
     ranks = 1
 
     def __str__(self) -> str:
         passes = f"{self.passes} pass{'es' if self.passes > 1 else ''}"
-        return f"{passes} {'compiled' if self.compiled else 'eager'}"
+        experts = f", {self.experts} experts" if self.experts else ""
+        return f"{passes} {'compiled' if self.compiled else 'eager'}{experts}"
 
     def run(self, turns: Turns) -> Result:
         # Only on tiny does the time between blocks count.
         unit: transformers_peer.Compiled = "model" if self.workload == "tiny" else "blocks"
         compiled = unit if self.compiled else None
-        return transformers_peer.run(self.workload, self.passes, compiled, turns)
+        return transformers_peer.run(self.workload, self.passes, compiled, self.experts, turns)
 
 
 Peer = Pipeline | Plain
@@ -91,7 +95,7 @@ def pipelines(workload: str) -> list[Pipeline]:
 
 def peers(workload: str) -> dict[str, Sequence[Peer]]:
     """Each peer's eager settings, the likeliest first."""
-    plain = [Plain(workload, passes) for passes in PLAIN_PASSES]
+    plain = [Plain(workload, passes, experts=experts) for experts in EXPERTS.get(workload, [None]) for passes in PLAIN_PASSES]
     pipelined = {"pipelining": pipelines(workload)} if workload in PIPELINES else {}
     return {"transformers": plain, **pipelined}
 

@@ -9,7 +9,7 @@ from typing import Any
 from layouts import LAUNCHES
 from limits import CORES, GROWTH
 
-WORKLOADS = ["tiny", "small", "base", "gpt2", "t5", "lora"]
+WORKLOADS = ["tiny", "small", "base", "gpt2", "t5", "lora", "moe", "hybrid"]
 
 Row = list[str]
 

@@ -29,11 +29,11 @@ def compile_model(model: Any, whole: bool) -> None:
     model.loss_function = torch.compile(model.loss_function, dynamic=False)
 
 
-def make_model(folder: Path, lora: dict[str, Any] | None, compiled: Compiled) -> Any:
+def make_model(folder: Path, lora: dict[str, Any] | None, compiled: Compiled, experts: str | None) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, use_cache=False)
     pairs = config.is_encoder_decoder
     kind = transformers.AutoModelForSeq2SeqLM if pairs else transformers.AutoModelForCausalLM
-    model = kind.from_config(config, dtype=torch.float32)
+    model = kind.from_config(config, dtype=torch.float32, experts_implementation=experts)
     if compiled:
         compile_model(model, whole=compiled == "model")
     if lora:
@@ -46,13 +46,13 @@ def make_model(folder: Path, lora: dict[str, Any] | None, compiled: Compiled) ->
     return model.train()
 
 
-def train(workload: str, passes: int, compiled: Compiled, turns: Turns, fork: Fork) -> Result:
+def train(workload: str, passes: int, compiled: Compiled, experts: str | None, turns: Turns, fork: Fork) -> Result:
     torch.set_num_threads(THREADS)
     retain_freed_memory()
     transformers.logging.set_verbosity_error()
     stated = read_topology(workload)
     folder = topology(workload).parent / stated["model"]["source"]
-    model = make_model(folder, stated["model"].get("lora"), compiled)
+    model = make_model(folder, stated["model"].get("lora"), compiled, experts)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-3, fused=True)
     shape = (turns.total_steps, stated["train"]["batch_size"], stated["data"]["seq_len"])
@@ -71,8 +71,8 @@ def train(workload: str, passes: int, compiled: Compiled, turns: Turns, fork: Fo
     return {"turns_s": turns.medians(seconds), "rss_sum_mib": rss}
 
 
-def run(workload: str, passes: int, compiled: Compiled, turns: Turns) -> Result:
+def run(workload: str, passes: int, compiled: Compiled, experts: str | None, turns: Turns) -> Result:
     """The batch goes through in `passes` parts, whose gradients add up."""
     if compiled:
         prepare_compiler()
-    return run_in_forks(1, turns, partial(train, workload, passes, compiled, turns))
+    return run_in_forks(1, turns, partial(train, workload, passes, compiled, experts, turns))

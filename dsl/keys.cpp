@@ -284,6 +284,7 @@ void add_parallel_keys(std::vector<Key>& keys) {
   parallel.add("tensor", &Parallel::tensor, whole<int>(1, 1024));
   parallel.add("sequence", &Parallel::sequence, whole<int>(1, 1024));
   parallel.add("sequence_mode", &Parallel::sequence_mode, sequence_modes());
+  parallel.add("expert", &Parallel::expert, whole<int>(1, 65536));
   parallel.add("zero", &Parallel::zero, whole<int>(0, 3));
   const std::string portion = shape::number({.high = 1});
   parallel.add("zero_group", &Parallel::zero_group, or_auto(whole<int>(1, 65536)));
@@ -304,6 +305,14 @@ void add_parallel_keys(std::vector<Key>& keys) {
         return from.auto_offload ? R"("auto")" : offload_text(from.offload);
       });
   parallel.add_optional("memory_limit", &Parallel::memory_limit, size_in_bytes());
+}
+
+void add_moe_keys(std::vector<Key>& keys) {
+  using Moe = Topology::Moe;
+  const Table<Moe> moe{keys, "moe", &Topology::moe};
+  moe.add("balance", &Moe::balance, choice<Moe::Balance>({"none", "sample", "bias"}));
+  moe.add_optional("coefficient", &Moe::coefficient,
+                   number("a number from 0 to 1000, such as 0.001", {.high = 1000}));
 }
 
 void add_train_keys(std::vector<Key>& keys) {
@@ -421,6 +430,7 @@ const std::vector<Key>& keys() {
     add_data_keys(keys);
     add_layout_keys(keys);
     add_parallel_keys(keys);
+    add_moe_keys(keys);
     add_train_keys(keys);
     add_fp8_keys(keys);
     add_optimizer_keys(keys);

@@ -69,6 +69,12 @@ void check_zero(const Topology& topology) {
                                 R"(zero to 1, 2 or 3, or zero_group = "auto")",
                                 *parallel.zero_group));
   }
+  if (parallel.zero_group.value_or(parallel.expert) % parallel.expert != 0) {
+    topology.refuse("parallel.zero_group",
+                    fmt::format(R"({} is not a multiple of parallel.expert = {}, and a ZeRO group )"
+                                R"(must have every expert; use a multiple, or "auto")",
+                                *parallel.zero_group, parallel.expert));
+  }
   if (parallel.zero_parameters < 1 && parallel.zero < 3) {
     topology.refuse("parallel.zero_parameters",
                     fmt::format("{} has no use, as parallel.zero is {} and shards no parameters; "

@@ -36,6 +36,12 @@ struct OperatorSeconds {
   double bytes = 0;  // of its operands and results
 };
 
+/// The tokens that one layer's router sent to each of its experts in a step.
+struct ExpertLoad {
+  int layer = 0;
+  std::vector<int64_t> tokens;
+};
+
 /// What one worker measured in one step.
 struct WorkerProfile {
   double compute_seconds = 0;     // F, B and W
@@ -56,6 +62,7 @@ struct StartEvent {
   std::vector<int> layers;
   int tensor = 1;
   int sequence = 1;
+  int expert = 1;
 };
 
 struct ResumeEvent {
@@ -73,6 +80,8 @@ struct StepEvent {
   bool skipped = false;
   std::vector<WorkerProfile> workers;
   std::optional<double> loss_scale;  // in fp16: the one that this step used
+  std::vector<ExpertLoad> expert_load;
+  std::optional<double> balance_loss;  // moe.balance = "sample": before the coefficient
 };
 
 struct EvalEvent {

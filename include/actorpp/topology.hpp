@@ -92,6 +92,13 @@ struct Topology {
     std::optional<int> prefetch;
     bool auto_offload = false;            // offload = "auto"
     std::optional<int64_t> memory_limit;  // in bytes
+    int expert = 1;
+  };
+
+  struct Moe {
+    enum class Balance { None, Sample, Bias };
+    Balance balance = Balance::None;
+    std::optional<double> coefficient;  // empty: the config's
   };
   enum class Precision { Fp32, Bf16, Fp8, Fp16 };
   struct Train {
@@ -153,6 +160,7 @@ struct Topology {
   Data data;
   Pipeline pipeline;
   Parallel parallel;
+  Moe moe;
   Train train;
   Fp8 fp8;
   Optimizer optimizer;

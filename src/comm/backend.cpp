@@ -88,7 +88,7 @@ class MessageGroup : public ProcessGroup {
       const Payload completion = context_.inbox->take({tag, rank()}, /*attends=*/false);
       const DeviceEventPtr& end = tensors_of(completion).ready;
       // A GPU's allocator reuses ZeRO's buffers only once the other streams are done with them.
-      if (tag.group.kind == GroupKind::DataParallel && !reached(end)) end->wait();
+      if (is_data_parallel(tag.group.kind) && !reached(end)) end->wait();
       stream_.await(end);
       return std::vector<at::Tensor>();
     });
@@ -168,9 +168,9 @@ MpiGroups split_mpi_groups(Transport& transport, const Layout& layout, const Not
   MpiGroups groups;
   bool some_left = false;
   const int per_rank = layout.workers_per_rank();
-  for (const GroupKind kind : {GroupKind::Tensor, GroupKind::DataParallel, GroupKind::Replicate}) {
+  for (const GroupKind kind : {GroupKind::Tensor, GroupKind::DataParallel, GroupKind::Replicate, GroupKind::ExpertDataParallel}) {
     const GroupSpec first = mesh_group(layout, 0, kind);
-    if (first.size() == 1) continue;
+    if (first.size() == 1 || (kind == GroupKind::ExpertDataParallel && layout.expert == 1)) continue;
     // Where this holds, a group's members also have the same place on each of their ranks.
     const bool apart = first.workers[1] % per_rank == 0;
     some_left |= !apart;

@@ -24,7 +24,7 @@ constexpr double launch_spin_seconds = 100e-6;
 
 std::string communicator_name(GroupKind kind) {
   constexpr std::array names = {"tensor-parallel", "context-parallel", "data-parallel", "pipeline",
-                                "inter-group data-parallel"};
+                                "inter-group data-parallel", "expert-parallel", "expert data-parallel"};
   return fmt::format("NCCL's {} communicator", names.at(static_cast<size_t>(kind)));
 }
 

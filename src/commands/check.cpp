@@ -20,6 +20,7 @@ Json check_json(const Study& study, const Layout& layout, const MemoryModel& mem
   Json object = layout_json(study.topology, layout);
   object["family"] = study.model.family;
   object["parameters"] = study.model.parameters();
+  object["active_parameters"] = study.model.active_parameters();
   object["peak_memory_bytes"] = bytes_json(memory.ranks(layout));
   for (int worker = 0; worker < layout.workers(); ++worker) {
     const int stage = layout.stage_of(worker);
@@ -27,6 +28,7 @@ Json check_json(const Study& study, const Layout& layout, const MemoryModel& mem
         {{"rank", layout.rank_of(worker)},
          {"stage", stage},
          {"replica", layout.index(worker, replica_axes)},
+         {"expert", layout.index(worker, Axis::Expert)},
          {"sequence", layout.index(worker, Axis::Context)},
          {"tensor", layout.index(worker, Axis::Tensor)},
          {"device", layout.devices[worker]},

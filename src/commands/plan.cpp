@@ -106,6 +106,11 @@ std::string context_cell(const Layout& layout) {
   return layout.context == 1 ? mode : fmt::format("{}, {}", layout.context, mode);
 }
 
+std::string replicas_cell(const Layout& layout) {
+  if (layout.expert == 1) return fmt::to_string(layout.replicas);
+  return fmt::format("{}, expert {}", layout.replicas, layout.expert);
+}
+
 std::string zero_cell(const Layout& layout) {
   if (layout.zero_groups() == 1) return fmt::to_string(layout.zero);
   return fmt::format("{}, group {}", layout.zero, *layout.zero_group);
@@ -131,7 +136,7 @@ std::string plans_text(const std::vector<RatedPlan>& plans) {
     const Layout& layout = plan.layout;
     const int pieces = plan.topology.pipeline.virtual_stages.value();
     rows.push_back({fmt::to_string(index + 1), fmt::to_string(layout.stages()),
-                    fmt::to_string(layout.replicas), fmt::to_string(layout.tensor),
+                    replicas_cell(layout), fmt::to_string(layout.tensor),
                     context_cell(layout), zero_cell(layout), fmt::to_string(layout.schedule.chunks),
                     layout.schedule.name + (pieces > 1 ? fmt::format(" x{}", pieces) : ""),
                     seconds_text(plan.step.seconds()), count_text(rated.tokens_per_second),

@@ -198,6 +198,7 @@ std::vector<AxisReport> report_traffic(const Links& links, const ByAxis<Exchange
       {"pipeline", reach(links.stages), traffic[TrafficAxis::Pipeline]},
       {"tensor", reach(links.tensor), traffic[TrafficAxis::Tensor]},
       {"sequence", reach(links.context), traffic[TrafficAxis::Context]},
+      {"expert", reach(links.expert), traffic[TrafficAxis::Expert]},
       {"replicas", reach(links.replicate.within_node ? links.data_parallel : links.replicate),
        traffic[TrafficAxis::Replicas]},
       {"offload", "host memory", traffic[TrafficAxis::Offload]}};

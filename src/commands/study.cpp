@@ -103,6 +103,7 @@ Json layout_json(const Topology& topology, const Layout& layout) {
           {"ranks", layout.ranks},
           {"stages", layout.stages()},
           {"replicas", layout.replicas},
+          {"expert", layout.expert},
           {"tensor", layout.tensor},
           {"sequence", layout.context},
           {"sequence_mode", modes.size() == 1 ? Json(modes.front()) : Json(modes)},

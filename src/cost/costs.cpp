@@ -52,9 +52,9 @@ LayerCost Costs::paid(int layer, BackwardKind kind, ByAxis<Exchange>* exposed) c
   if (traffic.empty()) return cost;
   for (const TrafficAxis axis : all_axes) {
     const auto& [forward, backward] = traffic[layer][axis];
-    // Tensor- and context-parallel collectives are part of the forward, so recomputing repeats
+    // Tensor, context and expert collectives are part of the forward, so recomputing repeats
     // them. ZeRO's and offload's transfers overlap any compute.
-    const bool in_layer = axis == TrafficAxis::Tensor || axis == TrafficAxis::Context;
+    const bool in_layer = axis == TrafficAxis::Tensor || axis == TrafficAxis::Context || axis == TrafficAxis::Expert;
     const double hidden =
         backward.cover * (own.backward_input + (in_layer ? 0 : again)) +
         (kind.fused || !in_layer ? backward.weight_cover * own.backward_weight : 0);
@@ -120,7 +120,7 @@ Costs estimate_costs(const Topology& topology, const ModelSpec& model, const Har
   const GroupLink link{hardware.link_latency_seconds, 1 / hardware.link_bytes_per_second};
   Costs costs{.update_seconds_per_element = (optimizer_passes + cast_passes) * pass_seconds,
               .norm_seconds_per_element = pass_seconds,
-              .links = {link, link, link, link},
+              .links = {link, link, link, link, link, link, link},
               .samples = samples,
               .reduction_overlaps = hardware.accelerator,
               .batch_size = topology.train.batch_size};
@@ -191,12 +191,13 @@ std::vector<std::vector<int>> stage_layers(const ModelSpec& model, const Layout&
 }
 
 int64_t sharded_elements(const ModelSpec& model, const std::vector<int>& layers,
-                         const std::vector<bool>& sharded) {
+                         const std::vector<bool>& sharded, bool of_experts) {
   int64_t elements = 0;
   std::set<int> shared;
   for (const int layer : layers) {
     for (const int index : model.layers[layer].buckets) {
       const BucketSpec& bucket = model.buckets[index];
+      if (bucket.of_experts != of_experts) continue;
       if (bucket.is_statistics() || !sharded[bucket.layers.front()]) continue;
       if (bucket.layers.size() == 1 || shared.insert(index).second) elements += bucket.elements;
     }
@@ -204,13 +205,22 @@ int64_t sharded_elements(const ModelSpec& model, const std::vector<int>& layers,
   return elements;
 }
 
-HeldElements held_elements(const ModelSpec& model, const std::vector<int>& layers) {
+double updated_elements(const ModelSpec& model, const std::vector<int>& layers, const Layout& frame) {
+  double elements = 0;
+  for (const bool of_experts : {false, true}) {
+    elements += static_cast<double>(held_elements(model, layers, of_experts).trained) /
+                state_shards(frame, of_experts);
+  }
+  return elements;
+}
+
+HeldElements held_elements(const ModelSpec& model, const std::vector<int>& layers, std::optional<bool> of_experts) {
   HeldElements held;
   std::set<int> shared;
   for (const int layer : layers) {
     for (const int index : model.layers[layer].buckets) {
       const BucketSpec& bucket = model.buckets[index];
-      if (bucket.is_statistics()) continue;
+      if (bucket.is_statistics() || bucket.of_experts != of_experts.value_or(bucket.of_experts)) continue;
       if (bucket.trainable) held.gradients += bucket.elements;
       if (bucket.layers.size() > 1 && !shared.insert(index).second) continue;
       held.weights += bucket.elements;

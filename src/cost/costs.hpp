@@ -26,9 +26,9 @@ struct LayerCost {
 };
 
 /// What traffic is counted by. Replicas includes ZeRO's, over the whole data-parallel group.
-enum class TrafficAxis { Pipeline, Tensor, Context, Replicas, Offload };
+enum class TrafficAxis { Pipeline, Tensor, Context, Expert, Replicas, Offload };
 inline constexpr std::array all_axes = {TrafficAxis::Pipeline, TrafficAxis::Tensor,
-                                        TrafficAxis::Context, TrafficAxis::Replicas,
+                                        TrafficAxis::Context, TrafficAxis::Expert, TrafficAxis::Replicas,
                                         TrafficAxis::Offload};
 
 template <class T>
@@ -100,7 +100,9 @@ int optimizer_copies(const Topology::Optimizer& optimizer);
 bool fuses_backward(const Schedule& schedule);
 
 /// How many workers divide the optimizer's state and work.
-inline int state_shards(const Layout& layout) { return layout.zero > 0 ? layout.shards() : 1; }
+inline int state_shards(const Layout& layout, bool of_experts) {
+  return layout.zero == 0 ? 1 : of_experts ? layout.expert_shards() : layout.shards();
+}
 
 /// The samples of the replica that gets most.
 int64_t replica_samples(const Topology& topology, int replicas);
@@ -155,10 +157,14 @@ struct HeldElements {
   int64_t gradients = 0;
 };
 
-HeldElements held_elements(const ModelSpec& model, const std::vector<int>& layers);
+/// With `of_experts`, only the experts' buckets, or only the others.
+HeldElements held_elements(const ModelSpec& model, const std::vector<int>& layers,
+                           std::optional<bool> of_experts = std::nullopt);
+/// Those that one worker's optimizer updates.
+double updated_elements(const ModelSpec& model, const std::vector<int>& layers, const Layout& frame);
 
 /// Those of its weights that ZeRO 3 shards. `sharded` is from `layers_with_sharded_weights`.
 int64_t sharded_elements(const ModelSpec& model, const std::vector<int>& layers,
-                         const std::vector<bool>& sharded);
+                         const std::vector<bool>& sharded, bool of_experts);
 
 }  // namespace actorpp

@@ -23,6 +23,8 @@ struct Links {
   GroupLink context;
   GroupLink tensor;
   GroupLink replicate;  // between ZeRO groups
+  GroupLink expert;
+  GroupLink expert_data_parallel;
 };
 
 /// Of `frame`, only the axes are read.

@@ -1,6 +1,7 @@
 #include "cost/measured_costs.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <array>
 
 namespace actorpp {
@@ -25,8 +26,26 @@ const WorkerProfile& slowest_worker(const Layout& layout, const std::vector<Work
       &WorkerProfile::compute_seconds);
 }
 
+/// By layer, its time over that with an even load: the whole expert-parallel group waits for the
+/// worker whose experts get most tokens.
+std::vector<double> imbalance_factors(const ModelSpec& model, const Layout& layout,
+                                      std::span<const ExpertLoad> expert_load) {
+  std::vector<double> factors(model.layers.size(), 1);
+  for (const auto& [layer, tokens] : expert_load) {
+    std::vector<double> by_worker(layout.expert);
+    for (size_t expert = 0; expert < tokens.size(); ++expert) {
+      by_worker[expert * layout.expert / tokens.size()] += static_cast<double>(tokens[expert]);
+    }
+    const double mean = std::reduce(by_worker.begin(), by_worker.end()) / layout.expert;
+    const LayerLoad& load = model.layers[layer].load;
+    if (mean == 0) continue;
+    factors[layer] += (std::ranges::max(by_worker) / mean - 1) * load.expert_flops / load.forward_flops;
+  }
+  return factors;
+}
+
 std::vector<Observation> observe(const ModelSpec& model, const Layout& layout,
-                                 const std::vector<WorkerProfile>& workers, const Costs& prior) {
+                                 const std::vector<WorkerProfile>& workers, const Costs& prior, const std::vector<double>& imbalance) {
   const std::vector<PieceLayers> pieces = piece_layers(model, layout);
   // Empty microbatches take no time.
   const double chunks =
@@ -46,6 +65,7 @@ std::vector<Observation> observe(const ModelSpec& model, const Layout& layout,
                                (expected.backward_input + expected.backward_weight);
         cost.backward_input -= cost.backward_weight;
       }
+      for (const auto part : compute_parts) cost.*part /= imbalance[seconds.layer];
       observations.push_back({model.layers[seconds.layer].twin, stage, cost});
     }
   }
@@ -83,8 +103,9 @@ std::vector<double> fit_slowdowns(const std::vector<Observation>& observations, 
 }  // namespace
 
 Costs measured_costs(const ModelSpec& model, const Layout& layout,
-                     const std::vector<WorkerProfile>& workers, Costs prior) {
-  const std::vector<Observation> observations = observe(model, layout, workers, prior);
+                     const std::vector<WorkerProfile>& workers, Costs prior, std::span<const ExpertLoad> expert_load) {
+  const std::vector<double> imbalance = imbalance_factors(model, layout, expert_load);
+  const std::vector<Observation> observations = observe(model, layout, workers, prior, imbalance);
   Costs costs = std::move(prior);
   costs.traffic.clear();  // a layer's seconds include its waits
   costs.slowdown = fit_slowdowns(observations, layout.stages(), costs);
@@ -99,7 +120,7 @@ Costs measured_costs(const ModelSpec& model, const Layout& layout,
     const int twin = model.layers[layer].twin;
     if (totals[twin].compute() <= 0) continue;
     for (const auto part : compute_parts) {
-      costs.layers[layer].*part = totals[twin].*part / weights[twin];
+      costs.layers[layer].*part = imbalance[layer] * totals[twin].*part / weights[twin];
     }
   }
 
@@ -109,7 +130,7 @@ Costs measured_costs(const ModelSpec& model, const Layout& layout,
   for (int stage = 0; stage < layout.stages(); ++stage) {
     seconds += slowest_worker(layout, workers, stage).update_seconds;
     elements +=
-        costs.slowdown[stage] * held_elements(model, layers[stage]).trained / state_shards(layout);
+        costs.slowdown[stage] * updated_elements(model, layers[stage], layout);
   }
   if (seconds > 0 && elements > 0) costs.update_seconds_per_element = seconds / elements;
   return costs;

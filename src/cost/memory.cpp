@@ -64,7 +64,7 @@ double arriving_bytes(const ModelSpec& part, const Layout& layout, const PieceLa
 /// One for each of a worker's groups.
 int communicators(const Layout& frame, int stages) {
   const std::array sizes = {frame.tensor, frame.context, frame.shards(), frame.zero_groups(),
-                            stages};
+stages, frame.expert, frame.expert > 1 ? frame.expert_shards() : 1};
   return static_cast<int>(std::ranges::count_if(sizes, [](int size) { return size > 1; }));
 }
 
@@ -82,33 +82,39 @@ MemoryModel::MemoryModel(const Topology& topology, WorkerParts parts, bool accel
   sharded_weights_ = layers_with_sharded_weights(part, parallel_.zero_parameters);
   for (int layer = 0; layer < std::ssize(part.layers); ++layer) {
     if (part.layers[layer].kind != LayerKind::Block) continue;
-    const HeldElements held = held_elements(part, {layer});
-    largest_block_.weights = std::max(largest_block_.weights, held.weights);
-    largest_block_.gradients = std::max(largest_block_.gradients, held.gradients);
+    for (const bool of_experts : {false, true}) {
+      const HeldElements held = held_elements(part, {layer}, of_experts);
+      HeldElements& largest = largest_block_[of_experts ? 1 : 0];
+      largest.weights = std::max(largest.weights, held.weights);
+      largest.gradients = std::max(largest.gradients, held.gradients);
+    }
   }
 }
 
 WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& layers,
                                 int data_parallel) const {
-  const HeldElements held = held_elements(part, layers);
   const Topology::Offload& offload = parallel_.offload;
   constexpr double bytes = element_bytes;
-  const auto kept_from = [&](int zero) {
-    return parallel_.zero >= zero ? 1.0 / shards(data_parallel) : 1;
-  };
   const bool casts = part.precision != Topology::Precision::Fp32;
-  const int64_t sharded = parallel_.zero_parameters < 1
-                              ? sharded_elements(part, layers, sharded_weights_)
-                              : held.weights;
-  const double readable =
-      (kept_from(3) * sharded + (held.weights - sharded)) * activation_bytes(part);
-  const double masters = casts ? kept_from(1) * bytes * held.weights : 0;
-  const double moments = kept_from(1) * bytes * held.trained * optimizer_slots_;
-  WorkerMemory memory{
-      .weights = (1 - offload.parameters) * readable + (1 - offload.optimizer) * masters,
-      .gradients = kept_from(2) * bytes * held.gradients,
-      .optimizer = (1 - offload.optimizer) * moments,
-      .offloaded = offload.parameters * readable + offload.optimizer * (masters + moments)};
+  WorkerMemory memory;
+  for (const bool of_experts : {false, true}) {
+    if (of_experts && part.experts == 0) continue;
+    const HeldElements held = held_elements(part, layers, of_experts);
+    const auto kept_from = [&](int zero) {
+      return parallel_.zero >= zero ? 1.0 / shards(data_parallel, of_experts) : 1;
+    };
+    const int64_t sharded = parallel_.zero_parameters < 1
+                                ? sharded_elements(part, layers, sharded_weights_, of_experts)
+                                : held.weights;
+    const double readable =
+        (kept_from(3) * sharded + (held.weights - sharded)) * activation_bytes(part);
+    const double masters = casts ? kept_from(1) * bytes * held.weights : 0;
+    const double moments = kept_from(1) * bytes * held.trained * optimizer_slots_;
+    memory.weights += (1 - offload.parameters) * readable + (1 - offload.optimizer) * masters;
+    memory.gradients += kept_from(2) * bytes * held.gradients;
+    memory.optimizer += (1 - offload.optimizer) * moments;
+    memory.offloaded += offload.parameters * readable + offload.optimizer * (masters + moments);
+  }
   for (const int layer : layers) {
     // Each fp8 matrix, in both of its layouts. Resharded weights keep theirs for one product only.
     if (!reshards_weights(data_parallel, sharded_weights_[layer]))
@@ -118,7 +124,7 @@ WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& l
       // A tied bucket is saved by its first layer, and each worker that replicates it saves a part.
       if (!saves_checkpoints_ || bucket.layers.front() != layer) continue;
       memory.checkpoint += bytes * bucket.elements * (bucket.trainable ? 1 + optimizer_slots_ : 1) /
-                           data_parallel / bucket.sharers.count;
+                           data_parallel * (bucket.of_experts ? parallel_.expert : 1) / bucket.sharers.count;
     }
   }
   if (accelerator_) {
@@ -130,7 +136,7 @@ WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& l
 double MemoryModel::saved_bytes(const ModelSpec& part, int layer, bool recomputed,
                                 double samples) const {
   const Logits& logits = part.layers[layer].load.logits;
-  const int64_t freed = chunks_logits_ && logits.saved ? logits.rows * logits.columns : 0;
+  const int64_t freed = chunks_logits_ && logits.saved ? logits.copies * logits.rows * logits.columns : 0;
   return samples * (held_bytes(part, layer, recomputed) - 1.0 * freed * activation_bytes(part));
 }
 
@@ -145,7 +151,7 @@ double MemoryModel::working_bytes(const ModelSpec& part, int layer, double sampl
   double most = saved_bytes(part, layer, false, samples) + samples * load.temporary_bytes;
   if (chunks_logits_ && load.logits.columns > 0) {
     const auto tokens = static_cast<int64_t>(std::min(samples * load.logits.rows, 1e15));
-    most += 1.0 * loss_chunk_rows(tokens, load.logits.columns) * load.logits.columns *
+    most += 1.0 * load.logits.copies * loss_chunk_rows(tokens, load.logits.columns) * load.logits.columns *
             activation_bytes(part);
   }
   return std::max(most, queued_bytes(part, layer, samples)) + cublas_workspace_bytes;
@@ -166,14 +172,20 @@ double MemoryModel::tensor_room(const Layout& frame, int stages, double device_b
 
 // Counted in blocks, since ZeRO also gathers a table over the vocabulary in units of that size.
 WorkerMemory MemoryModel::in_transit(int data_parallel) const {
-  const int zero = shards(data_parallel) > 1 ? parallel_.zero : 0;
-  const double weight_blocks = reshards_weights(data_parallel, parallel_.zero_parameters > 0)
-                                   ? 1 + parallel_.prefetch.value_or(1)
-                                   : std::min(zero, 1);
-  // One more for the shards that arrive.
-  const double gradient_blocks = zero >= 2 ? 1 + gradient_buffers(shards(data_parallel)) : zero;
-  return {.weights = weight_blocks * largest_block_.weights * activation_bytes(parts_.busiest()),
-          .gradients = gradient_blocks * largest_block_.gradients * element_bytes};
+  WorkerMemory memory;
+  for (const bool of_experts : {false, true}) {
+    const HeldElements& block = largest_block_[of_experts ? 1 : 0];
+    const int zero = shards(data_parallel, of_experts) > 1 ? parallel_.zero : 0;
+    const double weight_blocks =
+        reshards_weights(data_parallel, parallel_.zero_parameters > 0, of_experts)
+            ? 1 + parallel_.prefetch.value_or(1)
+            : std::min(zero, 1);
+    // One more for the shards that arrive.
+    const double gradient_blocks = zero >= 2 ? 1 + gradient_buffers(shards(data_parallel)) : zero;
+    memory.weights += weight_blocks * block.weights * activation_bytes(parts_.busiest());
+    memory.gradients += gradient_blocks * block.gradients * element_bytes;
+  }
+  return memory;
 }
 
 WorkerMemory MemoryModel::worker(const ModelSpec& part, const Layout& layout,

@@ -73,12 +73,13 @@ class MemoryModel {
 
  private:
   /// How many of the data-parallel workers ZeRO shards over.
-  int shards(int data_parallel) const {
-    return parallel_.zero_group ? *parallel_.zero_group * parallel_.sequence : data_parallel;
+  int shards(int data_parallel, bool of_experts = false) const {
+    const int all = parallel_.zero_group ? *parallel_.zero_group * parallel_.sequence : data_parallel;
+    return of_experts ? std::max(1, all / parallel_.expert) : all;
   }
   /// `sharded`: ZeRO 3 shards the weights in question.
-  bool reshards_weights(int data_parallel, bool sharded) const {
-    return (parallel_.zero == 3 && shards(data_parallel) > 1 && sharded) ||
+  bool reshards_weights(int data_parallel, bool sharded, bool of_experts = false) const {
+    return (parallel_.zero == 3 && shards(data_parallel, of_experts) > 1 && sharded) ||
            parallel_.offload.parameters > 0;
   }
   WorkerMemory state(const ModelSpec& part, const std::vector<int>& layers,
@@ -88,7 +89,7 @@ class MemoryModel {
   WorkerMemory stage(const Layout& layout, const std::vector<PieceLayers>& pieces, int stage) const;
 
   WorkerParts parts_;
-  HeldElements largest_block_;
+  std::array<HeldElements, 2> largest_block_;  // without its experts, and those
   std::vector<bool> sharded_weights_;  // by layer
   int64_t batch_size_;
   int optimizer_slots_;

@@ -116,14 +116,15 @@ StepTime predict_step(const ModelSpec& model, const Layout& layout, const Costs&
   double all_reducing = 0;
   double all_updating = 0;
   for (int stage = 0; stage < layout.stages(); ++stage) {
-    const HeldElements held = held_elements(model, layers[stage]);
+    const int64_t gradients = held_elements(model, layers[stage], false).gradients +
+                              held_elements(model, layers[stage], true).gradients * layout.expert;
     const double slowdown = costs.slowdown_of(stage);
     const double reducing =
         ends[stage].reduction.seconds +
-        slowdown * costs.norm_seconds_per_element * held.gradients / layout.data_parallel();
+        slowdown * costs.norm_seconds_per_element * gradients / layout.data_parallel();
     const double updating = ends[stage].refresh.seconds + slowdown *
                                                               costs.update_seconds_per_element *
-                                                              held.trained / state_shards(layout);
+                                                              updated_elements(model, layers[stage], layout);
     step.reduce_seconds = std::max(step.reduce_seconds, reducing);
     step.update_seconds = std::max(step.update_seconds, updating);
     all_reducing += reducing;
@@ -166,9 +167,8 @@ std::vector<ByAxis<Exchange>> stage_traffic(const ModelSpec& model, const Layout
   for (int stage = 0; stage < layout.stages(); ++stage) {
     stages[stage][axis].add(ends[stage].reduction);
     stages[stage][axis].add(ends[stage].refresh);
-    const auto trained = static_cast<double>(held_elements(model, layers[stage]).trained);
     stages[stage][TrafficAxis::Offload].add(costs.offload_per_element,
-                                            trained / state_shards(layout));
+                                            updated_elements(model, layers[stage], layout));
   }
   return stages;
 }

@@ -20,6 +20,31 @@ double sent_bytes(const ModelSpec& part, double plain_bytes) {
   return part.fp8.collectives ? 1 + 1.0 / fp8_collective_block : plain_bytes;
 }
 
+/// The workers that hold one bucket's values, and their links.
+struct Holders {
+  Holders(const Layout& frame, const Links& links, bool of_experts)
+      : shards(of_experts ? frame.expert_shards() : frame.shards()),
+        link(of_experts ? links.expert_data_parallel : links.data_parallel) {}
+
+  int shards;
+  const GroupLink& link;
+};
+
+void add_cost(CommCost& sum, const CommCost& more) {
+  const double seconds = sum.seconds + more.seconds;
+  const double weight = seconds > 0 ? more.seconds / seconds : 1;
+  sum.add(more);
+  for (const auto share :
+       {&CommCost::cover, &CommCost::weight_cover, &CommCost::bare, &CommCost::split_bare}) {
+    sum.*share = std::lerp(sum.*share, more.*share, weight);
+  }
+}
+
+void add_cost(AxisCommCost& sum, const AxisCommCost& more) {
+  add_cost(sum.forward, more.forward);
+  add_cost(sum.backward, more.backward);
+}
+
 /// Prices one microbatch's transfers: the collectives that layers declare, ZeRO's and offload's.
 class TrafficCounter {
  public:
@@ -37,16 +62,21 @@ class TrafficCounter {
   LayerTraffic count(int layer) const {
     LayerTraffic traffic;
     const LayerSpec& spec = part_.layers[layer];
-    for (const Axis axis : {Axis::Tensor, Axis::Context}) {
-      traffic[axis == Axis::Tensor ? TrafficAxis::Tensor : TrafficAxis::Context] = {
-          collectives_cost(spec.load, axis, true), collectives_cost(spec.load, axis, false)};
+    for (const auto& [axis, counted] : {std::pair(Axis::Tensor, TrafficAxis::Tensor),
+                                        std::pair(Axis::Context, TrafficAxis::Context),
+                                        std::pair(Axis::Expert, TrafficAxis::Expert)}) {
+      traffic[counted] = {collectives_cost(spec.load, axis, true),
+                          collectives_cost(spec.load, axis, false)};
     }
-    if (frame_.zero >= 2 || offload_.parameters > 0) {
-      const HeldElements held = held_elements(part_, {layer});
-      const int64_t sharded = frame_.zero == 3 ? sharded_elements(part_, {layer}, sharded_) : 0;
+    if (frame_.zero < 2 && offload_.parameters == 0) return traffic;
+    for (const bool of_experts : {false, true}) {
+      if (of_experts && spec.moe == nullptr) continue;
+      const Holders holders(frame_, links_, of_experts);
+      const HeldElements held = held_elements(part_, {layer}, of_experts);
+      const int64_t sharded = frame_.zero == 3 ? sharded_elements(part_, {layer}, sharded_, of_experts) : 0;
       const bool reads_again = spec.kind == LayerKind::Block || spec.kind == LayerKind::Head;
-      traffic[TrafficAxis::Replicas] = zero_cost(held, sharded, reads_again);
-      traffic[TrafficAxis::Offload] = upload_cost(held, sharded, reads_again);
+      add_cost(traffic[TrafficAxis::Replicas], zero_cost(holders, held, sharded, reads_again));
+      add_cost(traffic[TrafficAxis::Offload], upload_cost(holders, held, sharded, reads_again));
     }
     return traffic;
   }
@@ -66,8 +96,8 @@ class TrafficCounter {
 
   CommCost collectives_cost(const LayerLoad& load, Axis axis, bool forward) const {
     const bool tensor = axis == Axis::Tensor;
-    const double size = tensor ? frame_.tensor : frame_.context;
-    const Mode mode = (tensor ? dsl::tensor_mode : dsl::context_mode)(frame_.sequence_mode);
+    const double size = tensor ? frame_.tensor : axis == Axis::Expert ? frame_.expert : frame_.context;
+    const Mode mode = axis == Axis::Expert ? Mode::None : (tensor ? dsl::tensor_mode : dsl::context_mode)(frame_.sequence_mode);
     const bool ring = mode == Mode::Ring || mode == Mode::RingAttention;
     long double sum = 0;  // wide, so that the order of the collectives does not round it
     double rounds = 0;
@@ -83,7 +113,7 @@ class TrafficCounter {
     }
     if (rounds == 0) return {};
     const auto bytes = static_cast<double>(sum);
-    GroupLink link = tensor ? links_.tensor : links_.context;
+    GroupLink link = tensor ? links_.tensor : axis == Axis::Expert ? links_.expert : links_.context;
     // Only the column-parallel linears, about half of the work, overlap a backward's collectives.
     const double weight_cover = tensor && !forward && !has_one_gradient_buffer() ? 0.5 : 0;
     if (ring) {
@@ -100,15 +130,15 @@ class TrafficCounter {
   }
 
   /// `reads_again`: the backward needs the weights, as a look-up's does not.
-  AxisCommCost zero_cost(const HeldElements& held, int64_t sharded, bool reads_again) const {
-    const double remote = others(frame_.shards());
+  AxisCommCost zero_cost(const Holders& holders, const HeldElements& held, int64_t sharded, bool reads_again) const {
+    const double remote = others(holders.shards);
     const double gathered = remote * sent_bytes(part_, value_bytes_) * sharded;
     const double scattered = frame_.zero >= 2 ? remote * element_bytes * held.gradients : 0;
     const double again = reads_again ? gathered : 0;
     const bool one_buffer = has_one_gradient_buffer();
     AxisCommCost result{
-        cost(links_.data_parallel, gathered, 1, prefetched()),
-        cost(links_.data_parallel, again + scattered, sharded > 0 ? 2 : 1, 1, one_buffer ? 0 : 1)};
+        cost(holders.link, gathered, 1, prefetched()),
+        cost(holders.link, again + scattered, sharded > 0 ? 2 : 1, 1, one_buffer ? 0 : 1)};
     if (result.backward.bytes == 0) return result;
     if (!hardware_.accelerator) {
       // The cores also zero each gradient and add up its shards, and copy gathered ones into place.
@@ -124,11 +154,11 @@ class TrafficCounter {
     return result;
   }
 
-  AxisCommCost upload_cost(const HeldElements& held, int64_t sharded, bool reads_again) const {
+  AxisCommCost upload_cost(const Holders& holders, const HeldElements& held, int64_t sharded, bool reads_again) const {
     const GroupLink link{hardware_.local_link_latency_seconds,
                          1 / hardware_.offload_bytes_per_second};
     const double bytes =
-        offload_.parameters * value_bytes_ * (held.weights - others(frame_.shards()) * sharded);
+        offload_.parameters * value_bytes_ * (held.weights - others(holders.shards) * sharded);
     return {cost(link, bytes, 1, prefetched()),
             cost(link, reads_again ? bytes : 0, 1, prefetched(), prefetched())};
   }
@@ -173,7 +203,7 @@ Costs with_traffic(Costs costs, const Topology& topology, const ModelSpec& part,
   costs.samples = samples;
   costs.sharded_weights = layers_with_sharded_weights(part, frame.zero_parameters);
   const TrafficCounter counter(topology, part, hardware, frame, costs);
-  const bool sends = frame.pipeline_groups() > frame.replicas || frame.zero >= 2 ||
+  const bool sends = frame.pipeline_groups() > frame.replicas || frame.expert > 1 || frame.zero >= 2 ||
                      topology.parallel.offload.parameters > 0;
   costs.traffic.resize(sends ? part.layers.size() : 0);
   for (int layer = 0; layer < std::ssize(part.layers); ++layer) {
@@ -196,9 +226,10 @@ Exchange final_reduction(const BucketSpec& bucket, int stages, const Layout& fra
                          const Costs& costs) {
   if (!bucket.is_reduced()) return {};
   const double bytes = static_cast<double>(bucket.elements) * element_bytes;
-  const double data_parallel = frame.data_parallel();
+  const Holders holders(frame, costs.links, bucket.of_experts);
+  const double data_parallel = holders.shards * frame.zero_groups();
   const auto users = static_cast<double>(stages * bucket.sharers.count);
-  const GroupLink& link = data_parallel > 1 ? costs.links.data_parallel
+  const GroupLink& link = data_parallel > 1 ? holders.link
                           : stages > 1      ? costs.links.stages
                                             : costs.links.tensor;
   // An all-reduce among all of the bucket's gradient contributors.
@@ -207,8 +238,8 @@ Exchange final_reduction(const BucketSpec& bucket, int stages, const Layout& fra
     return {sent, link.seconds(sent, 2)};
   }
   // From ZeRO 2 on, the data-parallel group has reduce-scattered after every W.
-  const double scattered = frame.zero == 1 ? others(frame.shards()) * bytes : 0;
-  const double shared = 2 * others(users * frame.zero_groups()) * bytes / frame.shards();
+  const double scattered = frame.zero == 1 ? others(holders.shards) * bytes : 0;
+  const double shared = 2 * others(users * frame.zero_groups()) * bytes / holders.shards;
   const GroupLink& between = frame.zero_groups() > 1 ? costs.links.replicate : link;
   return {scattered + shared, link.seconds(scattered) + between.seconds(shared, 2)};
 }
@@ -217,9 +248,10 @@ Exchange refresh(const ModelSpec& part, const BucketSpec& bucket, const Layout& 
                  const Costs& costs) {
   if (!bucket.trainable || frame.zero == 0) return {};
   if (frame.zero == 3 && costs.sharded_weights[bucket.layers.front()]) return {};
-  const double sent = others(frame.shards()) * static_cast<double>(bucket.elements) *
+  const Holders holders(frame, costs.links, bucket.of_experts);
+  const double sent = others(holders.shards) * static_cast<double>(bucket.elements) *
                       sent_bytes(part, static_cast<double>(activation_bytes(part)));
-  return {sent, costs.links.data_parallel.seconds(sent)};
+  return {sent, holders.link.seconds(sent)};
 }
 
 }  // namespace actorpp

@@ -28,7 +28,7 @@ double forward_flops(const ModelSpec& part) {
 WorkerParts::WorkerParts(const ModelSpec& whole, const Topology::Parallel& parallel) {
   std::vector<ModelSpec> parts;
   for (int index = 0; index < parallel.tensor; ++index) {
-    ModelSpec part = tensor_part(whole, index, parallel.tensor);
+    ModelSpec part = tensor_part(whole, index, parallel.tensor, 0, parallel.expert);
     const auto same = std::ranges::find_if(
         parts, [&](const ModelSpec& other) { return same_sizes(part, other); });
     indices_.push_back(static_cast<int>(same - parts.begin()));

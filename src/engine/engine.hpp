@@ -23,8 +23,7 @@ class Engine {
     const Assignment& assignment;
     const Sharding& sharding;
     CommBackend& backend;
-    ProcessGroup* data_parallel;
-    ProcessGroup* data_parallel_in_fp8;
+    const DataParallelGroups& data_parallel;
     Stream& stream;
     StreamTimer& timer;
     ProgressMonitor& monitor;

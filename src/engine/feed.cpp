@@ -67,7 +67,8 @@ Feed::Feed(const Assignment& assignment, const Placement& placement, int worker,
     data_ = assignment.eval_data.get();
     samples_ = {evaluate->first_sample, evaluate->samples};
     loss_scale_ = at::scalar_tensor(1.0, at::kDouble);
-  } else if (layout_->index(worker, data_parallel_axes) == 0) {
+  } else if (layout_->index(worker, expert_data_parallel_axes) == 0) {
+    // A whole expert-parallel group decodes the text, so that every expert is at hand.
     prompt_ = decode_inputs(placement.model(), std::get<protocol::Decode>(order));
   }
 }
@@ -76,7 +77,13 @@ Values Feed::microbatch(int index) const {
   if (data_ == nullptr) return prompt_;
   const Range range = split_range(samples_.count, first_part_ + index, parts_);
   Values values = data_->microbatch({samples_.first + range.first, range.count});
-  if (values.empty()) return values;
+  if (values.empty() && layout_->expert == 1) return values;
+  // With no rows of its own, a worker still runs its experts for the others.
+  if (values.empty()) {
+    for (const auto name : {names::tokens, names::lengths, names::targets, names::samples}) {
+      values.set(name, integers({}));
+    }
+  }
   values.set(names::loss_scale, loss_scale_);
   if (layout_->context > 1) values.set(names::tokens, own_tokens(values, *layout_, context_index_));
   return values;

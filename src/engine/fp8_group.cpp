@@ -96,6 +96,9 @@ class Fp8Group final : public ProcessGroup {
 
   Work exchange(std::vector<Outgoing> sends, std::vector<Incoming> receives,
                 const at::TensorOptions& options) override {
+    if (!at::isFloatingType(options.dtype().toScalarType())) {
+      return inner_.all_to_all(std::move(sends), receives, options);
+    }
     for (auto& [member, tensor] : sends) tensor = pack_blocks(tensor);
     std::vector<Incoming> packed;
     packed.reserve(receives.size());

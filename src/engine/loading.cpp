@@ -28,6 +28,10 @@ class InitialValues final : public TensorSource {
     } else {
       draw(rule, ops::random_key(seed_, parameter.name), first, into);
     }
+    if (slot == weight_slot && rule.kind == Initializer::Kind::LogOfUniform) {
+      constexpr double least = 0.01;
+      into.abs_().mul_(1 - least / rule.value).add_(least).log_();
+    }
     if (!rule.zero_row) return;
     const int64_t width = parameter.whole_shape().back();
     const Range zeros = overlap({*rule.zero_row * width, width}, {first, into.numel()});

@@ -40,10 +40,10 @@ Worker::Worker(const Assignment& assignment, std::shared_ptr<const Placement> pl
       backend_(make_backend()),
       tensor_group_(make_group(GroupKind::Tensor)),
       context_group_(make_group(GroupKind::Context)),
-      data_parallel_group_(make_group(GroupKind::DataParallel)),
+      expert_group_(make_group(GroupKind::Expert)),
+      data_parallel_groups_(make_data_parallel_groups()),
       timer_(*stream_, context_.now),
-      engine_({assignment, machine_.sharding(), *backend_, data_parallel_group_.exact.get(),
-               data_parallel_group_.in_fp8.get(), *stream_, timer_, *context_.monitor, tracker,
+      engine_({assignment, machine_.sharding(), *backend_, data_parallel_groups_, *stream_, timer_, *context_.monitor, tracker,
                [this](const auto& done) { run_until(done); }}) {}
 
 // No order waits for an update, so the device may still be at the last one.
@@ -61,10 +61,16 @@ std::unique_ptr<CommBackend> Worker::make_backend() const {
   return make_nccl_backend(context_, *stream_, cuda_module().nccl(), layout(), index_, options);
 }
 
-Worker::Group Worker::make_group(GroupKind kind) const {
+DataParallelGroups Worker::make_data_parallel_groups() const {
+  DataParallelGroups groups{make_group(GroupKind::DataParallel)};
+  if (layout().expert > 1) groups.experts = make_group(GroupKind::ExpertDataParallel);
+  return groups;
+}
+
+WorkerGroup Worker::make_group(GroupKind kind) const {
   const GroupSpec spec = mesh_group(layout(), index_, kind);
   if (spec.size() == 1) return {};
-  Group group{backend_->make_group(spec)};
+  WorkerGroup group{backend_->make_group(spec)};
   if (assignment_.topology.fp8.collectives) group.in_fp8 = make_fp8_group(*group.exact, *stream_);
   return group;
 }
@@ -171,14 +177,16 @@ void Worker::begin() {
                           done_.notice = engine_.begin_step(train.step);
                           begin_passes(Mode::Train, train.step);
                           pass_context_.loss_scale = train.loss_scale;
+                          pass_context_.step_samples = train.samples;
+                          pass_context_.expert_counter = &expert_counter_;
                         },
                         [&](const Evaluate&) { begin_passes(Mode::Evaluate, 0); },
                         [&](const Decode& decode) {
-                          if (decode.generated == 0) engine_.forget_decoding();
+                          if (decode.restarts) engine_.forget_decoding();
                           begin_passes(Mode::Decode, 0);
                         },
                         [&](const Save& each) { save(each.step); },
-                        [&](const Move&) { engine_.place(machine_.placement()); },
+                        [&](const Move&) { expert_counter_.clear(); engine_.place(machine_.placement()); },
                         [&](const SetOffload&) {
                           // Uploads from the host buffers that are about to be freed must have
                           // ended.
@@ -200,7 +208,8 @@ void Worker::begin_passes(Mode mode, int64_t step) {
       .sequence_mode = layout().sequence_mode,
       .last_replica = layout().index(index_, replica_axes) + 1 == layout().replicas,
       .chunk_logits = stream_->device().is_cpu() ? 0 : loss_chunk_logits,
-      .predicts = mode == Mode::Evaluate && order<Evaluate>()->predicts};
+      .predicts = mode == Mode::Evaluate && order<Evaluate>()->predicts,
+.expert_group = mode == Mode::Decode ? expert_group_.exact.get() : expert_group_.get()};
   if (layout().schedule.stage_of_piece.front() == stage_) {
     feed_.emplace(assignment_, *machine_.placement(), index_, machine_.order());
   }
@@ -233,6 +242,9 @@ void Worker::end_action(const Action& action) {
           choose_token(outputs.at(names::logits), decode->sampling, decode->generated);
     } else {
       losses_.push_back(download(outputs.at(names::loss)));
+      if (const Value* balance = outputs.find(names::balance_loss)) {
+        balance_losses_.push_back(download(balance->tensor));
+      }
       done_.tally.scored += outputs.at(names::scored).item<int64_t>();
       if (order<Evaluate>() != nullptr) corrects_.push_back(download(outputs.at(names::correct)));
       if (layout().index(index_, Axis::Tensor) == 0) predictions_.add(outputs);
@@ -260,6 +272,7 @@ void Worker::step_optimizer() {
 
 void Worker::finish() {
   backend_->finish_sends();
+  if (order<Train>() != nullptr) expert_counter_.end_step();
   // A step's one wait for the device is for the loss and the norm. The next step queues up behind
   // the update.
   if (order<Update>() == nullptr || profiler_) timer_.settle();
@@ -267,6 +280,10 @@ void Worker::finish() {
   Tally& tally = done_.tally;
   for (const at::Tensor& loss : std::exchange(losses_, {})) tally.loss += loss.item<double>();
   for (const at::Tensor& each : std::exchange(corrects_, {})) tally.correct += each.item<int64_t>();
+  for (const at::Tensor& loss : std::exchange(balance_losses_, {})) {
+    tally.balance_loss += loss.item<double>();
+  }
+  done_.expert_load = expert_counter_.take();
   for (const NormShard& shard : std::exchange(norm_shards_, {})) {
     done_.squares.push_back({shard, squares_.const_data_ptr<double>()[done_.squares.size()]});
   }

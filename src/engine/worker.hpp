@@ -30,16 +30,8 @@ class Worker {
 
  private:
   std::unique_ptr<CommBackend> make_backend() const;
-  /// Both are null for a worker that is alone there.
-  struct Group {
-    std::unique_ptr<ProcessGroup> exact;
-    std::unique_ptr<ProcessGroup> in_fp8;  // only under fp8.communication = "all"
-
-    ProcessGroup* get() const { return in_fp8 ? in_fp8.get() : exact.get(); }
-  };
-
-  Group make_group(GroupKind kind) const;
-
+  WorkerGroup make_group(GroupKind kind) const;
+  DataParallelGroups make_data_parallel_groups() const;
   void run(protocol::Task task);
   void run_until(const std::function<bool()>& done);
   void begin();
@@ -79,9 +71,10 @@ class Worker {
   std::unique_ptr<Stream> stream_;
   protocol::StageMachine machine_;
   std::unique_ptr<CommBackend> backend_;
-  Group tensor_group_;
-  Group context_group_;
-  Group data_parallel_group_;
+  WorkerGroup tensor_group_;
+  WorkerGroup context_group_;
+  WorkerGroup expert_group_;
+  DataParallelGroups data_parallel_groups_;
   StreamTimer timer_;
   std::optional<OperatorProfiler> profiler_;  // in a profiled step
   Engine engine_;
@@ -94,10 +87,12 @@ class Worker {
   Values values_;  // on their way through an action, and then its result
 
   protocol::Done done_;
-  std::vector<at::Tensor> losses_;  // by microbatch; these three are on their way to the host
+  std::vector<at::Tensor> losses_;  // by microbatch; these four are on their way to the host
   std::vector<at::Tensor> corrects_;
+  std::vector<at::Tensor> balance_losses_;
   at::Tensor squares_;
   PredictionCollector predictions_;
+  ExpertCounter expert_counter_;
   std::vector<NormShard> norm_shards_;
   double idle_since_ = 0;
   double update_seconds_ = 0;  // of the last update that the device is known to have ended

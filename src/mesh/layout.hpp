@@ -21,6 +21,7 @@ struct Layout {
   std::optional<int> zero_group;  // empty: all replicas
   double zero_parameters = 1;
   int prefetch = 1;
+  int expert = 1;  // it divides the replicas of a ZeRO group
   Schedule schedule;
   std::vector<int> blocks;           // by piece
   std::vector<int> recompute;        // by piece: how many of its first blocks are recomputed
@@ -28,12 +29,13 @@ struct Layout {
 
   int stages() const { return schedule.stages(); }
   Mesh mesh() const {
-    return {{stages(), zero_groups(), replicas / zero_groups(), context, tensor}};
+    return {{stages(), zero_groups(), replicas / zero_groups() / expert, expert, context, tensor}};
   }
   int data_parallel() const { return replicas * context; }
   int zero_groups() const { return zero_group ? replicas / *zero_group : 1; }
   /// The workers of one ZeRO group, or without ZeRO all data-parallel ones.
   int shards() const { return data_parallel() / zero_groups(); }
+  int expert_shards() const { return shards() / expert; }
   int pipeline_groups() const { return data_parallel() * tensor; }
   int workers() const { return stages() * pipeline_groups(); }
 
@@ -57,7 +59,8 @@ inline Layout layout_frame(const Topology::Parallel& parallel, int ranks, int re
           .zero = parallel.zero,
           .zero_group = parallel.zero_group,
           .zero_parameters = parallel.zero_parameters,
-          .prefetch = parallel.prefetch.value_or(1)};
+          .prefetch = parallel.prefetch.value_or(1),
+.expert = parallel.expert};
 }
 
 }  // namespace actorpp

@@ -8,8 +8,8 @@
 namespace actorpp {
 
 /// From the slowest in the workers' numbering to the fastest.
-/// Replicas are Replicate x Shard, and Replicate is 1 but for hybrid sharding (HSDP).
-enum class Axis : uint8_t { Pipeline, Replicate, Shard, Context, Tensor };
+/// Replicas are Replicate x Shard x Expert, and Replicate is 1 but for hybrid sharding (HSDP).
+enum class Axis : uint8_t { Pipeline, Replicate, Shard, Expert, Context, Tensor };
 
 struct Axes {
   constexpr Axes(Axis axis) : bits(1U << static_cast<int>(axis)) {}
@@ -21,16 +21,19 @@ struct Axes {
   unsigned bits = 0;
 };
 
-inline constexpr Axes replica_axes = {Axis::Replicate, Axis::Shard};
-/// The workers that hold the same parameters.
-inline constexpr Axes data_parallel_axes = {Axis::Replicate, Axis::Shard, Axis::Context};
+inline constexpr Axes replica_axes = {Axis::Replicate, Axis::Shard, Axis::Expert};
+/// The workers that hold the same parameters, apart from experts.
+inline constexpr Axes data_parallel_axes = {Axis::Replicate, Axis::Shard, Axis::Expert, Axis::Context};
 /// Those of them that ZeRO shards the parameters over.
-inline constexpr Axes shard_axes = {Axis::Shard, Axis::Context};
+inline constexpr Axes shard_axes = {Axis::Shard, Axis::Expert, Axis::Context};
+/// The same two for experts.
+inline constexpr Axes expert_data_parallel_axes = {Axis::Replicate, Axis::Shard, Axis::Context};
+inline constexpr Axes expert_shard_axes = {Axis::Shard, Axis::Context};
 
 /// The workers as a grid, like PyTorch's DeviceMesh. A group is computed from strides, so nothing
 /// here grows with the job.
 struct Mesh {
-  std::array<int, 5> sizes;  // by axis
+  std::array<int, 6> sizes;  // by axis
 
   constexpr int size(Axes axes) const {
     int product = 1;

@@ -1,6 +1,8 @@
 #include "nn/functions.hpp"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/sigmoid_backward.h>
+#include <ATen/ops/tanh_backward.h>
 
 #include <algorithm>
 #include <memory>
@@ -16,13 +18,7 @@ namespace {
 /// `map` of x, for a linear map whose backward is `adjoint`.
 template <class Map, class Adjoint>
 Variable linear_map(Pass& pass, const Variable& x, const Map& map, Adjoint adjoint) {
-  Variable result = x.with(map(x.value));
-  if (!x.requires_grad()) return result;
-  pass.tape().record(result, [slot = x.slot, adjoint = std::move(adjoint)](
-                                 Tape& tape, const at::Tensor& gradient) {
-    tape.accumulate(slot, adjoint(gradient));
-  });
-  return result;
+  return record_function(pass, x, map(x.value), std::move(adjoint));
 }
 
 template <class Map>
@@ -41,6 +37,17 @@ auto scatter_rows(const at::Tensor& index, int64_t count) {
 }
 
 }  // namespace
+
+Variable record_function(Pass& pass, const Variable& x, at::Tensor y,
+                         std::function<at::Tensor(const at::Tensor&)> backward) {
+  Variable result = x.with(std::move(y));
+  if (!x.requires_grad()) return result;
+  pass.tape().record(result, [slot = x.slot, backward = std::move(backward)](
+                                 Tape& tape, const at::Tensor& gradient) {
+    tape.accumulate(slot, backward(gradient));
+  });
+  return result;
+}
 
 Variable add(Pass& pass, const Variable& left, const Variable& right) {
   return record_sum(pass, left, right, left.value.add(right.value));
@@ -82,14 +89,47 @@ Variable dropout(Pass& pass, const Variable& x, double probability) {
       });
 }
 
+ops::Activation activation_of(Nonlinearity nonlinearity) {
+  if (nonlinearity == Nonlinearity::Silu) return ops::Activation::Silu;
+  if (nonlinearity == Nonlinearity::Relu) return ops::Activation::Relu;
+  return nonlinearity == Nonlinearity::GeluTanh ? ops::Activation::GeluTanh
+                                                : ops::Activation::GeluErf;
+}
+
 Variable activate(Pass& pass, const Variable& x, ops::Activation function, bool gated) {
-  Variable result = x.with(ops::activate(function, gated, x.value));
-  if (!x.requires_grad()) return result;
-  pass.tape().record(result, [function, gated, input = x.value, slot = x.slot](
+  return record_function(pass, x, ops::activate(function, gated, x.value),
+                         [function, gated, input = x.value](const at::Tensor& gradient) {
+                           return ops::activate_backward(function, gated, gradient, input);
+                         });
+}
+
+Variable sigmoid_gate(Pass& pass, const Variable& x, const Variable& gate) {
+  const at::Tensor factor = gate.value.sigmoid();
+  Variable result = x.with(x.value.mul(factor));
+  if (!x.requires_grad() && !gate.requires_grad()) return result;
+  pass.tape().record(result, [factor, input = x.value, slot = x.slot, gate_slot = gate.slot](
                                  Tape& tape, const at::Tensor& gradient) {
-    tape.accumulate(slot, ops::activate_backward(function, gated, gradient, input));
+    tape.accumulate(slot, gradient.mul(factor));
+    const at::Tensor of_factor = gradient.mul(input).sum_to_size(factor.sizes());
+    tape.accumulate(gate_slot, at::sigmoid_backward(of_factor, factor));
   });
   return result;
+}
+
+Variable soft_cap(Pass& pass, const Variable& x, double cap) {
+  if (cap == 0) return x;
+  const at::Tensor unit = x.value.div(cap).tanh_();
+  return record_function(pass, x, unit.mul(cap), [unit](const at::Tensor& gradient) {
+    return at::tanh_backward(gradient, unit);
+  });
+}
+
+Variable reorder(Pass& pass, const Variable& x, int dimension, std::span<const int64_t> order) {
+  const at::Tensor index = index_tensor(order, x.value.device());
+  return record_function(pass, x, x.value.index_select(dimension, index),
+                         [dimension, index](const at::Tensor& gradient) -> at::Tensor {
+                           return gradient.new_empty(gradient.sizes()).index_copy_(dimension, index, gradient);
+                         });
 }
 
 Variable select_rows(Pass& pass, const Variable& x, std::span<const int64_t> indices, Rows rows) {

@@ -10,6 +10,7 @@
 #include "actorpp/values.hpp"
 #include "comm/process_group.hpp"
 #include "spec/model_spec.hpp"
+#include "nn/expert_counter.hpp"
 
 namespace actorpp {
 
@@ -65,6 +66,9 @@ struct Context {
   int64_t chunk_logits = 0;
   double loss_scale = 1;  // fp16's, which is a factor of the value of that name
   bool predicts = false;  // an evaluation returns value_names::predictions too
+  ProcessGroup* expert_group = nullptr;
+  ExpertCounter* expert_counter = nullptr;
+  int64_t step_samples = 1;  // over all replicas
 };
 
 /// Work that adds to weights' gradients, and owns the tensors that it needs.

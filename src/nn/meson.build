@@ -1,7 +1,10 @@
-runtime_sources += files('components/attention.cpp', 'components/block.cpp',
-  'components/embedding.cpp', 'components/fp8_product.cpp', 'components/head.cpp',
-  'components/linear.cpp', 'components/mlp.cpp', 'components/norm.cpp', 'components/positions.cpp',
-  'components/row_blocks.cpp', 'functions.cpp', 'model_layer.cpp', 'parallel/all_to_all.cpp',
-  'parallel/context_shards.cpp', 'parallel/ring_attention.cpp', 'parallel/ring_linear.cpp',
-  'parallel/split_linear.cpp', 'parallel/tensor_rows.cpp', 'pass.cpp',
-  'segments.cpp', 'tape.cpp', 'weights.cpp')
+runtime_sources += files('components/attention.cpp', 'components/attention_core.cpp',
+  'components/balance_loss.cpp', 'components/block.cpp', 'components/embedding.cpp',
+  'components/experts.cpp', 'components/fp8_product.cpp', 'components/gated_delta.cpp',
+  'components/head.cpp', 'components/latent_attention.cpp', 'components/linear.cpp',
+  'components/mlp.cpp', 'components/moe.cpp', 'components/norm.cpp', 'components/positions.cpp',
+  'components/router.cpp', 'components/row_blocks.cpp', 'expert_counter.cpp', 'functions.cpp',
+  'model_layer.cpp', 'parallel/all_to_all.cpp', 'parallel/context_shards.cpp',
+  'parallel/exchange.cpp', 'parallel/ring_attention.cpp', 'parallel/ring_linear.cpp',
+  'parallel/split_linear.cpp', 'parallel/tensor_rows.cpp', 'pass.cpp', 'segments.cpp', 'tape.cpp',
+  'weights.cpp')

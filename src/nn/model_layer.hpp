@@ -16,6 +16,10 @@ namespace actorpp::nn {
 inline constexpr std::string_view hidden = "hidden";                  // [tokens, width]
 inline constexpr std::string_view encoder_output = "encoder_output";  // [encoder tokens, width]
 inline constexpr std::string_view position_bias = "position_bias";    // [heads, distances]
+// For the balancing loss, [samples, experts of all layers so far] in fp32: over each sample's tokens,
+// the routers' choices, and the sums of their probabilities.
+inline constexpr std::string_view router_choices = "router_choices";
+inline constexpr std::string_view router_probabilities = "router_probabilities";
 
 /// A layer that is written as its forward alone.
 class ModelLayer : public LayerInstance {
@@ -53,5 +57,8 @@ std::unique_ptr<LayerInstance> instantiate(const LayerWeights& weights, const Bl
 std::unique_ptr<LayerInstance> instantiate(const LayerWeights& weights, const HeadSpec& spec);
 std::unique_ptr<Branch> instantiate(const LayerWeights& weights, const AttentionSpec& spec);
 std::unique_ptr<Branch> instantiate(const LayerWeights& weights, const MlpSpec& spec);
+std::unique_ptr<Branch> instantiate(const LayerWeights& weights, const LatentAttentionSpec& spec);
+std::unique_ptr<Branch> instantiate(const LayerWeights& weights, const GatedDeltaSpec& spec);
+std::unique_ptr<Branch> instantiate(const LayerWeights& weights, const MoeSpec& spec);
 
 }  // namespace actorpp::nn

@@ -21,6 +21,13 @@ struct Weight {
   RowBlocks gradient_blocks;
 };
 
+/// The same in another shape.
+inline Weight viewed(Weight weight, at::IntArrayRef sizes) {
+  weight.value = weight.value.view(sizes);
+  if (weight.gradient.defined()) weight.gradient = weight.gradient.view(sizes);
+  return weight;
+}
+
 /// What one layer's components are built from. Names are without the layer's prefix.
 class LayerWeights {
  public:

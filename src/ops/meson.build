@@ -1,12 +1,15 @@
 runtime_sources += files(
   'buffer_pool.cpp',
+  'cpu/experts.cpp',
   'cpu/gemm.cpp',
   'cpu/halves.cpp',
   'cpu/layers.cpp',
+  'cpu/linear_attention.cpp',
   'cpu/parameters.cpp',
   'cpu/products.cpp',
   'cpu/support.cpp',
   'cuda/attention.cpp',
+  'cuda/experts.cpp',
   'cuda/kernel_table.cpp',
   'cuda/layers.cpp',
   'cuda/packed_attention.cpp',
@@ -14,12 +17,16 @@ runtime_sources += files(
   'cuda/products.cpp',
   'cuda/self_checks.cpp',
   'cuda/tiled_attention.cpp',
+  'experts.cpp',
   'fp8.cpp',
+  'linear_attention.cpp',
   'ops.cpp',
   'random_key.cpp',
   'reference/attention.cpp',
+  'reference/experts.cpp',
   'reference/fp8.cpp',
   'reference/layers.cpp',
+  'reference/linear_attention.cpp',
   'reference/optimizers.cpp',
   'reference/random.cpp',
 )
@@ -27,7 +34,7 @@ runtime_sources += files(
 # What NVRTC reads.
 kernel_sources = files('activation.hpp', 'random_bits.hpp', 'cuda/kernels/all.cu',
   'cuda/kernels/arguments.hpp')
-foreach name : ['attention', 'elementwise', 'flat', 'fp8', 'memory', 'norm', 'ptx', 'random',
+foreach name : ['attention', 'elementwise', 'experts', 'flat', 'fp8', 'memory', 'norm', 'ptx', 'random',
                 'reduce', 'softmax', 'tiles']
   kernel_sources += files(f'cuda/kernels/@name@.cuh')
 endforeach
@@ -35,7 +42,9 @@ endforeach
 # One source, compiled for each instruction set; cpu/support.cpp picks among them at run time.
 simd_sources = files(
   'cpu/simd/attention.cpp',
+  'cpu/simd/convolution.cpp',
   'cpu/simd/entries.cpp',
+  'cpu/simd/gated_delta.cpp',
   'cpu/simd/halves.cpp',
   'cpu/simd/layers.cpp',
   'cpu/simd/multiply.cpp',

@@ -13,6 +13,7 @@
 #include "ops/cuda/kernel_table.hpp"
 #include "ops/reference/reference.hpp"
 #include "ops/softmax.hpp"
+#include "ops/expect.hpp"
 
 // Each operation checks its shapes, since the tuned kernels trust them, and then picks a path.
 // For bf16 and fp16 on the CPU it widens its operands, runs in fp32, and rounds its result once,
@@ -66,16 +67,6 @@ NormGradients rounded(const at::Tensor& like, const NormGradients& x) {
   return {rounded(like, x.input), x.weight, x.bias};
 }
 
-void expect(const char* name, const at::Tensor& x, at::IntArrayRef sizes) {
-  TORCH_CHECK(x.sizes() == sizes, name, " has shape ", x.sizes(), " where ", sizes, " is needed");
-}
-void expect_if_defined(const char* name, const at::Tensor& x, at::IntArrayRef sizes) {
-  if (x.defined()) expect(name, x, sizes);
-}
-void expect_dimensions(const char* name, const at::Tensor& x, int64_t count) {
-  TORCH_CHECK(x.dim() == count, name, " has shape ", x.sizes(), " where ", count,
-              " dimensions are needed");
-}
 void expect_packed(const char* name, const at::Tensor& x, std::span<const int64_t> lengths,
                    const Dropout& dropout) {
   TORCH_CHECK(std::ranges::all_of(lengths, [](int64_t length) { return length >= 0; }) &&
@@ -100,6 +91,7 @@ void check_attention(const AttentionOperands& operands, const AttentionShape& sh
   TORCH_CHECK(shape.whole_query_lengths.empty() ||
                   shape.whole_query_lengths.size() == shape.query_lengths.size(),
               "queries and their wholes differ in their count of sequences");
+  TORCH_CHECK(shape.causal || shape.window == 0, "only causal attention has a window");
   if (bias.defined()) expect("the bias", bias, {query.size(1), bias.size(-1)});
   for (size_t index = 0; index < shape.key_lengths.size(); ++index) {
     const int64_t queries = shape.query_lengths[index];
@@ -131,7 +123,8 @@ double attention_flops(const AttentionOperands& operands, const AttentionShape& 
   double scores = 0;
   for (size_t index = 0; index < shape.key_lengths.size(); ++index) {
     const auto queries = static_cast<double>(shape.query_lengths[index]);
-    scores += queries * (shape.key_lengths[index] - (shape.causal ? (queries - 1) / 2 : 0));
+    const double seen = shape.key_lengths[index] - (shape.causal ? (queries - 1) / 2 : 0);
+    scores += queries * (shape.window > 0 ? std::min<double>(seen, shape.window) : seen);
   }
   return 4 * scores * operands.query.size(1) * operands.query.size(2);
 }

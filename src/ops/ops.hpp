@@ -91,6 +91,7 @@ struct AttentionShape {
   Dropout dropout;  // on the probabilities: a row for each head and query, a column for each key
   /// By sequence: the mask's rows for one head, where the queries are a part of them. Else empty.
   std::vector<int64_t> whole_query_lengths;
+  int64_t window = 0;  // if causal: a query sees this many keys, its own included; 0 is all
 };
 /// A sequence's queries are its last positions: query i stands at key_length - query_length + i.
 struct AttentionOperands {

@@ -6,8 +6,8 @@
 namespace actorpp {
 
 GroupSpec mesh_group(const Layout& layout, int worker, GroupKind kind) {
-  constexpr std::array<Axes, 5> by_kind = {Axis::Tensor, Axis::Context, shard_axes, Axis::Pipeline,
-                                           Axis::Replicate};
+  constexpr std::array<Axes, 7> by_kind = {Axis::Tensor, Axis::Context, shard_axes, Axis::Pipeline,
+                                           Axis::Replicate, Axis::Expert, expert_shard_axes};
   const Axes axes = by_kind.at(static_cast<size_t>(kind));
   return {{kind}, layout.mesh().group(worker, axes), layout.index(worker, axes)};
 }
@@ -16,7 +16,7 @@ GroupSpec gradient_group(const Placement& placement, const Sharding& sharding, G
                          int bucket, int layer) {
   const Layout& layout = placement.layout();
   const int worker = sharding.worker();
-  if (kind == GroupKind::DataParallel || kind == GroupKind::Replicate)
+  if (is_data_parallel(kind) || kind == GroupKind::Replicate)
     return mesh_group(layout, worker, kind);
 
   GroupSpec group{{kind, bucket}};

@@ -141,7 +141,7 @@ class Lowering {
   }
 
   void reduce_scatter(FsdpUnit unit, int layer) {
-    scattering_.push_back({unit, layer, GroupKind::DataParallel, reductions_++});
+    scattering_.push_back({unit, layer, data_parallel_kind(placement_, unit.bucket), reductions_++});
     scattering_elements_ += sharding_.elements(unit);
     start(scattering_.back());
   }
@@ -166,12 +166,12 @@ class Lowering {
   void reduce_accumulated(int bucket, int layer) {
     const int zero = sharding_.of(bucket).zero;
     if (!model_.buckets[bucket].is_reduced() || zero > 1) return;
-    if (zero == 1) return reduce(bucket, layer, GroupKind::DataParallel);
+    if (zero == 1) return reduce(bucket, layer, data_parallel_kind(placement_, bucket));
     if (!by_mesh_groups_) return reduce(bucket, layer, GroupKind::Contributors);
     const std::vector<int> uses = placement_.uses(stage_, bucket);
     if (++finished_uses_[bucket] < uses.size()) return;
     if (uses.size() > 1) program_.emplace_back(SumUses{bucket});
-    reduce(bucket, uses.front(), GroupKind::DataParallel);
+    reduce(bucket, uses.front(), data_parallel_kind(placement_, bucket));
   }
 
   /// Hybrid sharding's all-reduce of the shards follows a layer behind their reduce-scatter, so

@@ -8,10 +8,10 @@
 namespace actorpp {
 
 Placement::Placement(const ModelSpec& model, const Layout& layout)
-    : Placement(model, std::make_shared<std::vector<ModelSpec>>(tensor_parts(model, layout.tensor)),
+    : Placement(model, std::make_shared<std::vector<Part>>(layout.expert * layout.tensor),
                 layout) {}
 
-Placement::Placement(const ModelSpec& model, std::shared_ptr<const std::vector<ModelSpec>> parts,
+Placement::Placement(const ModelSpec& model, std::shared_ptr<std::vector<Part>> parts,
                      const Layout& layout)
     : model_(&model),
       parts_(std::move(parts)),
@@ -21,13 +21,22 @@ Placement::Placement(const ModelSpec& model, std::shared_ptr<const std::vector<M
   for (int piece = 0; piece < layout_.schedule.pieces(); ++piece) {
     stage_of_layer_.resize(end_layer(piece), layout_.schedule.stage_of_piece[piece]);
   }
-  const std::vector<BucketSpec>& buckets = parts_->front().buckets;
-  for (int bucket = 0; bucket < std::ssize(buckets); ++bucket) {
-    for (const int layer : buckets[bucket].layers) {
+  for (int bucket = 0; bucket < std::ssize(buckets()); ++bucket) {
+    for (const int layer : buckets()[bucket].layers) {
       std::vector<int>& held = buckets_of_stage_[stage_of_layer(layer)];
       if (held.empty() || held.back() != bucket) held.push_back(bucket);
     }
   }
+}
+
+const ModelSpec& Placement::part_of(int worker) const {
+  const int tensor = worker % layout_.tensor;
+  const int expert = worker / (layout_.tensor * layout_.context) % layout_.expert;
+  Part& part = (*parts_)[expert * layout_.tensor + tensor];
+  std::call_once(part.once, [&] {
+    part.spec = tensor_part(*model_, tensor, layout_.tensor, expert, layout_.expert);
+  });
+  return part.spec;
 }
 
 bool Placement::holds(int stage, int bucket) const {
@@ -35,11 +44,11 @@ bool Placement::holds(int stage, int bucket) const {
 }
 
 int Placement::home_of(int bucket) const {
-  return stage_of_layer(parts_->front().buckets[bucket].layers.front());
+  return stage_of_layer(buckets()[bucket].layers.front());
 }
 
 std::vector<int> Placement::uses(int stage, int bucket) const {
-  std::vector<int> layers = parts_->front().buckets[bucket].layers;
+  std::vector<int> layers = buckets()[bucket].layers;
   std::erase_if(layers, [&](int layer) { return stage_of_layer(layer) != stage; });
   return layers;
 }

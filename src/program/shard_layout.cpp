@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t max_row_units = 64;
 
-int64_t largest_block(const ModelSpec& model, bool only_trained) {
+int64_t largest_block(const ModelSpec& model, bool only_trained, int expert = 1) {
   int64_t largest = 1;
   for (const LayerSpec& layer : model.layers) {
     if (layer.kind != LayerKind::Block) continue;
@@ -16,7 +16,7 @@ int64_t largest_block(const ModelSpec& model, bool only_trained) {
     for (const int index : layer.buckets) {
       const BucketSpec& bucket = model.buckets[index];
       if (bucket.is_statistics() || (only_trained && !bucket.trainable)) continue;
-      elements += bucket.elements;
+      elements += bucket.elements / (bucket.of_experts ? expert : 1);
     }
     largest = std::max(largest, elements);
   }
@@ -55,6 +55,11 @@ void split_into_units(ShardLayout& layout, const ModelSpec& model, int bucket,
     }
   }
   if (end == 0 || end < spec.elements) layout.units.push_back({end, spec.elements - end});
+}
+
+/// Those on which workers hold the same values of `bucket`, but for the tensor axis.
+Axes holder_axes(const Placement& placement, int bucket) {
+  return placement.divides_experts(bucket) ? expert_data_parallel_axes : data_parallel_axes;
 }
 
 }  // namespace
@@ -100,14 +105,15 @@ Sharding::Sharding(const Placement& placement, int worker, Topology::Offload off
   const std::vector<bool> sharded = layers_with_sharded_weights(model, layout.zero_parameters);
   // From the whole model, because the sharers of a bucket must split it alike.
   const int64_t unit_elements =
-      (largest_block(placement.model(), false) + layout.tensor - 1) / layout.tensor;
+      (largest_block(placement.model(), false, layout.expert) + layout.tensor - 1) / layout.tensor;
   layouts_.resize(model.buckets.size());
   for (int bucket = 0; bucket < std::ssize(layouts_); ++bucket) {
     if (model.buckets[bucket].is_statistics()) continue;
     ShardLayout& each = layouts_[bucket];
-    if (shards) {
+    const Axes axes = placement.divides_experts(bucket) ? expert_shard_axes : shard_axes;
+    if (const int size = layout.mesh().size(axes); shards && size > 1) {
       const int most = sharded[model.buckets[bucket].layers.front()] ? 3 : 2;
-      each = {std::min(layout.zero, most), layout.shards(), layout.index(worker, shard_axes)};
+      each = {std::min(layout.zero, most), size, layout.index(worker, axes)};
     }
     each.offload = offload;
     split_into_units(each, model, bucket, unit_elements);
@@ -116,7 +122,7 @@ Sharding::Sharding(const Placement& placement, int worker, Topology::Offload off
 
 int Sharding::contributors(const Placement& placement, int bucket) const {
   const BucketSpec& spec = placement.part_of(worker_).buckets[bucket];
-  const int replicas = placement.layout().data_parallel() / of(bucket).size;
+  const int replicas = placement.layout().mesh().size(holder_axes(placement, bucket)) / of(bucket).size;
   return static_cast<int>(std::ssize(spec.layers) * replicas * spec.sharers.count);
 }
 
@@ -125,16 +131,21 @@ int Sharding::contributor_worker(const Placement& placement, int bucket, int ind
   const BucketSpec& spec = placement.part_of(worker_).buckets[bucket];
   const auto sharers = static_cast<int>(spec.sharers.count);
   const int row = index / sharers * of(bucket).size + of(bucket).index;  // a use and a replica
-  const int stage = placement.stage_of_layer(spec.layers[row / layout.data_parallel()]);
+  const Mesh mesh = layout.mesh();
+  const Axes axes = holder_axes(placement, bucket);
+  const int stage = placement.stage_of_layer(spec.layers[row / mesh.size(axes)]);
   const int tensor_index = static_cast<int>(spec.sharers.first) + index % sharers;
-  return layout.worker(stage, row % layout.data_parallel() * layout.tensor + tensor_index);
+  const int holder = mesh.peer(worker_, axes, row % mesh.size(axes));
+  return layout.worker(stage,
+                       layout.pipeline_group_of(mesh.peer(holder, Axis::Tensor, tensor_index)));
 }
 
 int Sharding::contributor_index(const Placement& placement, int bucket, int layer) const {
   const Layout& layout = placement.layout();
   const BucketSpec& spec = placement.part_of(worker_).buckets[bucket];
   const int64_t use = std::ranges::find(spec.layers, layer) - spec.layers.begin();
-  const int64_t row = use * layout.data_parallel() + layout.index(worker_, data_parallel_axes);
+  const Axes axes = holder_axes(placement, bucket);
+  const int64_t row = use * layout.mesh().size(axes) + layout.index(worker_, axes);
   const int64_t sharer = layout.index(worker_, Axis::Tensor) - spec.sharers.first;
   return static_cast<int>(row / of(bucket).size * spec.sharers.count + sharer);
 }
@@ -147,13 +158,15 @@ std::vector<NormShard> Sharding::norm_shards(const Placement& placement) const {
     if (!spec.trainable || spec.is_statistics()) continue;
     const ShardLayout& layout = of(bucket);
     const int count = contributors(placement, bucket);
+    const ModelSpec& part = placement.part_of(worker_);
+    const int first_of_experts = spec.of_experts ? part.expert_index * part.tensor_size : 0;
     for (const int layer : placement.uses(stage, bucket)) {
       const int own = contributor_index(placement, bucket, layer);
       for (int unit = 0; unit < layout.gradient_units(); ++unit) {
         shards.push_back({{bucket, unit},
                           own,
                           count,
-                          static_cast<int>(spec.sharers.first),
+first_of_experts + static_cast<int>(spec.sharers.first),
                           (unit * layout.size + layout.index) * count + own});
       }
     }

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int most_requested = 2;  // one is summed while the next arrives
 
-bool is_zero(const CollectiveTag& tag) { return tag.group.kind == GroupKind::DataParallel; }
+bool is_zero(const CollectiveTag& tag) { return is_data_parallel(tag.group.kind); }
 
 std::vector<int> other_members(const BackgroundCollective& collective, int rank) {
   std::vector<int> others;
@@ -26,7 +26,7 @@ std::vector<Envelope> GroupMachine::receive(Envelope envelope) {
   CollectiveTag tag;
   const auto find = [&](const CollectiveTag& named) -> Pending& {
     tag = named;
-    return (is_zero(tag) ? pending_zero_ : pending_)[tag];
+    return (is_zero(tag) ? zero_[tag.group.kind].pending : pending_)[tag];
   };
   std::visit(
       Overloaded{
@@ -50,7 +50,7 @@ std::vector<Envelope> GroupMachine::receive(Envelope envelope) {
   envelope.payload.reset();
 
   if (is_zero(tag)) {
-    advance_zero();
+    advance_zero(zero_[tag.group.kind]);
   } else if (advance(tag, pending_.at(tag))) {
     pending_.erase(tag);
   }
@@ -69,7 +69,7 @@ bool GroupMachine::advance(const CollectiveTag& tag, Pending& pending) {
            collective.done() ? nullptr : collective.outgoing(other)});
       ++pending.sent;
     }
-    const bool has_turn = !is_zero(tag) || tag == pending_zero_.begin()->first;
+    const bool has_turn = !is_zero(tag) || tag == zero_[tag.group.kind].pending.begin()->first;
     std::map<int, Payload>& arrived = pending.arrived[pending.round];
     if (!has_turn || pending.sent < others || std::ssize(arrived) < others) return false;
 
@@ -86,12 +86,12 @@ bool GroupMachine::advance(const CollectiveTag& tag, Pending& pending) {
   return true;
 }
 
-void GroupMachine::advance_zero() {
+void GroupMachine::advance_zero(ZeroQueue& queue) {
   int place = 0;
-  for (auto next = pending_zero_.begin(); next != pending_zero_.end();) {
+  for (auto next = queue.pending.begin(); next != queue.pending.end();) {
     auto& [tag, pending] = *next;
     // A stage's messages may overtake each other, so a number may be missing as yet.
-    if (tag.number != zero_ended_ + place || !pending.collective) return;
+    if (tag.number != queue.ended + place || !pending.collective) return;
     if (place < most_requested && !std::exchange(pending.requested, true)) {
       for (const int other : other_members(*pending.collective, tag.rank)) {
         outbox_.push_back(
@@ -99,8 +99,8 @@ void GroupMachine::advance_zero() {
       }
     }
     if (advance(tag, pending)) {
-      next = pending_zero_.erase(next);
-      ++zero_ended_;
+      next = queue.pending.erase(next);
+      ++queue.ended;
     } else {
       ++next;
       ++place;

@@ -26,7 +26,7 @@ class BackgroundCollective {
 /// Runs one worker's collectives on gradients and weights while its stage computes, and tells the
 /// stage's inbox of each that ends.
 ///
-/// Those of the data-parallel group are ZeRO's. They end in the order of their numbers, since
+/// Those of a data-parallel group are ZeRO's. They end in the order of their numbers, since
 /// successive ones add to the same shard. Their shards are sent only on request, so that a faster
 /// replica cannot fill a slower one's memory.
 class GroupMachine {
@@ -48,17 +48,21 @@ class GroupMachine {
     std::map<int, std::map<int, Payload>> arrived;  // by round and member
   };
 
+  struct ZeroQueue {
+    std::map<CollectiveTag, Pending> pending;
+    int64_t ended = 0;
+  };
+
   /// Returns whether the collective has ended.
   bool advance(const CollectiveTag& tag, Pending& pending);
-  void advance_zero();
+  void advance_zero(ZeroQueue& queue);
   Address member(const Pending& pending, int rank) const {
     return {Role::Group, pending.collective->workers[rank]};
   }
 
   int worker_;
   std::map<CollectiveTag, Pending> pending_;
-  std::map<CollectiveTag, Pending> pending_zero_;
-  int64_t zero_ended_ = 0;
+  std::map<GroupKind, ZeroQueue> zero_;
   std::vector<Envelope> outbox_;
 };
 

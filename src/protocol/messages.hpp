@@ -62,6 +62,7 @@ struct Decode {
   std::vector<int64_t> tokens;  // the prompt, and after that the token last chosen
   int64_t generated = 0;
   Sampling sampling;
+  bool restarts = false;  // `tokens` are the whole text so far, and the caches are emptied
 };
 struct Save {
   int64_t step = 0;
@@ -134,6 +135,7 @@ struct Tally {
   int64_t correct = 0;
   int64_t input_tokens = 0;
   int64_t next_token = -1;  // from the worker that chose one
+  double balance_loss = 0;  // summed over samples
 };
 struct ShardSquares {
   NormShard shard;
@@ -155,6 +157,7 @@ struct Done {
   std::vector<ShardSquares> squares;
   std::string notice;  // for the user, who gets each text once
   std::vector<TokenPrediction> predictions;
+  std::vector<ExpertLoad> expert_load;  // of its own tokens
 };
 /// Where a worker is in its program.
 struct WorkerProgress {

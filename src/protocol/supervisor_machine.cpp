@@ -24,10 +24,25 @@ bool due(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
 
 void add(Tally& to, const Tally& tally) {
   to.loss += tally.loss;
+  to.balance_loss += tally.balance_loss;
   to.scored += tally.scored;
   to.correct += tally.correct;
   to.input_tokens += tally.input_tokens;
   to.next_token = std::max(to.next_token, tally.next_token);
+}
+
+std::vector<ExpertLoad> expert_load_of(const std::vector<Done>& answers) {
+  std::map<int, std::vector<int64_t>> by_layer;
+  for (const Done& answer : answers) {
+    for (const auto& [layer, tokens] : answer.expert_load) {
+      std::vector<int64_t>& total = by_layer.try_emplace(layer, tokens.size()).first->second;
+      std::ranges::transform(total, tokens, total.begin(), std::plus());
+    }
+  }
+  std::vector<ExpertLoad> load;
+  load.reserve(by_layer.size());
+  for (auto& [layer, tokens] : by_layer) load.push_back({layer, std::move(tokens)});
+  return load;
 }
 
 // Sorted, so that neither the stage boundaries nor the order of arrival change a bit.
@@ -149,6 +164,10 @@ void SupervisorMachine::conclude(const Train& train) {
            .input_tokens = tally.input_tokens,
            .skipped = tally.scored == 0 || !std::isfinite(norm)};
   for (Done& answer : answers_) step_.workers.push_back(std::move(answer.profile));
+  step_.expert_load = expert_load_of(answers_);
+  if (topology_.moe.balance == Topology::Moe::Balance::Sample) {
+    step_.balance_loss = tally.balance_loss / static_cast<double>(train.samples);
+  }
   if (progress_.loss_scale) step_.loss_scale = train.loss_scale;
   // An overflow that a lower loss scale may cure is no sign of divergence.
   const bool curable = step_.skipped && train.loss_scale > 1 && std::isfinite(step_.loss);
@@ -233,9 +252,15 @@ void SupervisorMachine::conclude(const Decode& decode) {
   const int64_t token = total().next_token;
   reply_.tokens.push_back(token);
   const bool ends = std::ranges::find(job_.stop_tokens, token) != job_.stop_tokens.end();
-  if (!ends && decode.generated + 1 < decode.sampling.max_new_tokens) {
-    agenda_.emplace_back(Decode{{token}, decode.generated + 1, decode.sampling});
+  if (ends || decode.generated + 1 >= decode.sampling.max_new_tokens) return;
+  Decode next{{token}, decode.generated + 1, decode.sampling};
+  // This token makes the text a long one for LongRoPE, which changes all that the caches hold.
+  if (std::ssize(request_->prompt) + decode.generated == job_.short_positions) {
+    next.restarts = true;
+    next.tokens = request_->prompt;
+    next.tokens.insert(next.tokens.end(), reply_.tokens.begin(), reply_.tokens.end());
   }
+  agenda_.emplace_back(std::move(next));
 }
 
 void SupervisorMachine::conclude(const Save& /*save*/) {

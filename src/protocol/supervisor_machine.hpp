@@ -48,6 +48,7 @@ struct Job {
   std::vector<int64_t> stop_tokens;   // each ends a generation
   std::optional<StartEvent> opening;  // announced before the first request that is part of the run
   OffloadPolicy correct_offload;      // may be empty
+  std::optional<int64_t> short_positions;  // as in ModelSpec
 };
 
 // What the supervisor's shell does, besides sending envelopes and passing on events.

@@ -40,7 +40,7 @@ void SupervisorMachine::plan_request() {
       agenda_.emplace_back(evaluation_from(0));
       break;
     case Kind::Generate:
-      agenda_.emplace_back(Decode{request_->prompt, 0, request_->sampling});
+      agenda_.emplace_back(Decode{request_->prompt, 0, request_->sampling, /*restarts=*/true});
       break;
     case Kind::Parameter:
     case Kind::Gradient:

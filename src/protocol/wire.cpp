@@ -17,18 +17,19 @@ namespace actorpp {
 
 ACTORPP_FIELDS(OperatorSeconds, name, calls, seconds, flops, bytes)
 ACTORPP_FIELDS(WorkerProfile, compute, transfer, update, memory, layers, spans, held, operators)
-ACTORPP_FIELDS(StartEvent, ranks, pids, stages, replicas, layers, tensor, sequence)
+ACTORPP_FIELDS(StartEvent, ranks, pids, stages, replicas, layers, tensor, sequence, expert)
+ACTORPP_FIELDS(ExpertLoad, layer, tokens)
 ACTORPP_FIELDS(StepEvent, step, loss, norm, lr, tokens, input_tokens, seconds, skipped, workers,
-               scale)
+               scale, expert_load, balance_loss)
 ACTORPP_FIELDS(Prediction, step, index, loss, labels, predictions)
 ACTORPP_FIELDS(RebalanceEvent, step, from, to, seconds)
 ACTORPP_FIELDS(EndEvent, step, interrupted, memory, held)
 
 namespace protocol {
 
-ACTORPP_FIELDS(Decode, tokens, generated, sampling)
+ACTORPP_FIELDS(Decode, tokens, generated, sampling, restarts)
 ACTORPP_FIELDS(Move, blocks, recompute)
-ACTORPP_FIELDS(Done, worker, tally, profile, squares, notice, predictions)
+ACTORPP_FIELDS(Done, worker, tally, profile, squares, notice, predictions, expert_load)
 ACTORPP_FIELDS(Heartbeat, workers)
 ACTORPP_FIELDS(Saved, worker, receipt)
 ACTORPP_FIELDS(Failure, bad_input, text)

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 
 #include "base/text.hpp"
 
@@ -120,6 +121,29 @@ std::string curve_chart(const Curve& curve) {
                            x(point.step), y(point.value), point.step, point.value);
   }
   return svg(530, 226, content);
+}
+
+std::string load_chart(const std::map<int, std::vector<int64_t>>& load) {
+  constexpr double row = 16;
+  constexpr double right = 1020;
+  std::string content;
+  double top = 0;
+  for (const auto& [block, tokens] : load) {
+    const auto experts = static_cast<double>(tokens.size());
+    const double mean = std::reduce(tokens.begin(), tokens.end(), 0.0) / experts;
+    if (!(mean > 0)) continue;
+    const double width = (right - left_margin) / experts;
+    content += label(left_margin - 8, top + 12, "right", fmt::format("block {}", block));
+    for (size_t expert = 0; expert < tokens.size(); ++expert) {
+      content += fmt::format(R"(<rect x="{:.1f}" y="{}" width="{:.1f}" height="{}" class="compute" )"
+                             R"(opacity="{:.2f}"><title>expert {}: {} tokens</title></rect>)",
+                             left_margin + width * expert, top, width, row - 1,
+                             std::min(1.0, tokens[expert] / mean / 2), expert, tokens[expert]);
+    }
+    content += label(1085, top + 12, "right", fmt::format("{:.2f}x", std::ranges::max(tokens) / mean));
+    top += row;
+  }
+  return svg(1090, top, content);
 }
 
 std::string timeline_chart(const Timeline& timeline, double axis_seconds) {

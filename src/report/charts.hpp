@@ -23,6 +23,9 @@ struct Curve {
 
 std::string curve_chart(const Curve& curve);
 
+/// A row for each block, and in it a cell for each expert, as dark as its tokens are many.
+std::string load_chart(const std::map<int, std::vector<int64_t>>& load);
+
 /// A row for each stage, on an axis that ends at `axis_seconds`.
 std::string timeline_chart(const Timeline& timeline, double axis_seconds);
 

@@ -21,7 +21,7 @@ struct EventLine {
   Json operator()(const StartEvent& start) const {
     return {{"event", "start"},       {"ranks", start.ranks},       {"pids", start.pids},
             {"stages", start.stages}, {"replicas", start.replicas}, {"layers", start.layers},
-            {"tensor", start.tensor}, {"sequence", start.sequence}};
+            {"tensor", start.tensor}, {"sequence", start.sequence}, {"expert", start.expert}};
   }
   Json operator()(const ResumeEvent& resume) const {
     return {{"event", "resume"}, {"step", resume.step}};
@@ -32,6 +32,11 @@ struct EventLine {
                  {"lr", step.lr},           {"tokens", step.tokens},
                  {"seconds", step.seconds}, {"input_tokens", step.input_tokens}};
     if (step.loss_scale) line["loss_scale"] = *step.loss_scale;
+    if (step.balance_loss) line["balance_loss"] = *step.balance_loss;
+    // A model's first layer is its embedding, and users count the blocks.
+    for (const auto& [layer, tokens] : step.expert_load) {
+      line["expert_load"][std::to_string(layer - 1)] = tokens;
+    }
     if (step.skipped) line["skipped"] = true;
     return line;
   }
@@ -108,6 +113,11 @@ void add_line(const Json& line, History& history) {
     };
     const double seconds = number_in(line, "seconds");
     extend(history.loss, "loss");
+    extend(history.balance_loss, "balance_loss");
+    const Json load = line.value("expert_load", Json::object());
+    for (const auto& [block, tokens] : load.items()) {
+      history.expert_load[Json::parse(block).get<int>()] = tokens.get<std::vector<int64_t>>();
+    }
     extend(history.lr, "lr");
     extend(history.grad_norm, "grad_norm");
     extend(history.tokens_per_second, "tokens", seconds);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -30,6 +31,8 @@ struct History {
   std::vector<Point> input_tokens_per_second;  // the first release did not log them
   std::vector<Point> eval_loss;
   std::vector<RebalanceEvent> moves;
+  std::vector<Point> balance_loss;
+  std::map<int, std::vector<int64_t>> expert_load;  // of the last step, by block
   std::optional<EndEvent> end;  // unless the run has crashed or is still going
 };
 

@@ -113,6 +113,18 @@ std::string curves(const History& history) {
          "</div>\n";
 }
 
+std::string experts(const History& history) {
+  if (history.expert_load.empty()) return "";
+  const std::string loss =
+      history.balance_loss.empty()
+          ? ""
+          : "<div class=row>" + section("balance_loss", "Balancing loss", "", curve_chart({history.balance_loss, {}, {}, true})) + "<div></div></div>";
+  return section("experts", "Tokens by expert", "",
+                 load_chart(history.expert_load) +
+                     "<p class=note>In the last step. An even share is half dark. The figure is "
+                     "the busiest expert's tokens over the mean.</p>") + loss;
+}
+
 std::string moves(const History& history) {
   std::string items;
   for (const RebalanceEvent& move : history.moves) {
@@ -234,7 +246,7 @@ std::string html_page(const std::string& run_name, const History& history,
                               : "It has saved no timings, so there is no timeline or advice.");
   page += facts(history, profile) + settings_list(settings);
   if (profile) page += advice(*profile);
-  page += curves(history);
+  page += curves(history) + experts(history);
   if (profile) page += timelines(*profile) + stage_table(*profile);
   if (operators) page += operator_table(*operators);
   return page + moves(history) + "</body></html>\n";

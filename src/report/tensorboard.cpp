@@ -92,6 +92,7 @@ void TensorBoardLog::append(const Event& event) {
                  {"train/input_tokens_per_second",
                   static_cast<double>(step->input_tokens) / step->seconds}});
     if (step->loss_scale) add_scalars(step->step, {{"train/loss_scale", *step->loss_scale}});
+    if (step->balance_loss) add_scalars(step->step, {{"train/balance_loss", *step->balance_loss}});
   }
   if (const auto* eval = std::get_if<EvalEvent>(&event)) {
     add_scalars(eval->step, {{"eval/loss", eval->loss},

@@ -176,11 +176,12 @@ double total_seconds(const Costs& costs, const std::vector<int>& layers) {
 std::optional<Costs> time_layers(Topology topology, const ModelSpec& model, Layout layout,
                                  int workers) {
   const bool meet_in_layers =
-      layout.tensor * layout.context > 1 || (layout.zero >= 2 && layout.shards() > 1);
+      layout.tensor * layout.context * layout.expert > 1 || (layout.zero >= 2 && layout.shards() > 1);
   // ZeRO and offload only add transfers, which are estimated and not timed.
   topology.parallel.zero = layout.zero = 0;
   topology.parallel.offload = {};
   topology.parallel.zero_group = layout.zero_group = std::nullopt;
+  topology.parallel.expert = layout.expert = 1;  // a worker's experts get as many rows in all
   const MemoryModel memory(topology, model, true);
   const ModelSpec& part = memory.parts().busiest();
   const std::vector<int> layers = layers_to_time(part);

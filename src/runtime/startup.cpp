@@ -66,8 +66,8 @@ fs::path fetch_source(Topology& topology, const Notify& notify) {
     return folder;
   };
   if (topology.model.random_init) return fetch(Fetch::Config);
-  // Checks tensor and context parallelism against the config before downloading the weights.
-  if (topology.parallel.tensor * topology.parallel.sequence > 1) {
+  // Checks the parallel axes against the config before downloading the weights.
+  if (topology.parallel.tensor * topology.parallel.sequence * topology.parallel.expert > 1) {
     check_axes(topology, describe_model(topology, fetch(Fetch::Config)));
   }
   return fetch(Fetch::Everything);

@@ -53,6 +53,7 @@ Runtime::State::State(const Topology& topology, std::optional<OwnModel> own,
   assignment.eval_data = open_data(session_, startup_, DataUse::Eval);
   supervision.job.eval_samples = assignment.eval_data ? assignment.eval_data->samples() : 0;
   supervision.job.stop_tokens = startup_.inputs.stop_tokens();
+  supervision.job.short_positions = startup_.model->short_positions;
   if (training) {
     resolve_run(session_, startup_, options_.rebalancer);
     found_ = find_start(session_, startup_, options_);

@@ -21,6 +21,9 @@ void read_adapter_config(const fs::path& folder, Topology::Model& model) {
   const nlohmann::json config = read_json_object(file);
   try {
     model.lora = {config.at("r"), config.at("lora_alpha"), 0, config.at("target_modules")};
+    for (const std::string stack : config.value("target_parameters", nlohmann::json())) {
+      model.lora->targets.push_back(stack);
+    }
     if (fs::exists(folder / folder_names::base)) {
       model.source = folder / folder_names::base;
       return;

@@ -6,14 +6,14 @@
 namespace actorpp {
 
 void BucketTable::add(int layer, ParameterRole role, ParameterSpec parameter,
-                      std::optional<Range> key_head_sharers) {
-  const Replication replication = !parameter.shard   ? Replication::Full
-                                  : key_head_sharers ? Replication::KeyHead
+                      const ShardedDimension* shard) {
+  const Replication replication = shard == nullptr ? Replication::Full
+                                  : shard->sharers ? Replication::KeyHead
                                                      : Replication::None;
   const bool tied = role == ParameterRole::Tied;
   BucketSpec& bucket = buckets_[{tied ? 0 : layer, role, replication}];
   if (bucket.layers.empty() || bucket.layers.back() != layer) bucket.layers.push_back(layer);
-  if (replication == Replication::KeyHead) bucket.sharers = *key_head_sharers;
+  if (replication == Replication::KeyHead) bucket.sharers = *shard->sharers;
   if (tied && !bucket.parameters.empty()) {
     bucket.parameters.front().aliases.push_back(parameter.name);
   } else {
@@ -34,8 +34,14 @@ void BucketTable::move_into(ModelSpec& spec) {
       parameter.offset = bucket.elements;
       bucket.elements += parameter.elements();
     }
-    if (role == ParameterRole::Statistic) std::swap(bucket.parameters, bucket.buffers);
-    bucket.trainable = role == ParameterRole::Adapter || (!spec.lora && !bucket.is_statistics());
+    using enum ParameterRole;
+    if (role == Statistic || role == RouterBias) std::swap(bucket.parameters, bucket.buffers);
+    if (role == RouterBias) {
+      bucket.observed = BucketSpec::Observed::ExpertLoad;
+      bucket.bias_step = spec.balance == Topology::Moe::Balance::Bias ? spec.balance_coefficient : 0;
+    }
+    bucket.of_experts = role == Expert || role == ExpertAdapter;
+    bucket.trainable = !bucket.is_statistics() && (!spec.lora || bucket.parameters.front().adapter);
     for (const int layer : bucket.layers) {
       spec.layers[layer].buckets.push_back(static_cast<int>(spec.buckets.size()));
     }

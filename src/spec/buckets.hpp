@@ -5,19 +5,20 @@
 #include <tuple>
 
 #include "spec/model_spec.hpp"
+#include "spec/sharding.hpp"
 
 namespace actorpp {
 
 /// A layer's buckets come in this order. A tied weight has one bucket for all its layers.
-enum class ParameterRole { Tied, Adapter, Weight, Statistic };
+enum class ParameterRole { Tied, Adapter, Weight, Statistic, ExpertAdapter, Expert, RouterBias };
 
 /// Sorts parameters into buckets by layer, role and replication over the tensor workers.
 class BucketTable {
  public:
   /// A tied weight that has been added before only gains a layer and an alias.
-  /// `key_head_sharers` is set for the shard of a replicated key head.
+  /// `shard` is its part along the dimension that the tensor workers divide, if they do.
   void add(int layer, ParameterRole role, ParameterSpec parameter,
-           std::optional<Range> key_head_sharers);
+           const ShardedDimension* shard);
   void move_into(ModelSpec& spec);
 
  private:

@@ -27,6 +27,19 @@ const json& lookup(const json& table, const std::string& key) {
   return dot == std::string::npos ? *found : lookup(*found, key.substr(dot + 1));
 }
 
+/// The keys of the language model within a multimodal one.
+json language_model_of(const json& whole) {
+  json text = whole.at("text_config");
+  if (const json& type = lookup(whole, "model_type"); type.is_string()) {
+    text.emplace("model_type", type.get<std::string>() + "_text");
+  }
+  for (const char* key :
+       {"tie_word_embeddings", "quantization_config", "bos_token_id", "eos_token_id"}) {
+    if (!lookup(whole, key).is_null()) text[key] = whole[key];
+  }
+  return text;
+}
+
 }  // namespace
 
 json read_json_object(const std::filesystem::path& file) {
@@ -57,6 +70,7 @@ Config::Config(const Topology& topology, const std::filesystem::path& folder)
   if (!folder.empty()) {
     file_ = folder / "config.json";
     values_ = read_json_object(file_);
+    if (lookup(values_, "text_config").is_object()) values_ = language_model_of(values_);
   }
   values_.update(overrides_, /*merge_objects=*/true);
 }
@@ -100,6 +114,23 @@ int64_t Config::integer(const std::string& key, int64_t fallback, int64_t least,
 
 int64_t Config::size(const std::string& key, int64_t fallback, int64_t most) {
   return integer(key, fallback, 1, most);
+}
+
+int64_t Config::size_or_none(const std::string& key, int64_t fallback, int64_t most) {
+  const int64_t given = integer(key, values_.contains(key) ? 0 : fallback, 0, most);
+  values_[key] = given == 0 ? json() : json(given);
+  return given;
+}
+
+std::vector<float> Config::factors(const std::string& key, int64_t count) {
+  const auto is_factor = [](const json& each) { return each.is_number() && each > 0; };
+  const auto fits = [&](const json& given) {
+    return given.is_array() && std::ssize(given) == count && std::ranges::all_of(given, is_factor);
+  };
+  const std::string rule = fmt::format("a list of {} numbers above 0", count);
+  const json& given = checked(key, fits, rule);
+  if (given.is_null()) refuse(key, "is missing; give " + rule);
+  return given.get<std::vector<float>>();
 }
 
 double Config::non_negative(const std::string& key, double fallback) {
@@ -170,6 +201,17 @@ void Config::set(const std::string& key, json value) { values_[key] = std::move(
 void Config::set_default(const std::string& key, json value) {
   known_.insert(key);
   values_.emplace(key, std::move(value));
+}
+
+void Config::set_defaults(std::string_view object) {
+  const json defaults = json::parse(object);
+  for (const auto& [key, value] : defaults.items()) set_default(key, value);
+}
+
+void Config::require(const std::string& key, const json& supported) {
+  if (!has(key) || value(key) == supported) return;
+  refuse(key, fmt::format("only {} is supported, not {}", supported.dump(),
+                          excerpt(value(key).dump())));
 }
 
 void Config::erase(const std::string& key) { values_.erase(key); }

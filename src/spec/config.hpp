@@ -24,7 +24,7 @@ nlohmann::json read_json_object(const std::filesystem::path& file);
 /// makes its key a known one. Null counts as absent, and "a.b" is key b of table a.
 class Config {
  public:
-  /// Reads no file if `folder` is empty.
+  /// Reads no file if `folder` is empty. Of a multimodal model's file it keeps the language model's.
   Config(const Topology& topology, const std::filesystem::path& folder);
 
   bool has(const std::string& key);
@@ -32,6 +32,10 @@ class Config {
 
   int64_t integer(const std::string& key, int64_t fallback, int64_t least, int64_t most);
   int64_t size(const std::string& key, int64_t fallback, int64_t most = max_width);
+  /// For a size that null turns off, as does 0 since TOML has no null. Returns 0 for those.
+  int64_t size_or_none(const std::string& key, int64_t fallback, int64_t most);
+  /// A list of `count` numbers above 0, which must be there.
+  std::vector<float> factors(const std::string& key, int64_t count);
   double non_negative(const std::string& key, double fallback);
   /// With no fallback the key must be there.
   double positive(const std::string& key, std::optional<double> fallback);
@@ -51,6 +55,10 @@ class Config {
   void set(const std::string& key, nlohmann::json value);
   /// Leaves a null alone, which for a token id means that there is none.
   void set_default(const std::string& key, nlohmann::json value);
+  /// `set_default` for each key of a JSON object.
+  void set_defaults(std::string_view object);
+  /// Refuses any value but `supported`, for a key that could select what is not implemented.
+  void require(const std::string& key, const nlohmann::json& supported);
   void erase(const std::string& key);
 
   [[noreturn]] void refuse(const std::string& key, const std::string& problem) const;

@@ -23,6 +23,47 @@ void add_once(std::vector<std::string>& names, const std::string& name) {
   if (std::ranges::find(names, name) == names.end()) names.push_back(name);
 }
 
+/// Something that takes an adapter.
+struct Adaptable {
+  std::string module;
+  std::string in_layer;  // without the layer's prefix
+  bool in_block = false;
+  std::vector<std::string> other_names;  // of a stack of experts: those of each expert's linears
+
+  std::string last_word() const { return module.substr(module.rfind('.') + 1); }
+};
+
+std::vector<Adaptable> adaptables_of(const ModelSpec& model) {
+  std::vector<Adaptable> found;
+  for (const LayerSpec& layer : model.layers) {
+    const auto add = [&](const std::string& name, std::vector<std::string> other_names = {}) {
+      found.push_back(
+          {layer.prefix + name, name, layer.kind == LayerKind::Block, std::move(other_names)});
+    };
+    for (const LinearSpec* linear : layer.linears) {
+      for (const Projection& part : linear->parts) add(part.module);
+    }
+    if (layer.moe == nullptr) continue;
+    add(layer.moe->experts.gate_up(), {"gate_proj", "up_proj", "w1", "w3"});
+    add(layer.moe->experts.down(), {"w2"});
+  }
+  return found;
+}
+
+/// Adds what `target` names, and returns whether that is anything. In a model with experts, PEFT
+/// gives short names another meaning and rank, so there each is spelled out.
+bool add_target(std::vector<std::string>& targets, const std::string& target,
+                const std::vector<Adaptable>& adaptables, bool spells_out) {
+  bool found = false;
+  for (const Adaptable& each : adaptables) {
+    if (!matches(target, each.module) && std::ranges::count(each.other_names, target) == 0)
+      continue;
+    add_once(targets, spells_out && target.size() < each.in_layer.size() ? each.in_layer : target);
+    found = true;
+  }
+  return found;
+}
+
 }  // namespace
 
 std::optional<Topology::Lora> resolve_lora(const Topology& topology, const ModelSpec& model,
@@ -33,32 +74,45 @@ std::optional<Topology::Lora> resolve_lora(const Topology& topology, const Model
     topology.refuse("model.lora.rank",
                     fmt::format("must be at most {}, not {}", max_width, lora->rank));
   }
-  std::vector<std::string> modules;
-  std::vector<std::string> choices;  // the last word of each name in the blocks
-  for (const LayerSpec& layer : model.layers) {
-    for (const LinearSpec* linear : layer.linears) {
-      for (const Projection& part : linear->parts) {
-        const std::string& module = modules.emplace_back(layer.prefix + part.module);
-        if (layer.kind == LayerKind::Block) add_once(choices, module.substr(module.rfind('.') + 1));
-      }
-    }
+  const std::vector<Adaptable> adaptables = adaptables_of(model);
+  std::vector<std::string> choices;
+  for (const Adaptable& each : adaptables) {
+    if (each.in_block) add_once(choices, each.last_word());
   }
 
   std::vector<std::string> targets;
-  for (const std::string& target : lora->targets.empty() ? default_targets : lora->targets) {
+  const auto add = [&](const std::string& target) {
+    return add_target(targets, target, adaptables, model.experts > 0);
+  };
+  // A family's defaults name linears that only some of its models have.
+  if (lora->targets.empty()) std::ranges::for_each(default_targets, add);
+  for (const std::string& target : lora->targets) {
     if (target == all_linear) {
-      for (const std::string& choice : choices) add_once(targets, choice);
-    } else if (std::ranges::any_of(modules,
-                                   [&](auto& module) { return matches(target, module); })) {
-      add_once(targets, target);
-    } else {
+      std::ranges::for_each(choices, add);
+    } else if (!add(target)) {
       topology.refuse("model.lora.targets",
                       fmt::format("\"{}\" names no linear of this model; choose from {}, {} or {}",
-                                  target, fmt::join(choices, ", "), modules.back(), all_linear));
+                                  target, fmt::join(choices, ", "), adaptables.back().module,
+                                  all_linear));
     }
+  }
+  if (lora->dropout > 0 && std::ranges::any_of(targets, targets_experts)) {
+    topology.refuse("model.lora.dropout",
+                    fmt::format("{} is not possible on experts, in PEFT or here; use 0, or leave "
+                                "the experts out of model.lora.targets",
+                                lora->dropout));
   }
   lora->targets = std::move(targets);
   return lora;
+}
+
+// PEFT wraps the experts' module once for each adapted stack, the down projection's outermost.
+std::string expert_adapter(const Topology::Lora& lora, const LayerSpec& layer,
+                           const std::string& matrix) {
+  if (!adapts(lora, layer.prefix + matrix)) return "";
+  const ExpertsSpec& experts = layer.moe->experts;
+  const bool is_inner = matrix == experts.gate_up() && adapts(lora, layer.prefix + experts.down());
+  return is_inner ? experts.module + ".base_layer" : experts.module;
 }
 
 bool adapts(const Topology::Lora& lora, const std::string& module) {

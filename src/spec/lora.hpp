@@ -17,4 +17,13 @@ std::optional<Topology::Lora> resolve_lora(const Topology& topology, const Model
 /// Whether a target is the module's name, or its end from a dot on.
 bool adapts(const Topology::Lora& lora, const std::string& module);
 
+/// The module under which PEFT keeps the adapter of `matrix`, which is one of `layer`'s two stacks
+/// of experts; empty if it has none. Both are without the layer's prefix.
+std::string expert_adapter(const Topology::Lora& lora, const LayerSpec& layer,
+                           const std::string& matrix);
+/// Whether a resolved target is such a stack, which PEFT calls a parameter and not a module.
+inline bool targets_experts(const std::string& target) {
+  return target.find(".experts.") != std::string::npos;
+}
+
 }  // namespace actorpp

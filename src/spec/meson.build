@@ -1,6 +1,10 @@
 sim_sources += files('architecture.cpp', 'buckets.cpp', 'components/attention.cpp',
   'components/block.cpp', 'components/builder.cpp', 'components/embedding.cpp',
-  'components/head.cpp', 'components/linear.cpp', 'components/mlp.cpp', 'components/norm.cpp',
-  'config.cpp', 'families/family.cpp', 'families/gpt2.cpp', 'families/llama.cpp',
-  'families/qwen2.cpp', 'families/qwen3.cpp', 'families/rotary.cpp', 'families/t5.cpp', 'lora.cpp',
-  'model_spec.cpp', 'parts.cpp', 'precision.cpp', 'sharding.cpp')
+  'components/gated_delta.cpp', 'components/head.cpp', 'components/linear.cpp',
+  'components/mlp.cpp', 'components/moe.cpp', 'components/norm.cpp', 'config.cpp',
+  'families/deepseek_v3.cpp', 'families/experts.cpp', 'families/family.cpp', 'families/gemma3.cpp',
+  'families/glm4_moe.cpp', 'families/gpt2.cpp', 'families/gpt_oss.cpp', 'families/llama.cpp',
+  'families/mistral.cpp', 'families/mixtral.cpp', 'families/phi3.cpp', 'families/qwen2.cpp',
+  'families/qwen3.cpp', 'families/qwen3_5.cpp', 'families/qwen3_5_moe.cpp',
+  'families/qwen3_moe.cpp', 'families/rotary.cpp', 'families/t5.cpp', 'lora.cpp', 'model_spec.cpp',
+  'parts.cpp', 'precision.cpp', 'sharding.cpp')

@@ -20,7 +20,14 @@ constexpr int64_t max_parameters = 100'000'000'000'000;
 
 void refuse_unimplemented(Config& config) {
   if (config.has("quantization_config")) {
-    config.refuse("quantization_config", "quantized models are not supported; use the original");
+    const std::string method = config.text("quantization_config.quant_method", "");
+    if (method != "fp8" && method != "mxfp4") {
+      config.refuse("quantization_config",
+                    fmt::format(R"(quantized models are read only as "fp8" or "mxfp4", not "{}"; )"
+                                "use the original",
+                                excerpt(method)));
+    }
+    config.erase("quantization_config");  // the weights are dequantized as they load
   }
   for (const char* key : {"per_layer_config", "pruned_heads"}) {
     if (!config.value(key).empty()) config.refuse(key, "blocks that differ are not supported");
@@ -74,6 +81,39 @@ void read_decoder_tokens(Config& config, ModelSpec& spec) {
   config.set("decoder_start_token_id", spec.decoder_start_token);
 }
 
+void resolve_balance(const Topology& topology, Config& config, ModelSpec& spec) {
+  using Balance = Topology::Moe::Balance;
+  const Balance balance = topology.moe.balance;
+  if (balance == Balance::None && topology.moe.coefficient) {
+    topology.refuse("moe.coefficient",
+                    R"(has no use, as moe.balance is "none"; set that to "sample" or "bias")");
+  }
+  const auto routed = std::ranges::find_if(spec.layers, &LayerSpec::moe);
+  if (routed == spec.layers.end()) {
+    if (balance == Balance::None) return;
+    topology.refuse("moe.balance",
+                    fmt::format(R"(this {} model has no experts; use "none")", spec.family));
+  }
+  const bool has_bias = routed->moe->router.sigmoid;
+  if (balance == Balance::Bias && !has_bias) {
+    topology.refuse("moe.balance",
+                    fmt::format(R"({}'s routers have no "bias" to update; use "sample")", spec.family));
+  }
+  if (balance == Balance::Bias && topology.model.lora) {
+    topology.refuse("moe.balance", R"("bias" changes the model under model.lora, and an adapter )"
+                                   R"(cannot store that; use "sample" or "none")");
+  }
+  if (config.flag("output_router_logits", false) && !has_bias && balance == Balance::None) {
+    config.refuse("output_router_logits",
+                  R"(true asks for the balancing loss; set moe.balance = "sample", or set this key )"
+                  "to false in [model.config]");
+  }
+  constexpr double usual = 0.001;
+  spec.balance = balance;
+  spec.balance_coefficient = topology.moe.coefficient.value_or(
+      balance == Balance::Bias ? usual : config.non_negative("router_aux_loss_coef", usual));
+}
+
 /// Makes the config describe the folder that an export writes.
 void complete(Config& config, const Family& family, const ModelSpec& spec) {
   config.allow({"_name_or_path", "architectures", "auto_map", "dtype", "task_specific_params",
@@ -107,10 +147,21 @@ int64_t ModelSpec::parameters() const {
   return total;
 }
 
+int64_t ModelSpec::active_parameters() const {
+  int64_t total = parameters();
+  for (const BucketSpec& bucket : buckets) {
+    if (!bucket.of_experts) continue;
+    const RouterSpec& router = layers[bucket.layers.front()].moe->router;
+    total -= bucket.elements / router.experts * (router.experts - router.top_k);
+  }
+  return total;
+}
+
 std::vector<const ParameterSpec*> ModelSpec::list_parameters(bool adapters) const {
   std::vector<const ParameterSpec*> chosen;
   for (const BucketSpec& bucket : buckets) {
-    for (const ParameterSpec& parameter : bucket.parameters) {
+    if (bucket.is_statistics() && bucket.observed != BucketSpec::Observed::ExpertLoad) continue;
+    for (const ParameterSpec& parameter : bucket.tensors()) {
       if (parameter.adapter == adapters) chosen.push_back(&parameter);
     }
   }
@@ -150,6 +201,7 @@ ModelSpec describe_model(const Topology& topology, const std::filesystem::path& 
   spec.transposed_linears = spec.layers[1].linears.front()->transposed;
   read_end_tokens(config, family, folder, spec);
   if (spec.encoder_decoder) read_decoder_tokens(config, spec);
+  resolve_balance(topology, config, spec);
   complete(config, family, spec);
   config.refuse_unknown_keys();
   spec.config_json = config.dump();
@@ -163,7 +215,7 @@ ModelSpec describe_model(const Topology& topology, const std::filesystem::path& 
 
   // LoRA's targets are resolved against the declared linears, and then change what they declare.
   spec.lora = resolve_lora(topology, spec, family.lora_targets);
-  if (spec.lora) declare_model(spec);
+  if (spec.lora || spec.balance != Topology::Moe::Balance::None) declare_model(spec);
   if (spec.parameters() > max_parameters) {
     config.refuse(
         "model_type",

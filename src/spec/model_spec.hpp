@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -17,9 +18,9 @@
 namespace actorpp {
 
 struct Initializer {
-  enum class Kind { Constant, Normal, Uniform };
+  enum class Kind { Constant, Normal, Uniform, LogOfUniform };
   Kind kind = Kind::Constant;
-  double value = 0;                 // the constant, the standard deviation, or the bound
+  double value = 0;                 // the constant, the standard deviation, or the upper bound
   std::optional<int64_t> zero_row;  // an embedding's padding row
 
   static Initializer normal(double deviation) { return {Kind::Normal, deviation}; }
@@ -27,11 +28,11 @@ struct Initializer {
 
 int64_t elements_of(const std::vector<int64_t>& shape);
 
-/// Which of a vector's elements, or of a matrix's rows or columns, one tensor worker holds.
+/// The part of a parameter that one worker holds under tensor and expert parallelism.
 struct Shard {
   std::vector<int64_t> whole_shape;
-  int dimension = 0;
-  std::vector<Range> runs;  // ascending; the worker keeps them end to end
+  /// For each dimension that is divided: ascending runs, which the worker keeps end to end.
+  std::map<int, std::vector<Range>> runs;
 };
 
 /// A parameter with the name and shape that transformers or PEFT stores. With a `shard`, the shape
@@ -47,6 +48,9 @@ struct ParameterSpec {
   /// The gradients of a bucket's sharers are summed. False if each computes the whole gradient,
   /// unless sequence parallelism divides the rows: then only the first may add it.
   bool partial_gradient = true;
+  /// What the hub's checkpoints call it, if not `name`. With "{}" for an expert's number, these
+  /// are the matrices of each expert in turn.
+  std::vector<std::string> published_as;
 
   int64_t elements() const { return elements_of(shape); }
   const std::vector<int64_t>& whole_shape() const { return shard ? shard->whole_shape : shape; }
@@ -62,16 +66,19 @@ struct BucketSpec {
   enum class Observed {
     Maxima,       // each row's first element joins that row's history
     PartialSums,  // their total replaces the buffers
+    ExpertLoad,   // a router's bias moves by `bias_step`, towards an even load
   };
 
   std::vector<ParameterSpec> parameters;
   std::vector<int> layers;  // its users, ascending
   bool trainable = true;
   int64_t elements = 0;
-  std::vector<ParameterSpec> buffers;  // checkpointed and moved, but never exported
+  std::vector<ParameterSpec> buffers;  // checkpointed and moved; only a router's bias is exported
   Observed observed = Observed::Maxima;
   /// The tensor workers that hold these same values. Their gradients are summed.
   Range sharers = {0, 1};
+  bool of_experts = false;  // the workers of an expert-parallel group hold different ones
+  double bias_step = 0;
 
   bool is_statistics() const { return !buffers.empty(); }
   bool keeps_maxima() const { return is_statistics() && observed == Observed::Maxima; }
@@ -86,6 +93,7 @@ struct Logits {
   int64_t rows = 0;
   int64_t columns = 0;
   bool saved = false;
+  int64_t copies = 1;  // soft-capping keeps a second one for its backward
 
   bool operator==(const Logits&) const = default;
 };
@@ -121,6 +129,7 @@ struct LayerLoad {
   Logits logits;
   std::vector<Collective> collectives;
   double attention_flops = 0;  // about the part of the forward that is attention's scores and sums
+  double expert_flops = 0;     // the part that grows with the tokens that a worker's experts get
 
   bool operator==(const LayerLoad&) const = default;
 };
@@ -129,6 +138,7 @@ struct LayerLoad {
 enum class LayerKind { Embedding, Block, Bridge, Head };
 
 struct Architecture;  // spec/architecture.hpp
+struct MoeSpec;
 struct LinearSpec;    // spec/components/components.hpp
 
 struct LayerSpec {
@@ -139,6 +149,7 @@ struct LayerSpec {
   int twin = 0;                            // the first layer that does the same work as this one
   std::vector<const LinearSpec*> linears;  // in ModelSpec::architecture
   std::string prefix;                      // of its components' names
+  const MoeSpec* moe = nullptr;
 };
 
 /// The fewest things that a component shards over the tensor workers.
@@ -170,11 +181,21 @@ struct ModelSpec {
   TensorLimit tensor_limit;
   int64_t attention_heads = 0;  // the greatest common divisor of the layers' counts
   bool has_dropout = false;
+  int expert_index = 0;  // in a part of a model, as for the tensor workers
+  int expert_size = 1;
+  int64_t experts = 0;  // in each layer that has any
+  Topology::Moe::Balance balance = Topology::Moe::Balance::None;
+  double balance_coefficient = 0;
+  std::string_view ring_obstacle;  // what the model has that ring attention cannot serve
+  /// LongRoPE: a longer sequence has other angles at every position.
+  std::optional<int64_t> short_positions;
 
   int blocks() const;
   bool ends_stack(int layer) const { return layers[layer + 1].kind != LayerKind::Block; }
   int64_t parameters() const;
-  /// LoRA's parameters, or all the others, in the buckets' order.
+  /// Those that one token uses: of a layer's experts, only as many as its router chooses.
+  int64_t active_parameters() const;
+  /// LoRA's parameters, or all the others with the routers' biases, in the buckets' order.
   std::vector<const ParameterSpec*> list_parameters(bool adapters) const;
 
   /// The first layer of each piece, then the number of layers. The embedding is in the first

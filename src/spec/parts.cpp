@@ -18,21 +18,16 @@ std::optional<std::string> tensor_obstacle(const ModelSpec& whole, int tensor) {
                      tensor, whole.tensor_limit.count, whole.tensor_limit.things);
 }
 
-ModelSpec tensor_part(const ModelSpec& whole, int index, int tensor) {
+ModelSpec tensor_part(const ModelSpec& whole, int index, int tensor, int expert_index, int expert) {
   if (const auto obstacle = tensor_obstacle(whole, tensor)) throw InputError(*obstacle);
   ModelSpec part = whole;
-  if (tensor == 1) return part;
+  if (tensor == 1 && expert == 1) return part;
+  part.expert_index = expert_index;
+  part.expert_size = expert;
   part.tensor_index = index;
   part.tensor_size = tensor;
   declare_model(part);
   return part;
-}
-
-std::vector<ModelSpec> tensor_parts(const ModelSpec& whole, int tensor) {
-  std::vector<ModelSpec> parts;
-  parts.reserve(tensor);
-  for (int index = 0; index < tensor; ++index) parts.push_back(tensor_part(whole, index, tensor));
-  return parts;
 }
 
 }  // namespace actorpp

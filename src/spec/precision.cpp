@@ -22,7 +22,7 @@ int64_t activation_bytes(const ModelSpec& spec) {
 }
 
 bool runs_in_fp8(const ModelSpec& spec, const LayerSpec& layer, const LinearSpec& linear) {
-  return spec.precision == Precision::Fp8 && layer.kind == LayerKind::Block &&
+  return spec.precision == Precision::Fp8 && layer.kind == LayerKind::Block && linear.allows_fp8 &&
          linear.inputs % fp8_multiple == 0 && linear.outputs() % fp8_multiple == 0;
 }
 
@@ -31,7 +31,7 @@ std::vector<std::string> linears_left_in_bf16(const ModelSpec& spec) {
   for (const LayerSpec& layer : spec.layers) {
     if (spec.precision != Precision::Fp8 || layer.kind != LayerKind::Block) continue;
     for (const LinearSpec* linear : layer.linears) {
-      if (runs_in_fp8(spec, layer, *linear)) continue;
+      if (!linear->allows_fp8 || runs_in_fp8(spec, layer, *linear)) continue;
       const auto modules = linear->parts | std::views::transform(&Projection::module);
       const std::string text = fmt::format("{} ({} to {})", fmt::join(modules, " + "),
                                            linear->inputs, linear->outputs());

@@ -13,6 +13,7 @@
 #include "store/companions.hpp"
 #include "store/manifest.hpp"
 #include "store/slice_files.hpp"
+#include "store/shards.hpp"
 
 namespace actorpp {
 namespace {
@@ -105,7 +106,7 @@ std::string write_checkpoint_part(const fs::path& run_dir, int64_t step, int par
     if (slice.values.numel() == 0) continue;
     const ParameterSpec& parameter = *slice.parameter;
     contents.shapes[parameter.name] = parameter.whole_shape();
-    if (parameter.shard && parameter.shard->dimension > 0) contents.version = rectangles_version;
+    if (has_rectangles(parameter)) contents.version = rectangles_version;
   }
   if (!contents.shapes.empty()) {
     const std::string name = fmt::format("part-{:05}.safetensors", part);

@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "store/folder_names.hpp"
+#include "spec/lora.hpp"
+#include "spec/components/components.hpp"
 
 namespace actorpp {
 namespace {
@@ -20,8 +22,17 @@ class MergedWeights final : public TensorSource {
         scale_(adapted.lora->alpha / adapted.lora->rank),
         head_scale_(head_scale),
         transposed_linears_(adapted.transposed_linears) {
+    for (const LayerSpec& layer : adapted.layers) {
+      if (layer.moe == nullptr) continue;
+      const ExpertsSpec& experts = layer.moe->experts;
+      transposed_experts_ = experts.clamped.has_value();
+      for (const std::string& matrix : {experts.gate_up(), experts.down()}) {
+        const std::string adapter = expert_adapter(*adapted.lora, layer, matrix);
+        if (!adapter.empty()) expert_adapters_[layer.prefix + matrix] = layer.prefix + adapter;
+      }
+    }
     for (const BucketSpec& bucket : adapted.buckets) {
-      for (const ParameterSpec& parameter : bucket.parameters) {
+      for (const ParameterSpec& parameter : bucket.tensors()) {
         parameters_[parameter.name] = parameter;
         for (const std::string& alias : parameter.aliases) parameters_[alias] = parameter;
       }
@@ -36,6 +47,9 @@ class MergedWeights final : public TensorSource {
             const at::Tensor& into) const override {
     TORCH_CHECK(into.numel() == parameter.elements(), "only whole weights are merged");
     base_->read(parameters_.at(parameter.name), slot, first, into);
+    if (const auto found = expert_adapters_.find(parameter.name); found != expert_adapters_.end()) {
+      return merge_experts(found->second, into.view(parameter.shape));
+    }
     const std::string module = parameter.name.substr(0, parameter.name.rfind('.'));
     if (!parameter.name.ends_with(".weight") || !parameters_.contains(module + ".lora_A.weight")) {
       return;
@@ -49,6 +63,13 @@ class MergedWeights final : public TensorSource {
   }
 
  private:
+  void merge_experts(const std::string& module, const at::Tensor& stack) const {
+    const int64_t experts = stack.size(0);
+    const at::Tensor down = factor(module + ".lora_A.weight", stack).unflatten(0, {experts, -1});
+    const at::Tensor up = factor(module + ".lora_B.weight", stack).unflatten(1, {-1, experts});
+    (transposed_experts_ ? stack.mT() : stack).baddbmm_(up.permute({2, 0, 1}), down, 1, scale_);
+  }
+
   at::Tensor factor(const std::string& name, const at::Tensor& like) const {
     const ParameterSpec& parameter = parameters_.at(name);
     const at::Tensor values = at::empty({parameter.elements()}, like.options());
@@ -61,6 +82,8 @@ class MergedWeights final : public TensorSource {
   double scale_;
   double head_scale_;
   bool transposed_linears_;
+  bool transposed_experts_ = false;
+  std::map<std::string, std::string> expert_adapters_;  // by the stack that each adapts
   std::map<std::string, ParameterSpec> parameters_;  // by name and by alias
 };
 

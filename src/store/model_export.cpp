@@ -15,6 +15,8 @@
 #include "store/folder_names.hpp"
 #include "store/safetensors.hpp"
 #include "store/slice_files.hpp"
+#include "store/published_names.hpp"
+#include "spec/lora.hpp"
 
 namespace actorpp {
 namespace {
@@ -28,11 +30,6 @@ constexpr const char* slices_folder = "slices";
 
 /// A link to a folder on another disk stays a link, and its target is replaced.
 fs::path link_target(const fs::path& folder) { return fs::weakly_canonical(fs::absolute(folder)); }
-
-TensorHeading heading_of(const ParameterSpec& parameter) {
-  return {parameter.adapter ? folder_names::in_adapter_file(parameter.name) : parameter.name,
-          parameter.shape};
-}
 
 void write_json(const fs::path& path, const json& value) {
   write_file(path, value.dump(2, ' ', false, json::error_handler_t::replace) + "\n");
@@ -57,17 +54,21 @@ json model_config(const ModelSpec& model, const Companions& companions) {
 json adapter_config(const ModelSpec& model, const std::string& base, const std::string& revision) {
   const Topology::Lora& lora = *model.lora;
   const bool whole_alpha = lora.alpha == std::floor(lora.alpha) && std::abs(lora.alpha) < 1e15;
-  return {{"peft_type", "LORA"},
+  json config = {{"peft_type", "LORA"},
           {"task_type", model.encoder_decoder ? "SEQ_2_SEQ_LM" : "CAUSAL_LM"},
           {"base_model_name_or_path", base.empty() ? json() : json(base)},
           {"revision", revision.empty() ? json() : json(revision)},
           {"r", lora.rank},
           {"lora_alpha", whole_alpha ? json(std::llround(lora.alpha)) : json(lora.alpha)},
           {"lora_dropout", lora.dropout},
-          {"target_modules", lora.targets},
+          {"target_modules", json::array()},
           {"fan_in_fan_out", model.transposed_linears},
           {"bias", "none"},
           {"inference_mode", true}};
+  for (const std::string& target : lora.targets) {
+    config[targets_experts(target) ? "target_parameters" : "target_modules"].push_back(target);
+  }
+  return config;
 }
 
 /// Writes files of at most `file_bytes`, or of one tensor. `values` gives the tensor at a place.
@@ -78,7 +79,7 @@ void write_parts(const fs::path& staged, const std::string& writer, const Parame
     for (int64_t bytes = 0; end < parameters.size(); ++end) {
       bytes += parameters[end]->elements() * float_bytes;
       if (end > first && bytes > file_bytes) break;
-      headings.push_back(heading_of(*parameters[end]));
+      std::ranges::move(published_tensors(*parameters[end]), std::back_inserter(headings));
     }
     SafetensorsWriter file(staged / parts_folder / fmt::format("{}-{:07}", writer, first),
                            headings);
@@ -147,7 +148,7 @@ void assemble_weights(const fs::path& staged, const ModelSpec& model, bool adapt
   }
   int64_t bytes = 0;
   for (const ParameterSpec* parameter : parameters) {
-    if (!tensors.contains(heading_of(*parameter).name)) {
+    if (!tensors.contains(published_tensors(*parameter).front().name)) {
       throw RunError(
           fmt::format("cannot write {}: no part holds {}. Every node must see the same output.dir",
                       staged.string(), parameter->name));

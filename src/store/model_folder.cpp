@@ -13,6 +13,12 @@
 #include "store/folder_names.hpp"
 #include "store/run_folder.hpp"
 #include "store/safetensors.hpp"
+#include "store/published_names.hpp"
+#include "store/stored_weight.hpp"
+#include "store/shards.hpp"
+#include "spec/config.hpp"
+#include "spec/precision.hpp"
+#include "base/text.hpp"
 
 namespace actorpp {
 namespace {
@@ -34,9 +40,16 @@ constexpr std::array ignored_endings = {
     "rotary_emb.inv_freq", "EncDecAttention.relative_attention_bias.weight",
     "embed_tokens.weight", folder_names::head};
 
+/// Starts of the names of vision and audio towers, and of Qwen's multi-token prediction.
+constexpr std::array other_modules = {"vision_tower", "vision_model", "visual", "audio_tower",
+                                      "multi_modal_projector", "mtp"};
+
+/// For each parameter, the tensors that hold it end to end. They are of one size.
+using WeightsByParameter = std::map<std::string, std::vector<StoredWeight>>;
+
 class FolderWeights final : public TensorSource {
  public:
-  explicit FolderWeights(StoredTensors by_parameter) : tensors_(std::move(by_parameter)) {}
+  explicit FolderWeights(WeightsByParameter by_parameter) : tensors_(std::move(by_parameter)) {}
 
   bool has(const ParameterSpec& parameter, std::string_view slot) const override {
     return slot == weight_slot && tensors_.contains(parameter.name);
@@ -45,13 +58,20 @@ class FolderWeights final : public TensorSource {
   void read(const ParameterSpec& parameter, std::string_view slot, int64_t first,
             const at::Tensor& into) const override {
     TORCH_CHECK(has(parameter, slot), "the model's folder has no ", slot, " for ", parameter.name);
-    const StoredTensor& stored = tensors_.at(parameter.name);
+    const std::vector<StoredWeight>& parts = tensors_.at(parameter.name);
+    const StoredWeight& stored = parts.front();
+    const int64_t each = elements_of(stored.shape());
     const at::Tensor flat = into.view({-1});
-    const int64_t held = std::clamp<int64_t>(stored.elements - first, 0, flat.numel());
-    if (held > 0) stored.read(first, flat.narrow(0, 0, held));
+    int64_t held = 0;
+    for (int64_t start = 0; const StoredWeight& part : parts) {
+      const Range both = overlap({start, each}, {first, flat.numel()});
+      if (both.count > 0) part.read(both.first - start, flat.narrow(0, held, both.count));
+      held += both.count;
+      start += each;
+    }
     // The rest are the new rows of a grown vocabulary.
     for (int64_t done = held; done < flat.numel();) {
-      const int64_t width = stored.shape.back();
+      const int64_t width = stored.shape().back();
       const int64_t column = (first + done) % width;
       const int64_t count = std::min(width - column, flat.numel() - done);
       flat.narrow(0, done, count).copy_(mean_row(stored).narrow(0, column, count));
@@ -60,13 +80,13 @@ class FolderWeights final : public TensorSource {
   }
 
  private:
-  at::Tensor mean_row(const StoredTensor& table) const {
+  at::Tensor mean_row(const StoredWeight& table) const {
     const std::scoped_lock lock(mutex_);
     at::Tensor& mean = mean_rows_[&table];
     if (mean.defined()) return mean;
     constexpr int64_t block_rows = 64;
-    const int64_t rows = table.shape.front();
-    const int64_t width = table.shape.back();
+    const int64_t rows = table.shape().front();
+    const int64_t width = table.shape().back();
     const at::Tensor sum = at::empty({width}, at::kDouble).zero_();
     for (int64_t row = 0; row < rows; row += block_rows) {
       const at::Tensor block = at::empty({std::min(block_rows, rows - row), width}, at::kFloat);
@@ -76,9 +96,9 @@ class FolderWeights final : public TensorSource {
     return mean = sum.div(rows).to(at::kFloat);
   }
 
-  StoredTensors tensors_;
+  WeightsByParameter tensors_;
   mutable std::mutex mutex_;
-  mutable std::map<const StoredTensor*, at::Tensor> mean_rows_;
+  mutable std::map<const StoredWeight*, at::Tensor> mean_rows_;
 };
 
 /// Empty if the folder has no safetensors weights. As in transformers, a single file wins.
@@ -105,7 +125,7 @@ StoredTensors list_all(const std::set<fs::path>& files) {
       refuse_path(file, "this file of weights is missing. Download or copy it again");
     }
     // Of a tensor that is in two shards, transformers keeps the later one's.
-    for (auto& [name, tensor] : list_safetensors(file)) tensors[name] = std::move(tensor);
+    for (auto& [name, tensor] : list_safetensors(file)) tensors[language_model_name(name)] = std::move(tensor);
   }
   return tensors;
 }
@@ -123,28 +143,79 @@ StoredTensors list_all(const std::set<fs::path>& files) {
               folder_names::weights, folder_names::weight_index);
 }
 
-/// Takes the parameter out of `stored`, with any copies under its other names.
-StoredTensor take(StoredTensors& stored, const std::vector<std::string>& stored_names,
-                  const ParameterSpec& parameter, const fs::path& folder, std::string_view cure,
-                  bool may_grow = false) {
-  const auto name = std::ranges::find_if(
-      stored_names, [&](const std::string& candidate) { return stored.contains(candidate); });
-  if (name == stored_names.end()) {
-    refuse_path(folder, "the weights lack {}. {}", parameter.name, cure);
+StoredWeight::Block fp8_block_of(const fs::path& folder) {
+  const fs::path file = folder / folder_names::config;
+  const json config = fs::exists(file) ? read_json_object(file) : json::object();
+  for (const char* table : {"", "/text_config"}) {
+    const json::json_pointer key(table + std::string("/quantization_config/weight_block_size"));
+    if (!config.contains(key) || config[key].is_null()) continue;
+    const json& given = config[key];
+    const auto is_side = [](const json& side) {
+      return side.is_number_integer() && side >= 1 && side <= max_width;
+    };
+    if (given.is_array() && given.size() == 2 && std::ranges::all_of(given, is_side)) return given;
+    refuse_path(file, "quantization_config.weight_block_size: must be two sizes, such as [128, 128]");
   }
-  StoredTensor tensor = stored.at(*name);
-  if (!tensor.is_floating()) {
-    refuse_path(tensor.file, "{} is stored as {}. Use the unquantized model: F32, BF16 or F16",
-                *name, tensor.dtype);
+  return {fp8_block, fp8_block};
+}
+
+/// Takes parameters out of a folder's tensors.
+struct Unclaimed {
+  StoredTensors stored;
+  const fs::path& folder;
+  std::string_view cure;
+  StoredWeight::Block block = {fp8_block, fp8_block};
+
+  /// Whole, or else as the hub has it. Copies under its other names go with it.
+  std::vector<StoredWeight> take(const ParameterSpec& parameter, bool may_grow = false) {
+    std::vector<std::string> names = parameter.aliases;
+    if (!parameter.adapter) names.insert(names.begin(), parameter.name);
+    std::vector<StoredWeight> found;
+    for (const std::string& name : names) {
+      if (!found.empty()) {
+        stored.erase(name);
+      } else if (auto weight = take_tensor({name, parameter.shape}, may_grow)) {
+        found.push_back(std::move(*weight));
+      }
+    }
+    if (!found.empty()) return found;
+    for (const TensorHeading& part : published_tensors(parameter)) {
+      auto weight = take_tensor(part, false);
+      if (!weight) {
+        refuse_path(folder, "the weights lack {}. {}", parameter.adapter ? parameter.name : part.name, cure);
+      }
+      found.push_back(std::move(*weight));
+    }
+    return found;
   }
-  const bool grows = may_grow && tensor.shape.size() == 2 && tensor.shape[0] > 0 &&
-                     tensor.shape[0] < parameter.shape[0] && tensor.shape[1] == parameter.shape[1];
-  if (tensor.shape != parameter.shape && !grows) {
-    refuse_path(tensor.file, "{} has the shape {}, but the model needs {}. {}", *name, tensor.shape,
-                parameter.shape, cure);
+
+  std::optional<StoredWeight> take_tensor(const TensorHeading& wanted, bool may_grow) {
+    std::optional<StoredWeight> weight = StoredWeight::take(stored, wanted.name, block);
+    if (!weight) return weight;
+    const std::vector<int64_t>& shape = weight->shape();
+    const bool grows = may_grow && shape.size() == 2 && shape[0] > 0 &&
+                       shape[0] < wanted.shape[0] && shape[1] == wanted.shape[1];
+    if (shape != wanted.shape && !grows) {
+      refuse_path(weight->file(), "{} has the shape {}, but the model needs {}. {}", wanted.name,
+                  shape, wanted.shape, cure);
+    }
+    return weight;
   }
-  for (const std::string& copy : stored_names) stored.erase(copy);
-  return tensor;
+};
+
+/// Removes the tensors of modules beside the language model, and says which those are.
+void leave_out_other_modules(StoredTensors& stored, const fs::path& folder, const Notify& notify) {
+  std::vector<std::string> left_out;
+  for (const std::string_view module : other_modules) {
+    const size_t count = std::erase_if(stored, [&](const auto& entry) {
+      const std::string_view name = entry.first;
+      return name.substr(name.starts_with("model.") ? name.find('.') + 1 : 0).starts_with(module);
+    });
+    if (count > 0) left_out.push_back(fmt::format("{} ({})", module, counted(count, "tensor")));
+  }
+  if (left_out.empty() || !notify) return;
+  notify(fmt::format("only the language model of {} is used; left out: {}", folder.string(),
+                     fmt::join(left_out, ", ")));
 }
 
 /// Stops at the first difference, so only a head that is a stored copy is read whole.
@@ -182,25 +253,25 @@ std::shared_ptr<const TensorSource> open_model_folder(const fs::path& folder,
                                                       bool grow_vocabulary) {
   const std::set<fs::path> files = weight_files(folder);
   if (files.empty()) refuse_weightless(folder);
-  StoredTensors stored = list_all(files);
-  StoredTensors found;
+  Unclaimed unclaimed{list_all(files), folder,
+                      "Make config.json and [model.config] describe these weights, or set "
+                      "model.init = \"random\""};
+  unclaimed.block = fp8_block_of(folder);
+  WeightsByParameter found;
   for (const ParameterSpec* parameter : model.list_parameters(/*adapters=*/false)) {
     const std::string& name = parameter->name;
-    std::vector<std::string> stored_names = parameter->aliases;
-    stored_names.insert(stored_names.begin(), name);
     const bool by_token =
         name == folder_names::head || std::ranges::count(embedding_names, name) > 0;
-    found[name] =
-        take(stored, stored_names, *parameter, folder,
-             "Make config.json and [model.config] describe these weights, or set model.init = "
-             "\"random\"",
-             grow_vocabulary && by_token);
-    if (by_token && found[name].shape[0] < parameter->shape[0] && notify) {
+    found[name] = unclaimed.take(*parameter, grow_vocabulary && by_token);
+    const int64_t rows = found[name].front().shape().front();
+    if (by_token && rows < parameter->shape[0] && notify) {
       notify(fmt::format("{} grows from {} to {} rows, which start as the mean of the others{}",
-                         name, found[name].shape[0], parameter->shape[0],
+                         name, rows, parameter->shape[0],
                          model.lora ? "; warning: they are frozen under model.lora" : ""));
     }
   }
+  StoredTensors& stored = unclaimed.stored;
+  leave_out_other_modules(stored, folder, notify);
   std::erase_if(stored, [](const auto& entry) {
     return std::ranges::any_of(ignored_endings,
                                [&](const char* ending) { return entry.first.ends_with(ending); });
@@ -218,12 +289,12 @@ std::shared_ptr<const TensorSource> open_model_folder(const fs::path& folder,
 std::shared_ptr<const TensorSource> open_adapter_folder(const fs::path& folder,
                                                         const ModelSpec& model) {
   constexpr std::string_view cure = "Make [model.lora] agree with its adapter_config.json";
-  StoredTensors stored = list_all({folder / folder_names::adapter_weights});
-  StoredTensors found;
+  Unclaimed unclaimed{list_all({folder / folder_names::adapter_weights}), folder, cure};
+  WeightsByParameter found;
   for (const ParameterSpec* adapter : model.list_parameters(/*adapters=*/true)) {
-    found[adapter->name] =
-        take(stored, {folder_names::in_adapter_file(adapter->name)}, *adapter, folder, cure);
+    found[adapter->name] = unclaimed.take(*adapter);
   }
+  const StoredTensors& stored = unclaimed.stored;
   if (!stored.empty()) {
     refuse_path(folder, "the model has no place for the adapter's {}. {}", stored.begin()->first,
                 cure);

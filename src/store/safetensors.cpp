@@ -28,6 +28,12 @@ std::optional<at::ScalarType> floating_type(const std::string& dtype) {
   return std::nullopt;
 }
 
+std::optional<at::ScalarType> readable_type(const std::string& dtype) {
+  if (dtype == "F8_E4M3") return at::kFloat8_e4m3fn;
+  if (dtype == "U8") return at::kByte;
+  return floating_type(dtype);
+}
+
 [[noreturn]] void refuse(const fs::path& file, const std::string& problem) {
   refuse_path(file, "{}. Download or copy it again", problem);
 }
@@ -64,7 +70,7 @@ void StoredTensor::read(int64_t first, const at::Tensor& into) const {
   const int64_t count = into.numel();
   TORCH_CHECK(into.dim() == 1 && first >= 0 && first + count <= elements, "cannot read ",
               into.sizes(), " from element ", first, " of ", elements, " in ", file.string());
-  const at::ScalarType type = floating_type(dtype).value();
+  const at::ScalarType type = readable_type(dtype).value();
   const auto width = static_cast<int64_t>(c10::elementSize(type));
   const InputFile input(file);
   if (into.is_cpu() && into.is_contiguous() && into.scalar_type() == type) {
@@ -106,7 +112,7 @@ StoredTensors list_safetensors(const fs::path& file) {
     if (!elements || begin < 0 || end < begin || end > INT64_MAX - data_start) {
       refuse(file, malformed);
     }
-    if (const auto type = floating_type(tensor.dtype)) {
+    if (const auto type = readable_type(tensor.dtype)) {
       const auto width = static_cast<int64_t>(c10::elementSize(*type));
       if (scaled_product(tensor.shape, width) != end - begin) refuse(file, malformed);
     }

@@ -22,7 +22,7 @@ struct StoredTensor {
   int64_t elements = 0;
   int64_t first_byte = 0;
 
-  /// Whether `read` can convert it.
+  /// Whether it holds weights as they are. `read` also converts quantized ones' F8_E4M3 and U8.
   bool is_floating() const;
   /// Elements [first, first + into.numel()), into a flat fp32 tensor on any device.
   void read(int64_t first, const at::Tensor& into) const;

@@ -5,48 +5,83 @@
 namespace actorpp {
 namespace {
 
-std::vector<Patch> row_patches(const TensorSlice& slice, const Shard& shard) {
-  const int64_t width = shard.whole_shape.size() > 1 ? shard.whole_shape.back() : 1;
-  std::vector<Patch> patches;
-  int64_t start = 0;
-  for (const Range& run : shard.runs) {
-    const Range held = overlap({start, run.count * width}, {slice.offset, slice.values.numel()});
-    if (held.count > 0) {
-      patches.push_back({run.first * width + held.first - start,
-                         slice.values.narrow(0, held.first - slice.offset, held.count)});
+/// A shard's runs of the whole's first `dimensions`, taken as one.
+std::vector<Range> flat_runs(const Shard& shard, int dimensions) {
+  std::vector<Range> runs = {{0, 1}};
+  for (int dimension = 0; dimension < dimensions; ++dimension) {
+    const int64_t size = shard.whole_shape[dimension];
+    const auto divided = shard.runs.find(dimension);
+    std::vector<Range> inner;
+    for (const auto [first, count] : runs) {
+      if (divided == shard.runs.end()) {
+        inner.push_back({first * size, count * size});
+        continue;
+      }
+      for (int64_t index = first; index < first + count; ++index) {
+        for (const Range& run : divided->second) {
+          inner.push_back({index * size + run.first, run.count});
+        }
+      }
     }
-    start += run.count * width;
+    runs = std::move(inner);
   }
+  return runs;
+}
+
+/// Calls visit(part of `held`, where that starts in the whole), for `runs` that lie end to end.
+template <class Visit>
+void each_overlap(const std::vector<Range>& runs, Range held, const Visit& visit) {
+  for (int64_t start = 0; const Range& run : runs) {
+    if (const Range both = overlap({start, run.count}, held); both.count > 0) {
+      visit(Range{both.first - held.first, both.count}, run.first + both.first - start);
+    }
+    start += run.count;
+  }
+}
+
+std::vector<Patch> row_patches(const TensorSlice& slice, const Shard& shard) {
+  std::vector<Patch> patches;
+  each_overlap(flat_runs(shard, static_cast<int>(shard.whole_shape.size())),
+               {slice.offset, slice.values.numel()}, [&](Range part, int64_t first) {
+                 patches.push_back({first, slice.values.narrow(0, part.first, part.count)});
+               });
   return patches;
 }
 
 std::vector<Patch> column_patches(const TensorSlice& slice, const Shard& shard) {
+  const int last = static_cast<int>(shard.whole_shape.size()) - 1;
+  const std::vector<Range> row_runs = flat_runs(shard, last);
   const int64_t width = slice.parameter->shape.back();
   std::vector<Patch> patches;
-  for (const auto& [rows, columns] : rectangles_of({slice.offset, slice.values.numel()}, width)) {
-    const at::Tensor values = slice.values
-                                  .narrow(0, rows.first * width + columns.first - slice.offset,
-                                          rows.count * columns.count)
-                                  .view({rows.count, columns.count});
-    int64_t start = 0;
-    for (const Range& run : shard.runs) {
-      if (const Range held = overlap({start, run.count}, columns); held.count > 0) {
-        patches.push_back({rows.first * shard.whole_shape.back() + run.first + held.first - start,
-                           values.narrow(1, held.first - columns.first, held.count)});
-      }
-      start += run.count;
-    }
+  for (const Rectangle& held : rectangles_of({slice.offset, slice.values.numel()}, width)) {
+    const at::Tensor values =
+        slice.values
+            .narrow(0, held.rows.first * width + held.columns.first - slice.offset,
+                    held.rows.count * held.columns.count)
+            .view({held.rows.count, held.columns.count});
+    each_overlap(row_runs, held.rows, [&](Range rows, int64_t row) {
+      each_overlap(shard.runs.at(last), held.columns, [&](Range columns, int64_t column) {
+        patches.push_back(
+            {row * shard.whole_shape.back() + column,
+             values.narrow(0, rows.first, rows.count).narrow(1, columns.first, columns.count)});
+      });
+    });
   }
   return patches;
 }
 
 }  // namespace
 
+bool has_rectangles(const ParameterSpec& parameter) {
+  const int last = static_cast<int>(parameter.shape.size()) - 1;
+  return parameter.shard && last > 0 && parameter.shard->runs.contains(last);
+}
+
 std::vector<Patch> patches_of(const TensorSlice& slice) {
   if (slice.values.numel() == 0) return {};
   const auto& shard = slice.parameter->shard;
   if (!shard) return {{slice.offset, slice.values}};
-  return shard->dimension == 0 ? row_patches(slice, *shard) : column_patches(slice, *shard);
+  return has_rectangles(*slice.parameter) ? column_patches(slice, *shard) : row_patches(slice, *shard);
 }
 
 void scatter_into_whole(const TensorSlice& slice, const at::Tensor& whole) {

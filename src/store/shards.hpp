@@ -10,13 +10,16 @@
 namespace actorpp {
 
 /// Values that start at element `first` of the whole tensor. With one dimension they are a flat
-/// run; with two, a rectangle of the whole matrix.
+/// run; with two, a rectangle of the whole, seen as a matrix with its last dimension for columns.
 struct Patch {
   int64_t first = 0;
   at::Tensor values;
 };
 
-/// Views that cover the slice's values. Only a column shard of a matrix gives rectangles.
+/// Whether it is a shard of a matrix's columns.
+bool has_rectangles(const ParameterSpec& parameter);
+
+/// Views that cover the slice's values.
 std::vector<Patch> patches_of(const TensorSlice& slice);
 
 /// Copies the slice to its place in the flat whole.

@@ -24,7 +24,7 @@ std::string tensor_key(const std::string& parameter, std::string_view slot) {
   return slot == weight_slot ? parameter : fmt::format("{}{}{}", parameter, slot_separator, slot);
 }
 
-int64_t width_of(const std::vector<int64_t>& shape) { return shape.size() == 2 ? shape.back() : 1; }
+int64_t width_of(const std::vector<int64_t>& shape) { return shape.size() >= 2 ? shape.back() : 1; }
 
 struct StoredPatch {
   int64_t first = 0;

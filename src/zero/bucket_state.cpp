@@ -32,7 +32,6 @@ BucketState::BucketState(const BucketSpec& spec, Topology::Precision precision,
       memory_(memory),
       layout_(std::move(layout)),
       readable_type_(spec.is_statistics() ? at::kFloat : ops::activation_type(precision)),
-      rounds_(readable_type_ != at::kFloat),
       segments_(segments_of(layout_, spec.elements)) {
   if (spec.trainable && optimizer != nullptr) state_slots_ = optimizer->state();
   if (!layout_.reshards_weights()) {
@@ -48,7 +47,7 @@ void BucketState::allocate(Segment& segment) const {
                                       : memory_.make_lasting(weights, count, readable_type());
   if (!segment.own) return;
   const Kind state = unless_offloaded(Kind::Optimizer, segment.state_offloaded);
-  segment.slots[weight_slot] = rounds_ ? memory_.make_lasting(state, count) : segment.readable;
+  segment.slots[weight_slot] = rounds() ? memory_.make_lasting(state, count) : segment.readable;
   for (const std::string_view slot : state_slots_)
     segment.slots[slot] = memory_.make_lasting(state, count);
 }
@@ -68,8 +67,8 @@ void BucketState::load(const std::function<void(const TensorSlice&)>& fill) {
 }
 
 void BucketState::round(const Segment& segment, const auto& write) const {
-  if (!rounds_ || segment.state_offloaded == segment.weights_offloaded) {
-    return write(rounds_ ? segment.readable : at::Tensor());
+  if (!rounds() || segment.state_offloaded == segment.weights_offloaded) {
+    return write(rounds() ? segment.readable : at::Tensor());
   }
   const at::Tensor rounded =
       memory_.make(unless_offloaded(Kind::Parameters, segment.state_offloaded), segment.range.count,
@@ -80,7 +79,7 @@ void BucketState::round(const Segment& segment, const auto& write) const {
 
 void BucketState::round_and_publish() {
   for (const Segment& segment : segments_) {
-    if (!rounds_ || !segment.own) continue;
+    if (!rounds() || !segment.own) continue;
     round(segment,
           [&](const at::Tensor& into) { ops::round_into(into, segment.slots.at(weight_slot)); });
   }
@@ -167,6 +166,10 @@ void BucketState::update(const protocol::Update& update) {
     }
     if (spec_->keeps_maxima()) {
       remember(gradient);
+    } else if (spec_->observed == BucketSpec::Observed::ExpertLoad) {
+      const at::Tensor load = gradient.to(at::kDouble);
+      whole_.add_(load.mean().sub(load).sign_().to(at::kFloat), spec_->bias_step);
+      gradient.zero_();
     } else if (spec_->is_statistics()) {
       whole_.copy_(gradient);
       gradient.zero_();

@@ -54,6 +54,8 @@ class BucketState {
   std::vector<TensorSlice> snapshot(int part, int parts) const;
 
  private:
+  /// Whether layers read a 16-bit copy.
+  bool rounds() const { return readable_type_ != at::kFloat; }
   void allocate(Segment& segment) const;
   /// Splits `values`, which are those `elements` of the bucket, where its tensors end.
   std::vector<TensorSlice> slices_of(std::string_view slot, Range elements,
@@ -61,7 +63,7 @@ class BucketState {
   int64_t own_elements_before(int64_t element) const;
   at::Tensor part_of_gradient(const at::Tensor& gradient, Range elements) const;
   bool is_master_offloaded(const Segment& segment) const {
-    return rounds_ ? segment.state_offloaded : segment.weights_offloaded;
+    return rounds() ? segment.state_offloaded : segment.weights_offloaded;
   }
 
   void apply(const protocol::Update& update, const Segment& segment,
@@ -79,7 +81,6 @@ class BucketState {
   Memory memory_;
   ShardLayout layout_;
   at::ScalarType readable_type_;
-  bool rounds_;  // layers read a 16-bit copy
   std::vector<std::string_view> state_slots_;
   std::vector<Segment> segments_;
   at::Tensor whole_;  // what layers read, unless it is resharded; the segments have views of it

@@ -46,7 +46,7 @@ void GradientReducer::run(const ReduceGradient& reduce) {
   const ShardLayout& layout = state.layout();
   TensorCall call{
       .input = state.gradient_shard(reduce.layer, unit), .in_place = true, .op = reduce_op(state)};
-  if (layout.zero > 0 && reduce.group == GroupKind::DataParallel) {
+  if (layout.zero > 0 && is_data_parallel(reduce.group)) {
     call.kind = CollectiveKind::ReduceScatter;
     if (layout.shards_gradient()) {
       call.addend = call.input;
@@ -92,7 +92,9 @@ at::Tensor GradientReducer::squares(const std::vector<NormShard>& shards) const 
 }
 
 ProcessGroup& GradientReducer::group_for(const ReduceGradient& reduce) {
-  if (reduce.group == GroupKind::DataParallel) return *data_parallel_;
+  if (is_data_parallel(reduce.group)) {
+ return *data_parallel_.of(buckets_.at(reduce.unit.bucket).spec()).exact;
+}
   std::unique_ptr<ProcessGroup>& group =
       reduce.group == GroupKind::Replicate
           ? groups_[{reduce.group, -1, -1}]

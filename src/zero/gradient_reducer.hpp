@@ -8,15 +8,15 @@
 
 #include "comm/backend.hpp"
 #include "zero/parameter_gatherer.hpp"
+#include "zero/worker_groups.hpp"
 
 namespace actorpp {
 
 /// Carries out the instructions that take a gradient from its layer to the optimizer.
 class GradientReducer {
  public:
-  /// `data_parallel` is null for a worker that is alone there.
   GradientReducer(const Buckets& buckets, const Sharding& sharding, CommBackend& backend,
-                  ProcessGroup* data_parallel, Memory memory, RunUntil run_until)
+                  const DataParallelGroups& data_parallel, Memory memory, RunUntil run_until)
       : buckets_(buckets),
         sharding_(sharding),
         backend_(backend),
@@ -44,7 +44,7 @@ class GradientReducer {
   const Buckets& buckets_;
   const Sharding& sharding_;
   CommBackend& backend_;
-  ProcessGroup* data_parallel_;
+  const DataParallelGroups& data_parallel_;
   Memory memory_;
   RunUntil run_until_;
   const Placement* placement_ = nullptr;

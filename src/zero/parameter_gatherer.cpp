@@ -82,10 +82,11 @@ void ParameterGatherer::run(const Unshard& unshard) {
   };
   // A norm's gain near 1 would move only in steps of 6% in fp8, so vectors stay exact. So do frozen
   // weights that are gathered only once.
-  const bool rounds = in_fp8_ != nullptr && (state.spec().trainable || layout.zero == 3);
+  const auto& [exact, in_fp8] = groups_.of(state.spec());
+  const bool rounds = in_fp8 != nullptr && (state.spec().trainable || layout.zero == 3);
   const int64_t rounded = rounds ? overlap(range, {0, end_of_matrices(state.spec())}).count : 0;
-  gather(in_fp8_, {0, rounded});
-  gather(group_, {rounded, range.count - rounded});
+  gather(in_fp8.get(), {0, rounded});
+  gather(exact.get(), {rounded, range.count - rounded});
 }
 
 void ParameterGatherer::run(const WaitUnshard& wait) {

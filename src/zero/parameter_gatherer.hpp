@@ -10,6 +10,7 @@
 #include "program/instruction.hpp"
 #include "zero/bucket_state.hpp"
 #include "zero/unsharded_view.hpp"
+#include "zero/worker_groups.hpp"
 
 namespace actorpp {
 
@@ -23,13 +24,10 @@ RowBlocks row_blocks(const BucketState& state, const at::Tensor& rows, const Run
 /// other data-parallel workers and from the host's memory.
 class ParameterGatherer {
  public:
-  /// `data_parallel` is null for a worker that is alone there. Matrices go through `in_fp8`, the
-  /// same group, unless that is null.
-  ParameterGatherer(const Buckets& buckets, ProcessGroup* data_parallel, ProcessGroup* in_fp8,
+  ParameterGatherer(const Buckets& buckets, const DataParallelGroups& groups,
                     Stream& stream, Memory memory, RunUntil run_until)
       : buckets_(buckets),
-        group_(data_parallel),
-        in_fp8_(in_fp8),
+        groups_(groups),
         stream_(stream),
         memory_(memory),
         run_until_(std::move(run_until)) {}
@@ -50,8 +48,7 @@ class ParameterGatherer {
   };
 
   const Buckets& buckets_;
-  ProcessGroup* group_;
-  ProcessGroup* in_fp8_;
+  const DataParallelGroups& groups_;
   Stream& stream_;
   Memory memory_;
   RunUntil run_until_;

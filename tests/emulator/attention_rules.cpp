@@ -54,10 +54,11 @@ class Attention {
                                            : None),
         keep_(1 - call["dropout_p"].toDouble()) {
     for (const char* name : {"query", "key", "value"}) expect_aligned(call, name);
-    for (const char* name : {"window_size", "window_size_left", "window_size_right", "seqlen_k",
+    for (const char* name : {"window_size", "window_size_right", "seqlen_k",
                              "seqused_k", "alibi_slopes"}) {
       TORCH_CHECK(!call.has(name) || call[name].isNone(), name, " is not emulated");
     }
+    if (flash) keys_before_ = call["window_size_left"].toOptional<int64_t>().value_or(-1);
     find_sequences(call);
   }
 
@@ -70,6 +71,10 @@ class Attention {
     if (bias_.defined()) result.add_(bias_[sequence.batch]);
     if (mask_ == None) return result;
     const int64_t diagonal = mask_ == CausalFromBottomRight ? sequence.keys - sequence.queries : 0;
+    if (keys_before_ >= 0) {
+      const at::Tensor all = result.new_ones({sequence.queries, sequence.keys}, at::kBool);
+      result.masked_fill_(all.tril_(diagonal - keys_before_ - 1), -INFINITY);
+    }
     return result.masked_fill_(
         result.new_ones({sequence.queries, sequence.keys}, at::kBool).triu_(diagonal + 1),
         -INFINITY);
@@ -120,6 +125,7 @@ class Attention {
   at::ScalarType type_;
   int64_t mask_;
   double keep_;
+  int64_t keys_before_ = -1;  // that a query sees; -1 is all
 };
 
 at::Tensor unwritten(const at::Tensor& like) { return like.new_full(like.sizes(), NAN); }

@@ -50,6 +50,23 @@ Tensors scaled_mm(Call& call) {
   return result_of(call, call.tensor("bias").defined() ? product.add(call.wide("bias")) : product);
 }
 
+// cuda/GroupedBlas.cpp checks the types and the strides. The offsets divide the rows of a matrix
+// that meets a stack, or else the depth of two matrices.
+Tensors grouped_mm(Call& call) {
+  const at::Tensor a = call.wide("self");
+  const at::Tensor b = call.wide("mat2");
+  const at::Tensor ends = call.tensor("offs");
+  TORCH_CHECK(a.dim() == 2, "a stack on the left is not emulated");
+  Tensors products;
+  for (int64_t group = 0, first = 0; group < ends.numel(); ++group) {
+    const auto end = ends[group].item<int64_t>();
+    products.push_back(b.dim() == 3 ? a.slice(0, first, end).mm(b[group])
+                                    : a.slice(1, first, end).mm(b.slice(0, first, end)));
+    first = end;
+  }
+  return {b.dim() == 3 ? at::cat(products) : at::stack(products)};
+}
+
 // cuda/layer_norm_kernel.cu takes the data pointers of these as they are.
 Tensors layer_norm_backward(Call& call) {
   for (const char* name : {"mean", "rstd"}) expect_dense(call, name);
@@ -104,6 +121,7 @@ Rule rule_for(const std::string& name) {
       {"_flash_attention_forward", attention_forward},
       {"_fused_rms_norm", in_fp32},
       {"_fused_rms_norm_backward", rms_norm_backward},
+      {"_grouped_mm", grouped_mm},
       {"_log_softmax", in_fp32},
       {"_log_softmax_backward_data", softmax_backward},
       {"_scaled_mm", scaled_mm},

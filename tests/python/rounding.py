@@ -7,6 +7,7 @@ from transformers.pytorch_utils import Conv1D
 from training import train, weights_of
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+NEVER_IN_FP8 = ["lm_head", "lora_", "in_proj_a", "in_proj_b", "shared_expert_gate"]
 
 
 def rounded(x, dtype):
@@ -84,7 +85,7 @@ def with_rounding(model, settings):
     for name, module in model.named_modules():
         if not isinstance(module, torch.nn.Linear | Conv1D):
             continue
-        if precision != "fp8" or "lm_head" in name or "lora_" in name:
+        if precision != "fp8" or any(word in name for word in NEVER_IN_FP8):
             round_operands(module, dtype)
             round_gradient(module, dtype, loss_scale)
         elif settings.get("fp8.recipe") == "blockwise":
@@ -114,7 +115,7 @@ def check_within_rounding(oracle, workspace, model, settings, *, ranks=None, nam
     steps, start, exact = reference(oracle.load(model, adapter))
     rough = reference(with_rounding(oracle.load(model, adapter), settings))[2]
     run = workspace.train(settings, ranks=ranks, name=name)
-    assert "In bf16" not in run.outcome.stdout
+    assert "since fp8 needs" not in run.outcome.stdout
     weights = oracle.weights(model, run.model)
     trained = [key for key in start if exact[key].any()]
     assert all(weights[key].equal(start[key]) for key in start.keys() - trained)

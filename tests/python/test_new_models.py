@@ -29,6 +29,21 @@ CONFIGS = {
     "t5-v1.1": T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
     "t5-gated-silu": T5 | {"feed_forward_proj": "gated-silu", "num_decoder_layers": 1},
 }
+# With few keys, so that the others have each family's defaults on both sides.
+SMALL = DECODER | {"num_key_value_heads": 2}
+ROUTED = SMALL | {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
+LINEAR = {"num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+CONFIGS |= {family: SMALL | {"model_type": family} for family in ["mistral", "gemma3_text", "phi3", "mixtral"]}
+CONFIGS |= {
+    "gpt_oss": SMALL | {"model_type": "gpt_oss", "num_local_experts": 8},
+    "qwen3_moe": ROUTED | {"model_type": "qwen3_moe"},
+    "glm4_moe": ROUTED | {"model_type": "glm4_moe"},
+    "deepseek_v3": ROUTED | {"model_type": "deepseek_v3", "num_key_value_heads": 4, "first_k_dense_replace": 1},
+    "qwen3_5_text": SMALL | LINEAR | {"model_type": "qwen3_5_text"},
+    "qwen3_5_moe_text": ROUTED | LINEAR | {"model_type": "qwen3_5_moe_text", "num_experts": 8},
+}
+TIED = ("gpt2", "t5", "gemma3_text")
+DRAWN_VECTORS = ("sinks", "router.bias", "A_log")
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -48,10 +63,13 @@ def test_export_of_a_new_model(oracle, workspace, name):
     exported = oracle.load(name, run.model)
     assert run.losses == pytest.approx([oracle.evaluate(exported, samples)["loss"]], rel=1e-5)
     tied = exported.get_output_embeddings().weight is exported.get_input_embeddings().weight
-    assert tied == config.get("tie_word_embeddings", config["model_type"] in ("gpt2", "t5"))
+    assert tied == config.get("tie_word_embeddings", config["model_type"] in TIED)
 
     theirs = type(exported)(exported.config).state_dict()
     for key, ours in exported.state_dict().items():
+        if key.endswith(DRAWN_VECTORS):
+            assert ours.unique().numel() == ours.numel() and ours.abs().max() < 5, key
+            continue
         if ours.dim() == 1:
             assert ours.equal(theirs[key]), key
             continue

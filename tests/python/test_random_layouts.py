@@ -12,11 +12,11 @@ from layouts import SCHEDULES, layout
 from program import CAN_EMULATE
 from samples import decoder_sample, pair_sample
 from test_cuda_graphs import OFF, REPLAYS, assert_same
-from tiny_models import FP8_MODELS, RECIPES
+from tiny_models import FP8_MODELS, RECENT_FP8_MODELS, RECENT_MODELS, RECIPES, count_experts
 
 FIRST, LAST = map(int, os.environ.get("ACTORPP_TEST_SEEDS", "1-20").split("-"))
 MODELS = ["llama", "llama-pad-tied", "llama-biases", "qwen2", "qwen3", "gpt2"]
-MODELS += ["t5", "t5-gated", "t5-flan"]
+MODELS += ["t5", "t5-gated", "t5-flan", *RECENT_MODELS]
 OPTIMIZERS = [
     {},
     {},
@@ -32,6 +32,7 @@ PRECISIONS = [
     {"train.precision": "fp8", "fp8.recipe": "blockwise"},
     {"train.precision": "fp16", "train.loss_scale": 1024},
 ]
+LORA = {"model.lora.rank": 2}
 OFFLOADS = ["none", "none", "optimizer", "all", "auto", {"optimizer": 0.4, "parameters": 0.7}]
 GPUS = [0] * 20 + [1, 3, 9, 9]  # an emulated run takes several times as long
 MAX_WORKERS = 24
@@ -69,6 +70,8 @@ def draw_axes(draw, config):
     heads = next(
         config[key] for key in ("num_attention_heads", "n_head", "num_heads") if key in config
     )
+    if config["model_type"] == "phi3" or "linear_num_key_heads" in config:
+        heads = config.get("linear_num_key_heads", config["num_key_value_heads"])
     tensor = draw.choice([1, 1, 2, draw.randint(2, heads)])
     decoder_only = config["model_type"] != "t5"
     in_tensor = (
@@ -77,6 +80,8 @@ def draw_axes(draw, config):
     in_context = (
         draw.choice(["none", "none", "all_to_all", "ring_attn"]) if decoder_only else "none"
     )
+    if in_context == "ring_attn" and {"sliding_window", "linear_num_key_heads"} & config.keys():
+        in_context = "all_to_all"
     return {
         "parallel.tensor": tensor,
         "parallel.sequence": 1 if in_context == "none" else draw.randint(2, 3),
@@ -102,6 +107,22 @@ def draw_sharding(draw, where):
     }
 
 
+def draw_expert(draw, where, config):
+    experts, group = count_experts(config), where["parallel.zero_group"]
+    replicas = where["parallel.replicas"] if group == "auto" else group
+    largest = math.gcd(experts, replicas) if experts else 1
+    return {"parallel.expert": draw.choice([1, largest, largest])}
+
+
+def draw_objective(draw, config):
+    """Adapters and balancing."""
+    lora = draw.choice([{}, {}, {}, LORA, LORA | {"model.lora.targets": ["all-linear"]}])
+    if not count_experts(config):
+        return lora
+    balance = draw.choice(["sample", "bias" if "n_group" in config and not lora else None])
+    return lora | ({"moe.balance": balance, "moe.coefficient": 0.05} if balance else {})
+
+
 def draw_device_map(draw, blocks):
     """Ranges that cover one of T5's stacks, in place of the stages and their split."""
     cut = draw.randint(1, blocks // 2 - 1)
@@ -121,6 +142,7 @@ def draw_workers(draw, oracle, model):
     while True:
         where = draw_layout(draw, oracle.blocks(model)) | draw_axes(draw, RECIPES[model].config)
         where |= draw_sharding(draw, where) | {"pipeline.device_map": None}
+        where |= draw_expert(draw, where, RECIPES[model].config)
         if model == "t5" and draw.choice([False, True]):
             where |= draw_device_map(draw, oracle.blocks(model))
         workers = workers_in(where)
@@ -132,10 +154,10 @@ def draw_workers(draw, oracle, model):
 def test_random_layout(oracle, workspace, seed):
     draw = random.Random(seed)
     precision = PRECISIONS[seed // 4 % len(PRECISIONS)] if seed % 4 == 0 else {}
-    model = draw.choice(FP8_MODELS if precision else MODELS)
+    model = draw.choice(FP8_MODELS + RECENT_FP8_MODELS if precision else MODELS)
     where, ranks = draw_workers(draw, oracle, model)
     settings = where | draw.choice(OPTIMIZERS)
-    settings |= draw.choice([{}, {}, {"model.lora.rank": 2}])
+    settings |= draw_objective(draw, RECIPES[model].config)
     settings |= draw.choice([{}, {"data.eval": "train.jsonl", "train.eval_every": 1}])
     settings |= {
         "train.batch_size": draw.choice([3, 8]),
@@ -190,7 +212,7 @@ def test_random_layout_as_cuda_graphs(oracle, workspace, seed):
         if workers <= MAX_EMULATED_WORKERS:
             break
     batch_size = where["parallel.replicas"] * where["pipeline.chunks"] * draw.randint(1, 2)
-    settings = where | draw.choice(OPTIMIZERS) | draw.choice([{}, {}, {"model.lora.rank": 2}])
+    settings = where | draw.choice(OPTIMIZERS) | draw_objective(draw, RECIPES[model].config)
     settings |= draw.choice([{}, {"data.eval": "train.jsonl", "train.eval_every": 4}])
     settings |= {"parallel.zero": draw.randint(0, 1), "supervisor.rebalance": False}
     settings |= {"train.batch_size": batch_size, "train.steps": 6}

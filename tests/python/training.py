@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from routing import route, routers_of, update_biases
 from samples import IGNORED
 
 TOLERANCE = 1e-4
@@ -108,12 +109,20 @@ def train(model, samples, settings):
         losses, counts, _ = zip(*(score(model, sample) for sample in batch), strict=True)
         event = {"step": step + 1, "lr": scheduler.get_last_lr()[0], "tokens": sum(counts)}
         norm = torch.tensor(math.nan)
+        balance, weight = settings.get("moe.balance"), settings.get("moe.coefficient", 0.001)
+        if routers_of(model):
+            load, auxiliary = route(model, batch)
+            event["expert_load"] = {str(block): each.tolist() for block, each in load.items()}
+        if balance == "sample":
+            event["balance_loss"] = auxiliary.item()
         if event["tokens"]:
             loss = sum(losses) / event["tokens"]
-            loss.backward()
+            (loss + weight * auxiliary if balance == "sample" else loss).backward()
             norm = torch.nn.utils.clip_grad_norm_(parameters, option("clip_norm", 1.0) or math.inf)
         if norm.isfinite():
             optimizer.step()
+            if balance == "bias":
+                update_biases(model, load, weight)
             event |= {"loss": loss.item(), "grad_norm": norm.item()}
         else:
             event["skipped"] = True
@@ -129,6 +138,8 @@ def assert_same_training(actual, expected, start):
     for ours, theirs in zip(actual.steps, expected.steps, strict=True):
         assert ours.get("skipped", False) == theirs.get("skipped", False), ours
         keys = ["step", "tokens", "lr", *([] if ours.get("skipped") else ["loss", "grad_norm"])]
+        keys += ["balance_loss"] if "balance_loss" in theirs else []
+        assert ours.get("expert_load") == theirs.get("expert_load")
         figures = {key: theirs[key] for key in keys}
         assert {key: ours[key] for key in keys} == pytest.approx(figures, rel=TOLERANCE)
 

@@ -13,6 +13,13 @@
 namespace actorpp::testing {
 namespace {
 
+std::vector<ModelSpec> tensor_parts(const ModelSpec& whole, int tensor) {
+  std::vector<ModelSpec> parts;
+  parts.reserve(tensor);
+  for (int index = 0; index < tensor; ++index) parts.push_back(tensor_part(whole, index, tensor));
+  return parts;
+}
+
 const std::string nine_heads = R"(model_type = "qwen2"
 vocab_size = 5003
 hidden_size = 36
@@ -32,15 +39,16 @@ std::map<std::string, std::vector<int>> coverage(const std::vector<ModelSpec>& p
       if (bucket.sharers.first != part.tensor_index) continue;
       for (const ParameterSpec& parameter : bucket.parameters) {
         const Shard shard =
-            parameter.shard.value_or(Shard{parameter.shape, 0, {{0, parameter.shape[0]}}});
+            parameter.shard.value_or(Shard{parameter.shape, {{0, {{0, parameter.shape[0]}}}}});
+const auto& [dimension, runs] = *shard.runs.begin();
         std::vector<int>& count = counts[parameter.name];
-        count.resize(shard.whole_shape[shard.dimension]);
+        count.resize(shard.whole_shape[dimension]);
         int64_t held = 0;
-        for (const Range& run : shard.runs) {
+        for (const Range& run : runs) {
           for (int64_t index = 0; index < run.count; ++index) ++count.at(run.first + index);
           held += run.count;
         }
-        CHECK(held == parameter.shape[shard.dimension]);
+        CHECK(held == parameter.shape[dimension]);
       }
     }
   }

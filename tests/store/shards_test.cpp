@@ -24,7 +24,7 @@ struct Sharded {
       : whole(std::move(parameter)) {
     for (const std::vector<Range>& own : runs) {
       ParameterSpec& part = parts.emplace_back(whole);
-      part.shard = Shard{whole.shape, dimension, own};
+      part.shard = Shard{whole.shape, {{dimension, own}}};
       part.shape[dimension] = 0;
       for (const Range& run : own) part.shape[dimension] += run.count;
     }
@@ -34,11 +34,12 @@ struct Sharded {
     std::vector<TensorSlice> slices;
     for (const ParameterSpec& part : parts) {
       std::vector<at::Tensor> runs;
-      for (const Range& run : part.shard->runs) {
+      const auto& [dimension, own] = *part.shard->runs.begin();
+      for (const Range& run : own) {
         runs.push_back(
-            values.view(whole.shape).narrow(part.shard->dimension, run.first, run.count));
+            values.view(whole.shape).narrow(dimension, run.first, run.count));
       }
-      const at::Tensor flat = at::cat(runs, part.shard->dimension).flatten();
+      const at::Tensor flat = at::cat(runs, dimension).flatten();
       for (int shard = 0; shard < shards; ++shard) {
         const Range range = split_range(flat.numel(), shard, shards);
         slices.push_back(

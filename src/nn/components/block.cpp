@@ -20,6 +20,7 @@ class Block final : public ModelLayer {
     for (const BlockSpec::Sublayer& sublayer : spec.sublayers) {
       sublayers_.push_back(
           {Norm(weights, sublayer.norm), std::visit(make_branch, sublayer.branch)});
+      if (sublayer.post_norm) sublayers_.back().post_norm.emplace(weights, *sublayer.post_norm);
     }
     if (spec.relative_bias) relative_bias_.emplace(weights, *spec.relative_bias);
   }
@@ -28,6 +29,7 @@ class Block final : public ModelLayer {
   struct Sublayer {
     Norm norm;
     std::unique_ptr<Branch> branch;
+    std::optional<Norm> post_norm;
   };
 
   void compute(Pass& pass, Rows rows) const override {
@@ -35,19 +37,20 @@ class Block final : public ModelLayer {
     const TensorRows tensor_rows(pass, rows);
     const bool drops = dropout_ > 0 && pass.mode() == Mode::Train;
     Variable x = pass.get(hidden, tensor_rows.own_rows(pass));
-    // A branch adds the residual in its last product. With dropout between them the next norm does.
-    Variable dropped;
-    for (const auto& [norm, branch] : sublayers_) {
+    // A branch adds the residual in its last product. With anything between them the next norm does.
+    Variable pending;
+    for (const auto& [norm, branch, post_norm] : sublayers_) {
       const Variable normalized =
-          dropped.value.defined() ? norm.after_adding(pass, x, dropped) : norm(pass, x);
-      const Variable y = branch->forward(pass, tensor_rows, normalized, drops ? Variable{} : x);
-      if (drops) {
-        dropped = dropout(pass, y, dropout_);
-      } else {
+          pending.value.defined() ? norm.after_adding(pass, x, std::exchange(pending, {})) : norm(pass, x);
+      const bool adds = !drops && !post_norm;
+      const Variable y = branch->forward(pass, tensor_rows, normalized, adds ? x : Variable{});
+      if (adds) {
         x = y;
+      } else {
+        pending = dropout(pass, post_norm ? (*post_norm)(pass, y) : y, dropout_);
       }
     }
-    if (drops) x = add(pass, x, dropped);
+    if (pending.value.defined()) x = add(pass, x, pending);
     pass.put(hidden, x);
 
     if (!ends_stack_) return;

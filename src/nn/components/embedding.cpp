@@ -18,9 +18,10 @@ class Embedding final : public ModelLayer {
         table_(weights.at(spec.module + ".weight")),
         padding_row_(spec.padding_row),
         dropout_(spec.dropout),
+scale_(spec.scale),
         needs_samples_(weights.spec().has_dropout) {
     const auto& shard = weights.parameter(spec.module + ".weight").shard;
-    if (shard) vocabulary_ = shard->runs.front();
+    if (shard) vocabulary_ = shard->runs.at(0).front();
     // The tensor workers' results are summed, so only the first adds the positions.
     if (spec.positions && weights.spec().tensor_index == 0) {
       positions_ = weights.at(spec.positions->module + ".weight");
@@ -42,7 +43,7 @@ class Embedding final : public ModelLayer {
     x.rows = rows;
     if (positions_.value.defined()) x = add(pass, x, embed_positions(pass, rows));
     if (vocabulary_) x = reduce_from_tensor_parallel(pass, TensorRows(pass, rows), x);
-    pass.put(hidden, dropout(pass, x, dropout_));
+    pass.put(hidden, dropout(pass, scale(pass, x, scale_), dropout_));
 
     pass.drop(tokens);
     if (!needs_samples_ && !pass.context().predicts) pass.drop(value_names::samples);
@@ -72,6 +73,7 @@ class Embedding final : public ModelLayer {
   std::optional<Range> vocabulary_;  // the table's rows, if tensor workers split it
   std::optional<int64_t> padding_row_;
   double dropout_;
+  double scale_;
   Weight positions_;
   std::optional<Norm> encoder_norm_;
   bool needs_samples_;  // their indices seed the dropout masks

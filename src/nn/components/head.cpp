@@ -13,6 +13,7 @@
 #include "objective/objective.hpp"
 #include "spec/loss_chunks.hpp"
 #include "spec/sharding.hpp"
+#include "nn/components/balance_loss.hpp"
 
 namespace actorpp::nn {
 namespace {
@@ -73,6 +74,8 @@ class Head final : public ModelLayer {
         linear_(weights, spec.logits),
         dropout_(spec.dropout),
         input_scale_(spec.input_scale),
+        soft_cap_(spec.soft_cap),
+balance_(weights.spec()),
         vocabulary_size_(spec.logits.outputs()),
         resident_(weights.are_resident()) {}
 
@@ -80,7 +83,9 @@ class Head final : public ModelLayer {
   void compute(Pass& pass, Rows rows) const override {
     const TensorRows tensor_rows(pass, rows);
     const Variable x = pass.get(hidden, tensor_rows.own_rows(pass));
+    const at::Tensor balance = balance_(pass, lengths(pass));
     pass.drop_all();
+    if (balance.defined()) pass.put(value_names::balance_loss, {balance});
     if (pass.mode() != Mode::Decode) return score(pass, tensor_rows, x);
     const ScoredRows last{.indices = {x.value.size(0) - 1}, .rows = {{.count = 1}}};
     const at::Tensor own = logits_of(pass, tensor_rows, normalize(pass, x), last).value.flatten();
@@ -104,7 +109,7 @@ class Head final : public ModelLayer {
     chosen.ring = false;
     const IdsWithin own(wanted.indices, tensor_rows.own_shard());
     const Variable rows = select_rows(pass, normalized, own.ids, chosen.own_rows(pass));
-    return column_parallel(pass, chosen, linear_, scale(pass, rows, input_scale_));
+    return soft_cap(pass, column_parallel(pass, chosen, linear_, scale(pass, rows, input_scale_)), soft_cap_);
   }
 
   void score(Pass& pass, const TensorRows& tensor_rows, const Variable& x) const {
@@ -116,8 +121,10 @@ class Head final : public ModelLayer {
     if (scored.indices.empty()) {
       pass.put(value_names::loss, {at::scalar_tensor(0, at::kDouble)});
       if (evaluating) pass.put(value_names::correct, {count});
-      // Other context workers may have scored rows, and need this one in attention's backward.
-      if (x.requires_grad() && pass.context_group() != nullptr) {
+      // The backward still runs for other workers' scored rows, and for the balancing loss.
+      const bool needed = pass.context_group() != nullptr || pass.context().expert_group != nullptr ||
+                          pass.has(value_names::balance_loss);
+      if (x.requires_grad() && needed) {
         pass.tape().seed(x.slot, x.value.new_zeros(x.value.sizes()));
       }
       return;
@@ -175,6 +182,8 @@ class Head final : public ModelLayer {
   Linear linear_;
   double dropout_;
   double input_scale_;
+  double soft_cap_;
+  BalanceLoss balance_;
   int64_t vocabulary_size_;
   bool resident_;
   std::unique_ptr<Objective> objective_ = make_cross_entropy();

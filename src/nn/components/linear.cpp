@@ -106,10 +106,10 @@ void Linear::add_fused(const LayerWeights& weights, const LinearSpec& spec,
   };
   const ModelSpec& model = weights.spec();
   const auto& shard = weights.parameter(parts.front().module + ".weight").shard;
-  const bool by_columns = shard && shard->dimension == (spec.transposed ? 1 : 0);
-  if (by_columns && fused_.empty()) first_column_ = shard->runs.front().first;
+  const bool by_columns = shard && shard->runs.contains(spec.transposed ? 1 : 0);
+  if (by_columns && fused_.empty()) first_column_ = shard->runs.begin()->second.front().first;
   // A row-parallel linear's results are summed, so only the first worker adds the bias.
-  const bool biased = spec.bias && (by_columns || model.tensor_index == 0);
+  const bool biased = spec.bias && (!shard || by_columns || model.tensor_index == 0);
   const Weight weight = joined(".weight");
   const Weight bias = biased ? joined(".bias") : Weight{};
   fused_.push_back({Product(weight, bias, spec.transposed)});

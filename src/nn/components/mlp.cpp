@@ -5,13 +5,6 @@
 namespace actorpp::nn {
 namespace {
 
-ops::Activation activation_of(Nonlinearity nonlinearity) {
-  if (nonlinearity == Nonlinearity::Silu) return ops::Activation::Silu;
-  if (nonlinearity == Nonlinearity::Relu) return ops::Activation::Relu;
-  return nonlinearity == Nonlinearity::GeluTanh ? ops::Activation::GeluTanh
-                                                : ops::Activation::GeluErf;
-}
-
 class Mlp final : public Branch {
  public:
   Mlp(const LayerWeights& weights, const MlpSpec& spec)

@@ -13,15 +13,16 @@ Norm::Norm(const LayerWeights& weights, const NormSpec& spec)
       epsilon_(spec.epsilon),
       weight_(weights.at(spec.module + ".weight")),
       bias_(weights.find(spec.module + ".bias")),
-      partial_gradient_(weights.parameter(spec.module + ".weight").partial_gradient) {}
+      partial_gradient_(weights.parameter(spec.module + ".weight").partial_gradient),
+zero_centered_(spec.zero_centered) {}
 
 Variable Norm::operator()(Pass& pass, const Variable& x) const {
-  return record(pass, x, ops::norm(kind_, x.value, weight_.value, bias_.value, epsilon_));
+  return record(pass, x, ops::norm(kind_, x.value, gain(), bias_.value, epsilon_));
 }
 
 Variable Norm::after_adding(Pass& pass, Variable& x, const Variable& branch) const {
   ops::Normalized normalized =
-      ops::add_norm(kind_, x.value, branch.value, weight_.value, bias_.value, epsilon_);
+      ops::add_norm(kind_, x.value, branch.value, gain(), bias_.value, epsilon_);
   x = record_sum(pass, x, branch, normalized.sum);
   return record(pass, x, std::move(normalized));
 }
@@ -40,7 +41,7 @@ Variable Norm::record(Pass& pass, const Variable& x, ops::Normalized normalized)
     at::Tensor unwanted;
     at::Tensor& total = slot == no_slot ? unwanted : tape.collected(slot);
     ops::NormGradients gradients =
-        ops::norm_backward(kind_, gradient, input, weight_.value, statistics, total);
+        ops::norm_backward(kind_, gradient, input, gain(), statistics, total);
     total = std::move(gradients.input);
     if (!adds) return;
     if (weight_.gradient.defined()) {

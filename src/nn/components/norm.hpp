@@ -13,6 +13,7 @@ class Norm {
   Variable after_adding(Pass& pass, Variable& x, const Variable& branch) const;
 
  private:
+  at::Tensor gain() const { return zero_centered_ ? weight_.value.add(1) : weight_.value; }
   Variable record(Pass& pass, const Variable& x, ops::Normalized normalized) const;
 
   ops::NormKind kind_;
@@ -20,6 +21,7 @@ class Norm {
   Weight weight_;
   Weight bias_;
   bool partial_gradient_;
+  bool zero_centered_;
 };
 
 }  // namespace actorpp::nn

@@ -32,12 +32,35 @@ at::Tensor ramped(const at::Tensor& frequencies, double factor, const RotaryPosi
       at::where(wavelengths.lt(original / ramp.high_frequency_factor), frequencies, between));
 }
 
-std::vector<float> rotary_frequencies(const RotaryPositions& positions, int64_t width) {
-  const at::Tensor exponents = at::arange(0, width, 2, at::kFloat).div(width);
-  const at::Tensor plain = at::pow(positions.theta, exponents).reciprocal();
-  const at::Tensor scaled = positions.ramp ? ramped(plain, positions.factor, *positions.ramp)
-                                           : plain.div(positions.factor);
-  return {scaled.const_data_ptr<float>(), scaled.const_data_ptr<float>() + scaled.numel()};
+at::Tensor yarn_frequencies(const at::Tensor& periods, const RotaryPositions& positions) {
+  const RotaryPositions::Yarn& yarn = *positions.yarn;
+  const auto width = static_cast<double>(positions.width);
+  const auto column_of = [&](double rotations) {
+    return width * std::log(static_cast<double>(yarn.original_positions) / (rotations * 2 * std::numbers::pi)) /
+           (2 * std::log(positions.theta));
+  };
+  const double fast = column_of(yarn.fast_rotations);
+  const double slow = column_of(yarn.slow_rotations);
+  const double low = std::max(yarn.truncate ? std::floor(fast) : fast, 0.0);
+  const double high = std::min(yarn.truncate ? std::ceil(slow) : slow, width - 1);
+  const at::Tensor kept = at::arange(periods.numel(), at::kFloat).sub(low).div(high == low ? 0.001 : high - low).clamp(0, 1).neg().add(1);
+  return periods.mul(positions.factor).reciprocal().mul(kept.neg().add(1)).add(periods.reciprocal().mul(kept));
+}
+
+std::vector<std::vector<float>> rotary_frequencies(const RotaryPositions& positions) {
+  const at::Tensor exponents = at::arange(0, positions.width, 2, at::kFloat).div(positions.width);
+  const at::Tensor periods = at::pow(positions.theta, exponents);
+  const auto listed = [](const at::Tensor& x) {
+    return std::vector(x.const_data_ptr<float>(), x.const_data_ptr<float>() + x.numel());
+  };
+  if (const auto& rope = positions.long_rope) {
+    return {listed(at::tensor(rope->short_factors).mul(periods).reciprocal()),
+            listed(at::tensor(rope->long_factors).mul(periods).reciprocal())};
+  }
+  if (positions.yarn) return {listed(yarn_frequencies(periods, positions))};
+  const at::Tensor plain = periods.reciprocal();
+  return {listed(positions.ramp ? ramped(plain, positions.factor, *positions.ramp)
+                                : plain.div(positions.factor))};
 }
 
 /// Half of the buckets are exact distances, and the rest widen by a constant ratio.
@@ -60,22 +83,31 @@ std::vector<int64_t> distance_buckets(int64_t buckets, int64_t max_distance) {
 
 }  // namespace
 
-Rotary::Rotary(const RotaryPositions& positions, int64_t head_width)
-    : frequencies_(rotary_frequencies(positions, head_width)) {}
+Rotary::Rotary(const RotaryPositions& positions)
+    : frequencies_(rotary_frequencies(positions)),
+      short_positions_(positions.long_rope ? positions.long_rope->original_positions : INT64_MAX),
+      amplitude_(static_cast<float>(positions.amplitude)) {}
+
+std::vector<Segment> Rotary::locate(Rows rows, std::span<const int64_t> lengths) const {
+  std::vector<Segment> located(rows.begin(), rows.end());
+  for (Segment& segment : located) segment.sample = lengths[segment.sample] > short_positions_ ? 1 : 0;
+  return located;
+}
 
 void Rotary::grow_table(int64_t positions, const at::TensorOptions& options) const {
-  const int64_t held = table_.cos.defined() ? table_.cos.size(0) : 0;
+  const int64_t sets = std::ssize(frequencies_);
+  const int64_t held = table_.cos.defined() ? table_.cos.size(0) / sets : 0;
   if (positions <= held) return;
   const int64_t rows = std::max(positions, 2 * held);
-  const at::Tensor both = at::empty({2, rows, std::ssize(frequencies_)}, at::kFloat);
+  const at::Tensor both = at::empty({2, sets * rows, width() / 2}, at::kFloat);
   float* cos = both.data_ptr<float>();
   float* sin = cos + both.stride(0);
   // One element at a time, so that no bit depends on how far the table has grown.
-  for (int64_t position = 0; position < rows; ++position) {
-    for (const float frequency : frequencies_) {
-      const float angle = static_cast<float>(position) * frequency;
-      *cos++ = std::cos(angle);
-      *sin++ = std::sin(angle);
+  for (int64_t row = 0; row < sets * rows; ++row) {
+    for (const float frequency : frequencies_[row / rows]) {
+      const float angle = static_cast<float>(row % rows) * frequency;
+      *cos++ = std::cos(angle) * amplitude_;
+      *sin++ = std::sin(angle) * amplitude_;
     }
   }
   const at::Tensor placed = upload(both.to(options.dtype()), options.device());
@@ -86,11 +118,13 @@ Rotary::Angles Rotary::angles(Rows rows, const at::Tensor& like) const {
   if (!std::ranges::equal(rows, last_rows_)) {
     grow_table(reach_of(rows),
                like.options().dtype(at::promoteTypes(like.scalar_type(), at::kFloat)));
-    if (rows.size() == 1) {
-      last_angles_ = {table_.cos.narrow(0, rows.front().first, rows.front().count),
-                      table_.sin.narrow(0, rows.front().first, rows.front().count)};
+    std::vector<Segment> runs(rows.begin(), rows.end());
+    for (Segment& run : runs) run.first += run.sample * table_.cos.size(0) / std::ssize(frequencies_);
+    if (runs.size() == 1) {
+      last_angles_ = {table_.cos.narrow(0, runs.front().first, runs.front().count),
+                      table_.sin.narrow(0, runs.front().first, runs.front().count)};
     } else {
-      const at::Tensor positions = index_tensor(positions_of(rows), like.device());
+      const at::Tensor positions = index_tensor(positions_of(runs), like.device());
       last_angles_ = {table_.cos.index_select(0, positions), table_.sin.index_select(0, positions)};
     }
     last_rows_.assign(rows.begin(), rows.end());
@@ -101,7 +135,7 @@ Rotary::Angles Rotary::angles(Rows rows, const at::Tensor& like) const {
 void Rotary::operator()(const at::Tensor& heads, Rows rows, bool inverse) const {
   if (heads.size(0) == 0) return;
   const auto [cos, sin] = angles(rows, heads);
-  ops::rotate(heads, cos, sin, inverse);
+  ops::rotate(heads.narrow(2, 0, width()), cos, sin, inverse);
 }
 
 RelativeBias::RelativeBias(const LayerWeights& weights, const RelativeBiasSpec& spec)

@@ -12,23 +12,30 @@ namespace actorpp::nn {
 /// Rotary positions. The angles round as transformers' float32 ones do.
 class Rotary {
  public:
-  Rotary(const RotaryPositions& positions, int64_t head_width);
+  explicit Rotary(const RotaryPositions& positions);
+
+  int64_t width() const { return 2 * std::ssize(frequencies_.front()); }
+  /// `rows` as the functions below take them: in place of its sample, a segment names the
+  /// frequencies that it uses. `lengths` are the whole samples'.
+  std::vector<Segment> locate(Rows rows, std::span<const int64_t> lengths) const;
 
   struct Angles {
-    at::Tensor cos;  // [rows, head width / 2]
+    at::Tensor cos;  // [rows, width() / 2]
     at::Tensor sin;
   };
   /// For at least one row, on the device of `like`.
   Angles angles(Rows rows, const at::Tensor& like) const;
 
-  /// Rotates heads [rows, heads, width] in place.
+  /// Rotates the first columns of heads [rows, heads, any width] in place.
   void operator()(const at::Tensor& heads, Rows rows, bool inverse) const;
 
  private:
   void grow_table(int64_t positions, const at::TensorOptions& options) const;
 
-  std::vector<float> frequencies_;
-  mutable Angles table_;  // by position
+  std::vector<std::vector<float>> frequencies_;  // LongRoPE has a second set
+  int64_t short_positions_;
+  float amplitude_;
+  mutable Angles table_;  // by set, then by position
   // Most microbatches have the rows of the one before.
   mutable std::vector<Segment> last_rows_;
   mutable Angles last_angles_;

@@ -6,6 +6,7 @@
 
 #include "nn/parallel/context_attention.hpp"
 #include "nn/parallel/context_shards.hpp"
+#include "nn/components/sinks.hpp"
 
 namespace actorpp::nn {
 namespace {
@@ -77,8 +78,9 @@ struct OwnRun {
   ops::Attended attended;
 };
 
-void backward(const HeadExchange& exchange, const std::vector<OwnRun>& own_runs,
-              const at::Tensor& gradient, const ops::AttentionOperands& gradients) {
+at::Tensor backward(const HeadExchange& exchange, const std::vector<OwnRun>& own_runs,
+              const at::Tensor& sinks, const at::Tensor& gradient, const ops::AttentionOperands& gradients) {
+  at::Tensor of_sinks = sinks.defined() ? sinks.new_zeros(sinks.sizes(), at::kFloat) : sinks;
   const at::Tensor by_head = gradient.reshape(gradients.query.sizes());
   std::vector<at::Tensor> tensors;
   tensors.reserve(exchange.runs.size());
@@ -89,6 +91,8 @@ void backward(const HeadExchange& exchange, const std::vector<OwnRun>& own_runs,
         std::exchange(*tensor, packed.new_empty(packed.sizes())).flatten(1);
     ops::attention_backward(of_output, unpack(packed, run), attended, shape,
                             unpack(*tensor++, run));
+    if (!sinks.defined()) continue;
+    rows_of(of_sinks, run.queries).copy_(sinks_gradient(of_output, attended, rows_of(sinks, run.queries)));
   }
   const auto packed_heads = [](const HeadRun& run) {
     return run.queries.count + 2 * run.keys.count;
@@ -104,12 +108,13 @@ void backward(const HeadExchange& exchange, const std::vector<OwnRun>& own_runs,
     heads_of(gradients.key, run.keys).add_(partial.key);
     heads_of(gradients.value, run.keys).add_(partial.value);
   }
+  return of_sinks;
 }
 
 }  // namespace
 
 ContextAttended attend_all_to_all(ProcessGroup& group, const ops::AttentionOperands& own,
-                                  const ops::AttentionShape& whole) {
+                                  const ops::AttentionShape& whole, const at::Tensor& sinks) {
   const int64_t all_rows = std::reduce(whole.query_lengths.begin(), whole.query_lengths.end());
   const HeadExchange exchange{&group, split_heads(own.query.size(1), own.key.size(1), group.size()),
                               split_rows(all_rows, group.size())};
@@ -122,14 +127,14 @@ ContextAttended attend_all_to_all(ProcessGroup& group, const ops::AttentionOpera
   for (auto tensor = tensors.begin(); const HeadRun& run : exchange.runs) {
     if (run.member != group.rank()) continue;
     OwnRun& each = own_runs.emplace_back(OwnRun{run, *tensor, from_head(whole, run.queries.first)});
-    each.attended = ops::attention(unpack(each.packed, run), each.shape);
+    each.attended = with_sinks(ops::attention(unpack(each.packed, run), each.shape), sinks.defined() ? rows_of(sinks, run.queries) : sinks);
     *tensor++ = each.attended.output.view({all_rows, run.queries.count, own.query.size(2)});
   }
   const auto query_heads = [](const HeadRun& run) { return run.queries.count; };
   return {at::cat(exchange.to_rows(tensors, query_heads, own.query), 1).flatten(1),
-          [exchange, own_runs = std::move(own_runs)](const at::Tensor& gradient,
+          [exchange, sinks, own_runs = std::move(own_runs)](const at::Tensor& gradient,
                                                      const ops::AttentionOperands& gradients) {
-            backward(exchange, own_runs, gradient, gradients);
+            return backward(exchange, own_runs, sinks, gradient, gradients);
           }};
 }
 

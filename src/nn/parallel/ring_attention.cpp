@@ -7,6 +7,7 @@
 #include "comm/process_group.hpp"
 #include "nn/parallel/context_attention.hpp"
 #include "nn/parallel/context_shards.hpp"
+#include "nn/components/sinks.hpp"
 
 // A block is one member's keys and values, [rows, 2 * key heads, width]. In turn t a member works
 // on the block of the member t places before it, while that block travels on to the next.
@@ -37,12 +38,13 @@ void merge(ops::Attended& total, const ops::Attended& part, at::IntArrayRef by_h
 
 class AttentionRing {
  public:
-  AttentionRing(ProcessGroup& group, ops::AttentionOperands own, const ops::AttentionShape& whole)
+  AttentionRing(ProcessGroup& group, ops::AttentionOperands own, const ops::AttentionShape& whole, at::Tensor sinks)
       : group_(&group),
         next_((group.rank() + 1) % group.size()),
         previous_((group.rank() + group.size() - 1) % group.size()),
         own_(std::move(own)),
         whole_(whole),
+sinks_(std::move(sinks)),
         chunks_(zigzag(whole.query_lengths, group.rank(), group.size())) {}
 
   at::Tensor forward() {
@@ -54,13 +56,14 @@ class AttentionRing {
               query.sizes());
       });
     });
+    for (ops::Attended& total : totals) total = with_sinks(total, sinks_);
     statistics_ = {totals[0].statistics, totals[1].statistics};
     output_ = at::cat({totals[0].output, totals[1].output}).flatten(1).to(own_.query.scalar_type());
     return output_;
   }
 
   /// A block's gradient follows it one turn behind, growing, and ends at the block's owner.
-  void backward(const at::Tensor& gradient, const ops::AttentionOperands& gradients) const {
+  at::Tensor backward(const at::Tensor& gradient, const ops::AttentionOperands& gradients) const {
     const at::Tensor of_query = wide_zeros_like(own_.query);
     at::Tensor of_own_block;
     Work earlier;
@@ -78,6 +81,7 @@ class AttentionRing {
     gradients.query.copy_(sums.query);
     gradients.key.copy_(sums.key);
     gradients.value.copy_(sums.value);
+    return sinks_.defined() ? sinks_gradient(gradient, {output_, at::cat(statistics_, 1)}, sinks_) : sinks_;
   }
 
  private:
@@ -158,6 +162,7 @@ class AttentionRing {
   int previous_;
   ops::AttentionOperands own_;
   ops::AttentionShape whole_;
+  at::Tensor sinks_;
   std::array<Chunk, 2> chunks_;
   at::Tensor output_;
   std::array<at::Tensor, 2> statistics_;  // by chunk, over all keys
@@ -166,13 +171,14 @@ class AttentionRing {
 }  // namespace
 
 ContextAttended attend_in_ring(ProcessGroup& group, const ops::AttentionOperands& own,
-                               const ops::AttentionShape& whole) {
-  TORCH_CHECK(whole.causal, "ring attention is only for causal masks");
-  AttentionRing ring(group, own, whole);
+                               const ops::AttentionShape& whole, const at::Tensor& sinks) {
+  TORCH_CHECK(whole.causal && whole.window == 0,
+ R"(a sample is longer than the sliding window, which "ring_attn" cannot serve; use "all_to_all")");
+  AttentionRing ring(group, own, whole, sinks);
   at::Tensor output = ring.forward();
   return {std::move(output), [ring = std::move(ring)](const at::Tensor& gradient,
                                                       const ops::AttentionOperands& gradients) {
-            ring.backward(gradient, gradients);
+            return ring.backward(gradient, gradients);
           }};
 }
 

@@ -4,6 +4,7 @@
 
 #include "comm/process_group.hpp"
 #include "dsl/parallel.hpp"
+#include "nn/functions.hpp"
 
 namespace actorpp::nn {
 namespace {
@@ -65,6 +66,17 @@ Variable reduce_from_tensor_parallel(Pass& pass, const TensorRows& tensor_rows,
                         shards.empty() ? gradient : group->all_gather(gradient, shards).wait());
       });
   return sum;
+}
+
+Variable enter_tensor_parallel(Pass& pass, const TensorRows& tensor_rows, const Variable& x) {
+  if (!tensor_rows.is_sharded()) return copy_to_tensor_parallel(pass, x);
+  ProcessGroup* group = tensor_rows.group;
+  Variable all = record_function(pass, x, group->all_gather(x.value, tensor_rows.shards).wait(),
+                                 [group, shards = tensor_rows.shards](const at::Tensor& partial) {
+                                   return group->reduce_scatter(partial, shards).wait();
+                                 });
+  all.rows = tensor_rows.rows;
+  return all;
 }
 
 Variable copy_to_tensor_parallel(Pass& pass, const Variable& x) {

@@ -36,6 +36,10 @@ struct TensorRows {
 Variable reduce_from_tensor_parallel(Pass& pass, const TensorRows& tensor_rows,
                                      const Variable& partial, const Variable& residual = {});
 
+/// All rows of `x`, for a region whose several linears read them, and whose gradients for them are
+/// partial sums. The region ends in `reduce_from_tensor_parallel` or a row-parallel linear.
+Variable enter_tensor_parallel(Pass& pass, const TensorRows& tensor_rows, const Variable& x);
+
 /// For a value that all members hold whole, and for whose gradient each will have a partial sum.
 /// Work that the tape holds runs while those are summed.
 Variable copy_to_tensor_parallel(Pass& pass, const Variable& x);

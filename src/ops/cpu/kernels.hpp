@@ -64,6 +64,7 @@ struct AttentionHead {
   float scale;
   DropoutMask dropout;
   int64_t first_dropout_row;
+  int64_t window;  // as in AttentionShape
 };
 /// `query` is overwritten; `key`, `value` and `bias` are added to.
 struct HeadGradients {
@@ -72,6 +73,30 @@ struct HeadGradients {
   Rows key;
   Rows value;
   float* bias;  // at distance 0, or null
+};
+
+/// One key head of one sequence, with its value heads. Each matrix has a row for each token.
+struct DeltaHeads {
+  Rows query;
+  Rows key;
+  Rows value;  // these three have the value heads side by side
+  Rows log_decay;
+  Rows beta;
+};
+struct DeltaShape {
+  int64_t tokens;
+  int64_t key_width;
+  int64_t value_width;
+  int64_t value_heads;
+};
+
+/// Channels of one sequence, and their weights as [taps, channels].
+struct Convolution {
+  ConstRows x;
+  ConstRows weight;
+  int64_t tokens;
+  int64_t channels;
+  int64_t taps;
 };
 
 struct AdamFactors {
@@ -105,6 +130,19 @@ struct Kernels {
   int64_t (*attention_scratch_floats)(const AttentionHead&);
   void (*attention)(const AttentionHead&, float* scratch);
   void (*attention_backward)(const AttentionHead&, const HeadGradients&, float* scratch);
+
+  int64_t (*delta_scratch_floats)(const DeltaShape&);
+  /// `states` is null, or [value heads, key width, value width] to start from and to leave.
+  void (*gated_delta)(const DeltaShape&, const DeltaHeads&, Rows output, float* states,
+                      float* scratch);
+  void (*gated_delta_backward)(const DeltaShape&, const DeltaHeads&, ConstRows of_output,
+                               const DeltaHeads& gradients, float* scratch);
+  void (*convolve)(const Convolution&, Rows output);
+  /// It adds to `of_weight`.
+  void (*convolve_backward)(const Convolution&, ConstRows of_output, Rows of_x, Rows of_weight);
+  /// out = weight * x + addend, which may be null or `out`.
+  void (*scale_and_add)(float* out, const float* x, float weight, const float* addend, int64_t count);
+  float (*dot)(const float* x, const float* y, int64_t count);
 
   void (*norm)(const NormRows&, const float* bias, float epsilon, float* out, int64_t begin,
                int64_t end);

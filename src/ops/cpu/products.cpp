@@ -53,7 +53,8 @@ AttentionHead head_of(const AttentionOperands& operands, const Attended& attende
           .causal = shape.causal,
           .scale = static_cast<float>(shape.scale),
           .dropout = dropout_mask(sequence.dropout_key, shape.dropout.probability),
-          .first_dropout_row = head * sequence.whole_queries};
+          .first_dropout_row = head * sequence.whole_queries,
+.window = shape.window};
 }
 
 /// Of one head of an average sequence.

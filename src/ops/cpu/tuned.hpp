@@ -3,6 +3,8 @@
 #include <span>
 
 #include "ops/cpu/kernels.hpp"
+#include "ops/experts.hpp"
+#include "ops/linear_attention.hpp"
 #include "ops/ops.hpp"
 #include "ops/softmax.hpp"
 
@@ -39,8 +41,18 @@ Tuned<decltype(ops::fill_uniform)>::Type fill_uniform;
 Tuned<decltype(ops::dropout)>::Type dropout;
 Tuned<decltype(ops::attention)>::Type attention;
 Tuned<decltype(ops::attention_backward)>::Type attention_backward;
+Tuned<decltype(ops::causal_convolution)>::Type causal_convolution;
+Tuned<decltype(ops::causal_convolution_backward)>::Type causal_convolution_backward;
+Tuned<decltype(ops::gated_delta_rule)>::Type gated_delta_rule;
+Tuned<decltype(ops::gated_delta_rule_backward)>::Type gated_delta_rule_backward;
 Tuned<decltype(ops::adamw)>::Type adamw;
 Tuned<decltype(ops::sgd)>::Type sgd;
 Tuned<decltype(ops::sum_of_squares)>::Type sum_of_squares;
+
+// These take bf16 and fp16 too, and the products are those of gemm.hpp.
+decltype(ops::grouped_matmul) grouped_matmul;
+decltype(ops::add_grouped_products) add_grouped_products;
+Tuned<decltype(ops::mix_rows)>::Type mix_rows;
+Tuned<decltype(ops::mix_rows_backward)>::Type mix_rows_backward;
 
 }  // namespace actorpp::ops::cpu

@@ -34,7 +34,7 @@ bool are_equal(std::span<const int64_t> lengths) {
 bool suits_cudnn(const AttentionOperands& operands, const AttentionShape& shape) {
   const int64_t queries = shape.query_lengths.front();
   const int64_t keys = shape.key_lengths.front();
-  return kernels_for(operands.query).has_cudnn_attention &&
+  return kernels_for(operands.query).has_cudnn_attention && shape.window == 0 &&
          operands.query.size(2) <= cudnn_widest && are_equal(shape.query_lengths) &&
          are_equal(shape.key_lengths) && (queries == keys || !shape.causal) &&
          (queries | keys) % cudnn_length_multiple == 0;
@@ -52,6 +52,7 @@ std::optional<Operator> operator_for(const AttentionOperands& operands,
   // Wider heads need the shared memory of an A100 or an H100 in the backward.
   const int64_t widest = capability == 80 || capability == 90 ? 256 : 192;
   if (query.itemsize() != 2 || capability < oldest_flash_capability || query.size(2) > widest) {
+    if (shape.window > 0) return std::nullopt;
     return Operator{efficient_attention, efficient_attention_backward, false};
   }
   if (suits_cudnn(operands, shape)) {
@@ -108,7 +109,7 @@ class Prepared {
 
   // A short sample leaves some chunks of ring attention without a row.
   void drop_empty(const AttentionOperands& given) {
-    AttentionShape rest{.causal = shape.causal, .scale = shape.scale};
+    AttentionShape rest{.causal = shape.causal, .scale = shape.scale, .window = shape.window};
     std::vector<int64_t> queries;
     std::vector<int64_t> keys;
     for (const Sequence& sequence : sequences_of(shape)) {

@@ -20,6 +20,13 @@ decltype(reference::log_sum_exp) log_sum_exp;
 decltype(reference::exponentiate) exponentiate;
 decltype(reference::attention) attention;
 decltype(reference::attention_backward) attention_backward;
+decltype(reference::grouped_matmul) grouped_matmul;
+decltype(reference::add_grouped_products) add_grouped_products;
+decltype(reference::mix_rows) mix_rows;
+decltype(reference::mix_rows_backward) mix_rows_backward;
+/// With CUTLASS, through LibTorch, for the operands that it takes, and else our own.
+decltype(reference::grouped_matmul) cutlass_grouped_matmul;
+decltype(reference::add_grouped_products) add_cutlass_grouped_products;
 decltype(reference::maxima) maxima;
 decltype(reference::cast_to_fp8) cast_to_fp8;
 decltype(reference::scaled_product_into) scaled_product_into;

@@ -24,6 +24,10 @@ struct KernelTable {
   /// For a bias or dropout, and where LibTorch has no fused attention.
   decltype(&reference::attention) attention = reference::attention;
   decltype(&reference::attention_backward) attention_backward = reference::attention_backward;
+  decltype(&reference::grouped_matmul) grouped_matmul = reference::grouped_matmul;
+  decltype(&reference::add_grouped_products) add_grouped_products = reference::add_grouped_products;
+  decltype(&reference::mix_rows) mix_rows = reference::mix_rows;
+  decltype(&reference::mix_rows_backward) mix_rows_backward = reference::mix_rows_backward;
   decltype(&reference::maxima) maxima = reference::maxima;
   decltype(&reference::cast_to_fp8) cast_to_fp8 = reference::cast_to_fp8;
   decltype(&reference::scaled_product_into) scaled_product_into = reference::scaled_product_into;

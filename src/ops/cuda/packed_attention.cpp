@@ -39,6 +39,11 @@ std::pair<Boundaries, Boundaries> boundaries_of(const AttentionShape& shape, at:
 // At max_seqlen_q = 1 flash attention regroups the heads, and lays its statistics out differently.
 int64_t flash_longest(const Boundaries& queries) { return std::max<int64_t>(queries.longest, 2); }
 
+// Flash attention counts the keys before a query's own.
+std::optional<int64_t> keys_before(const AttentionShape& shape) {
+  return shape.window > 0 ? std::optional(shape.window - 1) : std::nullopt;
+}
+
 // sdp::CustomMaskType: NoCustomMask, or CausalFromBottomRight.
 int64_t mask_type(const AttentionShape& shape) { return shape.causal ? 2 : 0; }
 
@@ -69,7 +74,7 @@ Attended flash_attention(const AttentionOperands& operands, const AttentionShape
   const auto result = at::_flash_attention_forward(
       operands.query, operands.key, operands.value, queries.starts, keys.starts,
       flash_longest(queries), keys.longest, /*dropout_p=*/0, shape.causal,
-      /*return_debug_mask=*/false, shape.scale);
+      /*return_debug_mask=*/false, shape.scale, keys_before(shape));
   return {std::get<0>(result), std::get<1>(result)};
 }
 
@@ -82,7 +87,7 @@ AttentionOperands flash_attention_backward(const AttentionOperands& operands,
   const auto [of_query, of_key, of_value] = at::_flash_attention_backward(
       results.output_gradient, query, operands.key, operands.value, results.output,
       results.statistics.contiguous(), queries.starts, keys.starts, flash_longest(queries),
-      keys.longest, /*dropout_p=*/0, shape.causal, unread_seed, unread_seed, shape.scale);
+      keys.longest, /*dropout_p=*/0, shape.causal, unread_seed, unread_seed, shape.scale, keys_before(shape));
   return {of_query, of_key, of_value};
 }
 

@@ -119,7 +119,7 @@ Results loss_results(const KernelTable& table, CheckOperands& make) {
 Results attention_results(const KernelTable& table, CheckOperands& make) {
   constexpr int64_t longest = 66;  // two tiles
   const AttentionShape shape{
-      {3, longest}, {5, longest}, true, 0.3, {0.2, {random_key({1}), random_key({2})}}};
+      {3, longest}, {5, longest}, true, 0.3, {0.2, {random_key({1}), random_key({2})}}, {}, /*window=*/40};
   const auto operands = [&] {
     return AttentionOperands{make({longest + 3, 2, 8}), make({longest + 5, 1, 8}),
                              make({longest + 5, 1, 8}), make({2, 2 * longest - 1})};
@@ -129,6 +129,26 @@ Results attention_results(const KernelTable& table, CheckOperands& make) {
   const Attended y = table.attention(x, shape);
   table.attention_backward(make(y.output.sizes()), x, y, shape, of);
   return {y.output, y.statistics, of.query, of.key, of.value, of.bias};
+}
+
+// One group is empty, and none is a whole number of tiles.
+Results grouped_results(const KernelTable& table, CheckOperands& make) {
+  const at::Tensor ends = make.placed(at::tensor({3, 3, 8}, at::kInt));
+  const at::Tensor x = make({8, 24});
+  const at::Tensor y = make({8, 16});
+  const at::Tensor weight = make({3, 16, 24});
+  const at::Tensor sums = make.fp32(weight.sizes());
+  table.add_grouped_products(sums, y, x, ends);
+  return {table.grouped_matmul(x, weight.mT(), ends, y), table.grouped_matmul(y, weight, ends, {}), sums};
+}
+
+Results mixing_results(const KernelTable& table, CheckOperands& make) {
+  const at::Tensor slots = make.placed(at::tensor({2, 0, 3, 1}, at::kLong).view({2, 2}));
+  const at::Tensor rows = make({4, check_width});
+  const at::Tensor weights = make.fp32(slots.sizes());
+  const at::Tensor other = make({2, check_width});
+  const MixGradients of = table.mix_rows_backward(other, rows, slots, weights);
+  return {table.mix_rows(rows, slots, weights, other), of.rows, of.weights};
 }
 
 Results cudnn_results(const KernelTable& table, CheckOperands& make) {
@@ -252,6 +272,27 @@ std::span<const SelfCheck> self_checks() {
          table.attention_backward = fused::attention_backward;
        },
        attention_results},
+      {"the experts' products",
+       [](KernelTable& table) {
+         table.grouped_matmul = fused::grouped_matmul;
+         table.add_grouped_products = fused::add_grouped_products;
+       },
+       grouped_results},
+      {"CUTLASS's grouped products",
+       [](KernelTable& table) {
+         table.grouped_matmul = fused::cutlass_grouped_matmul;
+         table.add_grouped_products = fused::add_cutlass_grouped_products;
+       },
+       grouped_results,
+       [](int capability, at::ScalarType type) {
+         return type == at::kBFloat16 && (capability / 10 == 9 || capability / 10 == 10);
+       }},
+      {"the experts' weighted sums",
+       [](KernelTable& table) {
+         table.mix_rows = fused::mix_rows;
+         table.mix_rows_backward = fused::mix_rows_backward;
+       },
+       mixing_results},
       {"AdamW and the gradient norm",
        [](KernelTable& table) {
          table.adamw = fused::adamw;

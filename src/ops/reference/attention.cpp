@@ -48,6 +48,9 @@ class SequenceView {
     if (shape_.causal) {
       scores.masked_fill_(distances().gt(0), -std::numeric_limits<double>::infinity());
     }
+    if (shape_.window > 0) {
+      scores.masked_fill_(distances().le(-shape_.window), -std::numeric_limits<double>::infinity());
+    }
     return scores;
   }
 

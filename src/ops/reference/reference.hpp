@@ -1,6 +1,8 @@
 #pragma once
 
+#include "ops/experts.hpp"
 #include "ops/fp8.hpp"
+#include "ops/linear_attention.hpp"
 #include "ops/ops.hpp"
 #include "ops/softmax.hpp"
 
@@ -50,5 +52,14 @@ void store_product(const at::Tensor& out, const at::Tensor& product, const at::T
 decltype(ops::adamw) adamw;
 decltype(ops::sgd) sgd;
 decltype(ops::sum_of_squares) sum_of_squares;
+
+decltype(ops::grouped_matmul) grouped_matmul;
+decltype(ops::add_grouped_products) add_grouped_products;
+decltype(ops::mix_rows) mix_rows;
+decltype(ops::mix_rows_backward) mix_rows_backward;
+decltype(ops::causal_convolution) causal_convolution;
+decltype(ops::causal_convolution_backward) causal_convolution_backward;
+decltype(ops::gated_delta_rule) gated_delta_rule;
+decltype(ops::gated_delta_rule_backward) gated_delta_rule_backward;
 
 }  // namespace actorpp::ops::reference

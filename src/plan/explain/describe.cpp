@@ -26,8 +26,10 @@ std::string range_text(int first, int last) {
 
 std::string left_in_bf16_line(const ModelSpec& model) {
   const std::vector<std::string> linears = linears_left_in_bf16(model);
-  if (linears.empty()) return "";
-  return fmt::format("In bf16:  {}, since fp8 needs widths that are multiples of {}\n",
+  const bool has_experts = model.experts > 0 && model.precision == Topology::Precision::Fp8;
+  const std::string experts = has_experts ? "In bf16:  the routers and the routed experts\n" : "";
+  if (linears.empty()) return experts;
+  return experts + fmt::format("In bf16:  {}, since fp8 needs widths that are multiples of {}\n",
                      fmt::join(linears, ", "), fp8_multiple);
 }
 
@@ -35,8 +37,9 @@ std::string model_line(const ModelSpec& model) {
   int64_t trained = 0;
   for (const BucketSpec& bucket : model.buckets) trained += bucket.trainable ? bucket.elements : 0;
   return fmt::format(
-      "Model:    {}, {}, {} parameters{}, {}\n{}", model.family, counted(model.blocks(), "block"),
+      "Model:    {}, {}, {} parameters{}{}, {}\n{}", model.family, counted(model.blocks(), "block"),
       count_text(model.parameters()),
+      model.experts > 0 ? fmt::format(" ({} active)", count_text(model.active_parameters())) : "",
       trained == model.parameters() ? "" : fmt::format(" ({} trained)", count_text(trained)),
       precision_name(model.precision), left_in_bf16_line(model));
 }
@@ -82,6 +85,7 @@ std::string worker_table(const Topology& topology, const ModelSpec& model, const
   const int row_workers = layout.workers() > most_workers_listed ? layout.pipeline_groups() : 1;
   std::vector<std::pair<std::string, Axes>> axes = {{"stage", Axis::Pipeline},
                                                     {"replica", replica_axes}};
+  if (layout.expert > 1) axes.emplace_back("expert", Axis::Expert);
   if (layout.context > 1) axes.emplace_back("sequence", Axis::Context);
   if (layout.tensor > 1) axes.emplace_back("tensor", Axis::Tensor);
 
@@ -116,6 +120,7 @@ std::string mode_of(const Layout& layout) {
   std::vector<std::string_view> axes;
   if (layout.stages() > 1) axes.emplace_back("PP");
   if (layout.replicas > 1) axes.emplace_back("DP");
+  if (layout.expert > 1) axes.emplace_back("EP");
   if (layout.tensor > 1) axes.emplace_back("TP");
   if (layout.sequence_mode != Topology::SequenceMode::None) axes.emplace_back("SP");
   return axes.empty() ? "single" : fmt::format("{}", fmt::join(axes, "+"));

@@ -13,8 +13,8 @@
 namespace actorpp {
 namespace {
 
-constexpr std::array<std::string_view, 9> uses = {
-    "computing",         "recomputing", "tensor traffic",     "sequence traffic", "ZeRO's traffic",
+constexpr std::array<std::string_view, 10> uses = {
+    "computing",         "recomputing", "tensor traffic",     "sequence traffic", "expert traffic", "ZeRO's traffic",
     "offload's traffic", "waiting",     "reducing gradients", "updating"};
 
 /// The mean worker's seconds in each of `uses`.
@@ -42,6 +42,7 @@ std::array<double, uses.size()> time_spent(const ModelSpec& model, const Cluster
           times * recomputing,
           times * traffic[TrafficAxis::Tensor].seconds,
           times * traffic[TrafficAxis::Context].seconds,
+          times * traffic[TrafficAxis::Expert].seconds,
           times * traffic[TrafficAxis::Replicas].seconds,
           times * traffic[TrafficAxis::Offload].seconds,
           plan.step.timing.makespan - times * busy,

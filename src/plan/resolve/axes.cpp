@@ -13,6 +13,16 @@ std::optional<Objection> object_to_axes(const Topology::Parallel& parallel,
   if (auto obstacle = tensor_obstacle(model, parallel.tensor)) {
     return Objection{"parallel.tensor", std::move(*obstacle)};
   }
+  if (parallel.expert > 1 && model.experts == 0) {
+    return Objection{"parallel.expert",
+                     fmt::format("{} workers would divide the experts, and this model has none; use 1",
+                                 parallel.expert)};
+  }
+  if (model.experts % parallel.expert != 0) {
+    return Objection{"parallel.expert",
+                     fmt::format("{} does not divide the model's {} experts; use a number that does",
+                                 parallel.expert, model.experts)};
+  }
   if (parallel.sequence_mode == Topology::SequenceMode::None) return std::nullopt;
   if (!model.architecture) {
     return Objection{"parallel.sequence",
@@ -27,6 +37,12 @@ std::optional<Objection> object_to_axes(const Topology::Parallel& parallel,
                     dsl::mode_name(parallel.sequence_mode), model.family,
                     parallel.sequence > 1 ? " and sequence = 1" : "")};
   }
+  if (dsl::context_mode(parallel.sequence_mode) == Topology::SequenceMode::RingAttention &&
+      !model.ring_obstacle.empty()) {
+    return Objection{"parallel.sequence_mode",
+                     fmt::format(R"("ring_attn" cannot serve this model's {}; use "all_to_all")",
+                                 model.ring_obstacle)};
+  }
   return std::nullopt;
 }
 
@@ -38,6 +54,7 @@ void check_axes(const Topology& topology, const ModelSpec& model) {
 
 std::string axes_text(int stages, const Layout& frame) {
   std::string text = counted(stages, "stage") + " x " + counted(frame.replicas, "replica");
+  if (frame.expert > 1) text += fmt::format(" (expert {})", frame.expert);
   if (frame.context > 1) text += fmt::format(" x {} sequence", frame.context);
   if (frame.tensor > 1) text += fmt::format(" x {} tensor", frame.tensor);
   return text;

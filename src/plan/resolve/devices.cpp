@@ -46,7 +46,9 @@ std::string largest_axis(const Topology& topology, int replicas) {
 
 int resolve_replicas(const Topology& topology, int ranks) {
   dsl::check_parallel(topology);  // a program may have changed it since it was read
-  const auto fewest = static_cast<int>(ranks / std::gcd(ranks, workers_of(topology, 1)));
+  const int expert = topology.parallel.expert;
+  const int fewest =
+      std::lcm(static_cast<int>(ranks / std::gcd(ranks, workers_of(topology, 1))), expert);
   const int replicas = topology.parallel.replicas.value_or(fewest);
   const int64_t workers = workers_of(topology, replicas);
   const std::string product = workers_text(topology, replicas);
@@ -60,6 +62,11 @@ int resolve_replicas(const Topology& topology, int ranks) {
         fmt::format("{}, which {} ranks cannot share equally. Rank counts that fit: {}. "
                     "Or keep {} ranks, with replicas = {} or \"auto\"",
                     product, ranks, fmt::join(divisors(workers), ", "), ranks, fewest));
+  }
+  if (replicas % expert != 0) {
+    topology.refuse("parallel.expert", fmt::format("{} does not divide the {}; use {}", expert,
+                                                   counted(replicas, "replica"),
+                                                   fmt::join(divisors(replicas), " or ")));
   }
   if (const std::optional<int> group = topology.parallel.zero_group;
       group && replicas % *group != 0) {

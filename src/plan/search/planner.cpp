@@ -80,7 +80,7 @@ std::vector<Extent> extents(const ShapeFitter& fitter, const ModelSpec& model,
     const int replicas = groups / stages;
     if (stages != pins.stages.value_or(stages)) continue;
     if (replicas != pins.replicas.value_or(replicas)) continue;
-    if (replicas % parallel.zero_group.value_or(1) != 0) continue;
+    if (replicas % parallel.zero_group.value_or(parallel.expert) != 0) continue;
     if (replicas == parallel.zero_group && !is_pinned(topology, "parallel.zero_group")) continue;
     const bool shards_nothing = parallel.zero > 0 && replicas * parallel.sequence == 1;
     if (shards_nothing && !is_pinned(topology, "parallel.zero")) continue;
@@ -120,7 +120,7 @@ double offloaded(const Topology::Parallel& parallel) {
 
 /// Of layouts that are about as fast, the plainest wins.
 double handicap(const Topology::Parallel& parallel) {
-  return 1 + 0.002 * (parallel.zero + (parallel.zero_group ? 1 : 0)) + 0.01 * offloaded(parallel);
+  return 1 + 0.002 * (parallel.zero + (parallel.zero_group ? 1 : 0) + (parallel.expert > 1 ? 1 : 0)) + 0.01 * offloaded(parallel);
 }
 
 struct Candidate {
@@ -131,7 +131,7 @@ struct Candidate {
 
   auto kind() const {
     const Topology::Parallel& parallel = fitter->topology().parallel;
-    return std::tuple(shape.stages, parallel.tensor, parallel.sequence, shape.schedule);
+    return std::tuple(shape.stages, parallel.tensor, parallel.sequence, parallel.expert, shape.schedule);
   }
 };
 
@@ -294,10 +294,11 @@ double least_rank_bytes(const Topology& topology, const ModelSpec& model, const 
   for (const ShapeFitter* fitter : variants.dividing(0)) {
     const Topology::Parallel& parallel = fitter->topology().parallel;
     const int groups = max_workers / (parallel.tensor * parallel.sequence);
-    if (groups == 0) continue;
+    if (groups < parallel.expert) continue;
     // One block a stage, and as many replicas as the limit on workers leaves.
-    const int stages = std::min(most_stages(model), groups);
-    Layout layout = layout_frame(parallel, 1, parallel.zero_group.value_or(groups / stages));
+    const int stages = std::min(most_stages(model), groups / parallel.expert);
+    const int replicas = groups / stages / parallel.expert * parallel.expert;
+    Layout layout = layout_frame(parallel, 1, parallel.zero_group.value_or(replicas));
     layout.schedule = make_schedule("1f1b", {.stages = stages});
     set_blocks(layout, even_split(model.blocks(), stages), true);
     const MemoryModel& memory = fitter->memory();

@@ -48,13 +48,13 @@ void Sketch::price(const Costs& costs, double worker_bytes) {
   for (const BucketSpec& bucket : part_->buckets) {
     reducing += final_reduction(bucket, 1, frame_, costs).seconds;
     refreshing += refresh(*part_, bucket, frame_, costs).seconds;
-    if (bucket.trainable) trained += static_cast<double>(bucket.elements);
+    if (bucket.trainable) trained += static_cast<double>(bucket.elements) / state_shards(frame_, bucket.of_experts);
   }
   if (costs.reduction_overlaps) {
     reducing = std::max(0.0, reducing - (fused_ - forward_));
     refreshing = std::max(0.0, refreshing - forward_);
   }
-  const double updating = costs.update_seconds_per_element * trained / state_shards(frame_);
+  const double updating = costs.update_seconds_per_element * trained;
   step_end_ = (reducing + refreshing + updating) / extent_.stages;
 }
 

@@ -39,6 +39,7 @@ bool has_meaning(const Parallel& parallel) {
 }
 
 bool has_zero_meaning(const Parallel& parallel) {
+  if (parallel.zero_group.value_or(parallel.expert) % parallel.expert != 0) return false;
   if (parallel.zero == 3) return true;
   return (parallel.zero > 0 || !parallel.zero_group) && parallel.zero_parameters == 1 &&
          (!parallel.prefetch || parallel.offload.parameters > 0);
@@ -46,7 +47,11 @@ bool has_zero_meaning(const Parallel& parallel) {
 
 std::vector<Parallel> group_settings(const Topology& topology, const ModelSpec& model) {
   const int64_t heads = std::max<int64_t>(model.attention_heads, 1);
-  const auto tensors = sizes_up_to(most_tensor, [&](int size) { return heads % size == 0; });
+  const auto experts =
+      choices(topology, "expert", &Parallel::expert,
+              sizes_up_to(model.experts, [&](int size) { return model.experts % size == 0; }));
+  // Each tensor worker sends all its rows to the experts, so those models gain nothing from many.
+  const auto tensors = sizes_up_to(model.experts > 0 ? any_size_up_to : most_tensor, [&](int size) { return heads % size == 0; });
   const auto contexts =
       sizes_up_to(std::min<int64_t>(most_context, topology.data.seq_len / least_rows),
                   [](unsigned size) { return std::has_single_bit(size); });
@@ -67,8 +72,11 @@ std::vector<Parallel> group_settings(const Topology& topology, const ModelSpec& 
         const bool even = dsl::context_mode(mode) != Mode::AllToAll ||
                           heads % (int64_t{tensor} * context) == 0 ||
                           is_pinned(topology, "parallel.sequence_mode");
-        if (even && has_meaning(parallel) && !object_to_axes(parallel, model))
-          settings.push_back(parallel);
+        if (!even || !has_meaning(parallel)) continue;
+        for (const int expert : experts) {
+          parallel.expert = expert;
+          if (!object_to_axes(parallel, model)) settings.push_back(parallel);
+        }
       }
     }
   }
@@ -89,7 +97,7 @@ const std::vector<ShapeFitter>& Variants::fitters_of(size_t setting) {
   Topology topology = topology_;
   Parallel& parallel = topology.parallel = settings_[setting];
   const WorkerParts parts =
-      parts_.try_emplace(parallel.tensor, model_, Parallel{.tensor = parallel.tensor})
+      parts_.try_emplace({parallel.tensor, parallel.expert}, model_, Parallel{.tensor = parallel.tensor, .expert = parallel.expert})
           .first->second.with_rows(parallel);
 
   std::vector<Topology::Offload> offloads = {{}};
@@ -121,7 +129,8 @@ const std::vector<ShapeFitter>& Variants::fitters_of(size_t setting) {
 std::vector<const ShapeFitter*> Variants::dividing(int ranks) {
   std::vector<const ShapeFitter*> found;
   for (size_t setting = 0; setting < settings_.size(); ++setting) {
-    if (ranks % (settings_[setting].tensor * settings_[setting].sequence) != 0) continue;
+    const Parallel& parallel = settings_[setting];
+    if (ranks % (int64_t{parallel.expert} * parallel.tensor * parallel.sequence) != 0) continue;
     for (const ShapeFitter& fitter : fitters_of(setting)) found.push_back(&fitter);
   }
   return found;

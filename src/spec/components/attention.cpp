@@ -9,10 +9,10 @@ namespace actorpp {
 namespace {
 
 /// As src/ops/cuda/ runs it. `queries` and `keys` are this worker's columns.
-int64_t attention_temporaries(const Builder& builder, const AttentionSpec& attention,
+int64_t attention_temporaries(const Builder& builder, bool own_kernel,
                               int64_t queries, int64_t keys) {
   const int64_t gradients = builder.bytes(2 * queries + 2 * keys);
-  if (attention.dropout > 0 || attention.relative_bias) return gradients;
+  if (own_kernel) return gradients;
   // LibTorch's operators make their own, also with a key head for each query head, and the queries'
   // in fp32.
   return gradients + builder.bytes(3 * queries + 2 * keys) + builder.fp32_bytes(queries);
@@ -38,41 +38,103 @@ void declare_context_collectives(Builder& builder, int64_t queries, int64_t keys
                        /*in_fp32=*/true);
 }
 
+/// What lies between attention's projections.
+struct AttentionCore {
+  int64_t queries = 0;  // this worker's columns
+  int64_t keys = 0;
+  int64_t head_width = 0;
+  bool causal = true;
+  int64_t window = 0;
+  bool own_kernel = false;
+
+  void declare(Builder& builder, bool requires_grad) const {
+    const int context = builder.parallel().sequence;
+    const bool trades_heads =
+        dsl::context_mode(builder.parallel().sequence_mode) == Topology::SequenceMode::AllToAll;
+    // Every worker needs a key head.
+    const int64_t held_keys = trades_heads ? std::max(keys, context * head_width) : keys;
+    declare_context_collectives(builder, queries, held_keys);
+
+    const auto length = static_cast<double>(builder.spec().seq_len);
+    const double reach = window > 0 ? std::min<double>(window, length) : length;
+    if (reach < length) builder.rules_out_ring("sliding windows");
+    const double seen = causal ? reach - reach * (reach - 1) / (2 * length) : length;
+    const double flops = 4 * seen * queries * builder.tokens();
+    builder.load().forward_flops += flops;
+    builder.load().attention_flops +=
+        4 * (causal ? reach * (length - reach / 2) : length * length) / context * queries;
+    if (requires_grad) {
+      builder.load().backward_input_flops += 2 * flops;
+      builder.saves(builder.bytes(2 * queries + 2 * held_keys) +
+                    builder.fp32_bytes(queries / head_width));
+    }
+    builder.temporaries(attention_temporaries(builder, own_kernel, queries, held_keys));
+  }
+};
+
 }  // namespace
 
 ValueSpec AttentionSpec::declare(Builder& builder, const ValueSpec& x) const {
   const ModelSpec& spec = builder.spec();
   builder.attention_heads(heads);
   builder.dropout(dropout);
-  const HeadShards own =
-      shard_heads(heads, key_heads, head_width, spec.tensor_index, spec.tensor_size);
-  const std::array sections = {own.queries, own.keys, own.keys};
+  if (rotary) builder.rotary(*rotary);
+  // One parameter cannot hold both a worker's own heads and a replicated one.
+  if (!memory && input.parts.size() == 1) builder.limit_tensor_size(key_heads, "key heads");
+  const auto columns = [&](int64_t width) {
+    return shard_heads(heads, key_heads, width, spec.tensor_index, spec.tensor_size);
+  };
+  const HeadShards own = columns(head_width);
+  const std::array sections = {output_gate ? columns(2 * head_width).queries : own.queries,
+                               own.keys, own.keys};
   bool requires_grad = input.declare(builder, x, sections).requires_grad;
   if (memory) {
     requires_grad |= memory->declare(builder, *builder.encoder_output, std::span(sections).last(2))
                          .requires_grad;
   }
   const int64_t queries = own.queries.count();
-  int64_t keys = own.keys.count();
+  const int64_t keys = own.keys.count();
   if (query_norm) query_norm->declare(builder, {queries, requires_grad, own.queries});
   if (key_norm) key_norm->declare(builder, {keys, requires_grad, own.keys});
-
-  const int context = builder.parallel().sequence;
-  if (dsl::context_mode(builder.parallel().sequence_mode) == Topology::SequenceMode::AllToAll) {
-    keys = std::max(keys, context * head_width);  // every worker needs a key head
+  if (!sinks.empty()) {
+    const Initializer initializer = Initializer::normal(output.parts.front().deviation);
+    builder.parameter(ParameterRole::Weight, {sinks, {heads}, initializer}, columns(1).queries);
   }
-  declare_context_collectives(builder, queries, keys);
+  AttentionCore{queries, keys, head_width, causal, window, dropout > 0 || relative_bias}.declare(
+      builder, requires_grad);
+  if (output_gate && requires_grad) builder.saves(builder.bytes(queries));
+  return output.declare(builder,
+                        {queries, requires_grad, own.queries, requires_grad && !output_gate});
+}
 
-  const auto length = static_cast<double>(spec.seq_len);
-  const double flops = 4 * (causal ? (length + 1) / 2 : length) * queries * builder.tokens();
-  builder.load().forward_flops += flops;
-  builder.load().attention_flops += (causal ? 2 : 4) * length * length / context * queries;
-  if (requires_grad) {
-    builder.load().backward_input_flops += 2 * flops;
-    builder.saves(builder.bytes(2 * queries + 2 * keys) + builder.fp32_bytes(queries / head_width));
-  }
-  builder.temporaries(attention_temporaries(builder, *this, queries, keys));
-  return output.declare(builder, {queries, requires_grad, own.queries, /*saved=*/requires_grad});
+ValueSpec LatentAttentionSpec::declare(Builder& builder, const ValueSpec& x) const {
+  const ModelSpec& spec = builder.spec();
+  builder.attention_heads(heads);
+  builder.dropout(dropout);
+  builder.rotary(rotary);
+  const auto columns = [&](int64_t width) {
+    return shard_heads(heads, heads, width, spec.tensor_index, spec.tensor_size).queries;
+  };
+  ValueSpec all = builder.enter_tensor_parallel(x);
+  const bool latent_gradient = down.declare(builder, all).requires_grad;
+  all.saved = !spec.lora;
+  const auto latent = [&](const NormSpec& norm) {
+    return norm.declare(
+        builder, {.width = norm.width, .requires_grad = latent_gradient, .in_region = true});
+  };
+  bool requires_grad = queries
+                           .declare(builder, query_norm ? latent(*query_norm) : all,
+                                    std::array{columns(unrotated_width + rotary.width)})
+                           .requires_grad;
+  requires_grad |=
+      keys_values
+          .declare(builder, latent(key_norm), std::array{columns(unrotated_width + value_width)})
+          .requires_grad;
+  const int64_t padded = columns(head_width()).count();
+  AttentionCore{padded, padded, head_width(), true, 0, dropout > 0}.declare(builder, requires_grad);
+  const ShardedDimension values = columns(value_width);
+  return output.declare(builder, {values.count(), requires_grad, values,
+                                  requires_grad && value_width == head_width()});
 }
 
 }  // namespace actorpp

@@ -8,7 +8,9 @@ ValueSpec BlockSpec::declare(Builder& builder, const ValueSpec& x) const {
   for (const Sublayer& sublayer : sublayers) {
     const ValueSpec normalized = sublayer.norm.declare(builder, hidden);
     const auto declare_branch = [&](const auto& each) { return each.declare(builder, normalized); };
-    hidden.requires_grad |= std::visit(declare_branch, sublayer.branch).requires_grad;
+    const ValueSpec y = std::visit(declare_branch, sublayer.branch);
+    if (sublayer.post_norm) sublayer.post_norm->declare(builder, y);
+    hidden.requires_grad |= y.requires_grad;
   }
   if (const auto& bias = relative_bias) {
     const ModelSpec& spec = builder.spec();

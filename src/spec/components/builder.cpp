@@ -9,6 +9,16 @@
 
 namespace actorpp {
 
+namespace {
+
+void divide(ParameterSpec& parameter, int dimension, const ShardedDimension& held) {
+  if (!parameter.shard) parameter.shard = Shard{parameter.shape};
+  parameter.shard->runs[dimension] = held.runs;
+  parameter.shape[dimension] = held.count();
+}
+
+}  // namespace
+
 Builder::Builder(ModelSpec& spec, const Topology::Parallel& parallel)
     : spec_(spec),
       parallel_(parallel),
@@ -44,7 +54,8 @@ void Builder::finish_layer(const ValueSpec& hidden) {
     position_bias_width = 0;
   }
   const int64_t ids = layer_ < spec_.encoder_layers ? 2 : 1;  // targets, and the decoder's tokens
-  const int64_t others = tokens() * ids * int64_t{sizeof(int64_t)} + bytes(position_bias_width);
+  const int64_t others = tokens() * ids * int64_t{sizeof(int64_t)} + bytes(position_bias_width) +
+ 2 * router_columns * int64_t{sizeof(float)};
   const int64_t streams = encoder_output ? 2 : 1;
   own.output_bytes = streams * local(hidden, bytes(hidden.width)) + others;
   // In fp8 a row has one more byte, its scale.
@@ -56,23 +67,46 @@ void Builder::finish_layer(const ValueSpec& hidden) {
 int64_t Builder::bytes(int64_t width) const { return tokens() * width * activation_bytes(spec_); }
 
 int64_t Builder::local(const ValueSpec& x, int64_t size) const {
-  return x.shard ? size : (size + row_shards_ - 1) / row_shards_;
+  return x.shard || x.in_region ? size : (size + row_shards_ - 1) / row_shards_;
 }
 
 void Builder::parameter(ParameterRole role, ParameterSpec parameter,
                         const std::optional<ShardedDimension>& shard, int dimension) {
   parameter.name.insert(0, layer().prefix);
-  parameter.adapter = role == ParameterRole::Adapter;
+  parameter.adapter = role == ParameterRole::Adapter || role == ParameterRole::ExpertAdapter;
   const std::string& optional = spec_.architecture->optional_prefix;
   const bool stored_by_transformers = !parameter.adapter && role != ParameterRole::Statistic;
   if (stored_by_transformers && !optional.empty() && parameter.name.starts_with(optional)) {
     parameter.aliases.push_back(parameter.name.substr(optional.size()));
   }
-  if (shard && spec_.tensor_size > 1) {
-    parameter.shard = {parameter.shape, dimension, shard->runs};
-    parameter.shape[dimension] = shard->count();
+  for (std::string& name : parameter.published_as) name.insert(0, layer().prefix);
+  const bool divided = shard && spec_.tensor_size > 1;
+  if (divided) divide(parameter, dimension, *shard);
+  buckets_.add(layer_, role, std::move(parameter), divided ? &*shard : nullptr);
+}
+
+void Builder::expert_parameter(ParameterRole role, ParameterSpec parameter, ExpertDimension stacked,
+                               const std::optional<ShardedDimension>& shard, int dimension) {
+  if (spec_.expert_size > 1) {
+    const Range own = split_range(spec_.experts, spec_.expert_index, spec_.expert_size);
+    ShardedDimension held;
+    for (int64_t outer = 0; outer < stacked.outer; ++outer) {
+      held.runs.push_back(
+          {(outer * spec_.experts + own.first) * stacked.inner, own.count * stacked.inner});
+    }
+    divide(parameter, stacked.dimension, held);
   }
-  buckets_.add(layer_, role, std::move(parameter), shard ? shard->sharers : std::nullopt);
+  this->parameter(role, std::move(parameter), shard, dimension);
+}
+
+void Builder::experts(const MoeSpec& moe) {
+  layer().moe = &moe;
+  spec_.experts = moe.router.experts;
+  if (spec_.balance == Topology::Moe::Balance::Sample) router_columns += spec_.experts;
+}
+
+void Builder::rotary(const RotaryPositions& positions) {
+  if (positions.long_rope) spec_.short_positions = positions.long_rope->original_positions;
 }
 
 void Builder::limit_tensor_size(int64_t count, std::string_view things) {
@@ -107,19 +141,29 @@ void Builder::temporaries(int64_t taken_bytes) {
 
 void Builder::collective(Axis axis, Collective::Kind kind, ActionKind phase, int64_t token_bytes,
                          bool in_fp32) {
-  if ((axis == Axis::Tensor ? spec_.tensor_size : parallel_.sequence) == 1) return;
+  const int size = axis == Axis::Tensor   ? spec_.tensor_size
+                   : axis == Axis::Expert ? spec_.expert_size
+                                          : parallel_.sequence;
+  if (size == 1) return;
   load().collectives.push_back({axis, kind, phase, token_bytes, in_fp32});
 }
 
-void Builder::copy_to_tensor_parallel(int64_t width) {
+ValueSpec Builder::enter_tensor_parallel(ValueSpec x) {
   using enum Collective::Kind;
-  const int64_t size = width * activation_bytes(spec_);
+  const int64_t size = x.width * activation_bytes(spec_);
   collective(Axis::Tensor, is_sequence_parallel() ? ReduceScatter : AllReduce,
              ActionKind::BackwardInput, size);
+  if (is_sequence_parallel()) collective(Axis::Tensor, AllGather, ActionKind::Forward, size);
+  x.in_region = true;
+  return x;
+}
+
+void Builder::copy_to_tensor_parallel(int64_t width) {
+  enter_tensor_parallel({width});
   if (!is_sequence_parallel()) return;
   // A worker saves only its own rows, so the weights' gradients gather the input again.
-  collective(Axis::Tensor, AllGather, ActionKind::Forward, size);
-  collective(Axis::Tensor, AllGather, ActionKind::BackwardWeight, size);
+  collective(Axis::Tensor, Collective::Kind::AllGather, ActionKind::BackwardWeight,
+             width * activation_bytes(spec_));
 }
 
 void Builder::reduce_from_tensor_parallel(int64_t width) {

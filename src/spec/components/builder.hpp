@@ -35,11 +35,22 @@ class Builder {
   /// `parameter` has its whole shape, and its name within the layer.
   void parameter(ParameterRole role, ParameterSpec parameter,
                  const std::optional<ShardedDimension>& shard = {}, int dimension = 0);
+  /// The same for a parameter that holds all of a layer's experts along `stacked`.
+  struct ExpertDimension {
+    int dimension = 0;
+    int64_t outer = 1;  // the dimension is [outer, experts, inner]
+    int64_t inner = 1;
+  };
+  void expert_parameter(ParameterRole role, ParameterSpec parameter, ExpertDimension stacked,
+                        const std::optional<ShardedDimension>& shard, int dimension);
   /// The component has only `count` of `things` to shard over the tensor workers.
   void limit_tensor_size(int64_t count, std::string_view things);
   void attention_heads(int64_t heads);
   void dropout(double probability) { spec_.has_dropout |= probability > 0; }
 
+  void experts(const MoeSpec& moe);
+  void rotary(const RotaryPositions& positions);
+  void rules_out_ring(std::string_view obstacle) { spec_.ring_obstacle = obstacle; }
   void elementwise(int64_t width, bool requires_grad);
   void matmul(int64_t inputs, int64_t outputs, bool input_gradient, bool weight_gradient);
   void saves(int64_t bytes) { load().saved_bytes += bytes; }
@@ -51,10 +62,13 @@ class Builder {
   /// Megatron's two operators, at the start and the end of a tensor-parallel region.
   void copy_to_tensor_parallel(int64_t width);
   void reduce_from_tensor_parallel(int64_t width);
+  /// Starts a region whose several linears share one input, which is saved with all its rows.
+  ValueSpec enter_tensor_parallel(ValueSpec x);
 
   // What later layers receive beside the hidden state, until their stack ends.
   std::optional<ValueSpec> encoder_output;
   int64_t position_bias_width = 0;
+  int64_t router_columns = 0;  // of each sample's sums for the balancing loss
 
  private:
   void finish_layer(const ValueSpec& hidden);

@@ -11,8 +11,9 @@ ValueSpec HeadSpec::declare(Builder& builder, const ValueSpec& x) const {
   const std::array shard = {shard_columns(logits.outputs(), spec.tensor_index, spec.tensor_size)};
   ValueSpec scores = logits.declare(builder, norm.declare(builder, x), shard);
   builder.elementwise(scores.width, false);
-  if (scores.requires_grad) builder.saves(builder.bytes(scores.width));
-  builder.load().logits = {builder.tokens(), scores.width, scores.requires_grad};
+  const int64_t copies = soft_cap > 0 ? 2 : 1;
+  if (scores.requires_grad) builder.saves(copies * builder.bytes(scores.width));
+  builder.load().logits = {builder.tokens(), scores.width, scores.requires_grad, copies};
   return scores;
 }
 

@@ -98,8 +98,10 @@ ValueSpec LinearSpec::declare(Builder& builder, const ValueSpec& x,
                               std::span<const ShardedDimension> sections) const {
   const ModelSpec& spec = builder.spec();
   builder.layer().linears.push_back(this);
-  x.shard ? builder.reduce_from_tensor_parallel(outputs())
-          : builder.copy_to_tensor_parallel(inputs);
+  if (!x.in_region) {
+    x.shard ? builder.reduce_from_tensor_parallel(outputs())
+            : builder.copy_to_tensor_parallel(inputs);
+  }
 
   int64_t adapters = 0;
   auto rest = sections;
@@ -119,7 +121,7 @@ ValueSpec LinearSpec::declare(Builder& builder, const ValueSpec& x,
   } else if (learns) {
     save_input(builder, x, width, adapters);
   }
-  return {width, x.requires_grad || learns, shard};
+  return {width, x.requires_grad || learns, shard, /*saved=*/false, x.in_region};
 }
 
 }  // namespace actorpp

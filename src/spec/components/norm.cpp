@@ -13,7 +13,7 @@ ValueSpec NormSpec::declare(Builder& builder, const ValueSpec& x) const {
     builder.parameter(ParameterRole::Weight, {.name = module + suffix,
                                               .shape = {width},
                                               .initializer = {.value = value},
-                                              .partial_gradient = x.shard.has_value()});
+                                              .partial_gradient = x.shard || x.in_region});
   };
   vector(".weight", initial);
   if (layer_norm) vector(".bias", 0);

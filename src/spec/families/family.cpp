@@ -20,7 +20,7 @@ Family find_family(Config& config) {
   const std::string wanted = config.text("model_type", "");
   std::vector<std::string> names;
   for (const Family& family :
-       {llama_family(), qwen2_family(), qwen3_family(), gpt2_family(), t5_family()}) {
+       {llama_family(), qwen2_family(), qwen3_family(), mistral_family(), phi3_family(), gemma3_family(), qwen3_5_family(), mixtral_family(), qwen3_moe_family(), qwen3_5_moe_family(), gpt_oss_family(), deepseek_v3_family(), glm4_moe_family(), gpt2_family(), t5_family()}) {
     if (family.model_type == wanted) return family;
     names.push_back(family.model_type);
   }
@@ -52,6 +52,32 @@ void require_multiple(const Config& config, const std::string& total_key, int64_
   config.refuse(config.overridden(parts_key) ? parts_key : total_key,
                 fmt::format("{} = {} is not a multiple of {} = {}; change one of them", total_key,
                             total, parts_key, parts));
+}
+
+std::vector<bool> read_layer_types(Config& config, int blocks, const std::string& other,
+                                   const std::function<bool(int block)>& is_other) {
+  const std::string key = "layer_types";
+  const std::string full = "full_attention";
+  const nlohmann::json given = config.value(key);
+  const auto is_known = [&](const nlohmann::json& type) { return type == full || type == other; };
+  if (!given.is_null()) {
+    if (!given.is_array() || given.empty() || !std::ranges::all_of(given, is_known)) {
+      config.refuse(key, fmt::format(R"(must be a list of "{}" and "{}")", full, other));
+    }
+    const bool resized = config.overridden("num_hidden_layers") && !config.overridden(key);
+    if (std::ssize(given) != blocks && !resized) {
+      config.refuse(key, fmt::format("lists {} layers, and num_hidden_layers is {}; change one",
+                                     given.size(), blocks));
+    }
+  }
+  std::vector<bool> others;
+  std::vector<std::string> names;
+  for (int block = 0; block < blocks; ++block) {
+    others.push_back(given.is_null() ? is_other(block) : given[block % given.size()] == other);
+    names.push_back(others.back() ? other : full);
+  }
+  config.set(key, names);
+  return others;
 }
 
 bool read_tied_head(Config& config, bool fallback, std::optional<bool> separate_head) {

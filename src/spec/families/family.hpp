@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -26,6 +27,16 @@ struct Family {
 Family llama_family();
 Family qwen2_family();
 Family qwen3_family();
+Family mistral_family();
+Family phi3_family();
+Family gemma3_family();
+Family qwen3_5_family();
+Family mixtral_family();
+Family qwen3_moe_family();
+Family qwen3_5_moe_family();
+Family gpt_oss_family();
+Family deepseek_v3_family();
+Family glm4_moe_family();
 Family gpt2_family();
 Family t5_family();
 
@@ -48,7 +59,9 @@ void require_multiple(const Config& config, const std::string& total_key, int64_
 /// tie_word_embeddings, unless the stored head differs from the embedding.
 bool read_tied_head(Config& config, bool fallback, std::optional<bool> separate_head);
 
-/// From the keys of transformers 4 or 5, which it leaves in a form that both read.
-RotaryPositions read_rotary(Config& config, int64_t max_positions);
+/// By block, whether layer_types gives it `other` in place of "full_attention". Without that key
+/// `is_other` decides. The list is cut or repeated to fit a depth that the topology has changed.
+std::vector<bool> read_layer_types(Config& config, int blocks, const std::string& other,
+                                   const std::function<bool(int block)>& is_other);
 
 }  // namespace actorpp

@@ -31,7 +31,7 @@ AttentionSpec read_llama_attention(Config& config, const LlamaDefaults& defaults
                           .scale = inverse_root(head_width)};
   attention.dropout = config.probability("attention_dropout", 0);
   attention.rotary = read_rotary(
-      config, config.size("max_position_embeddings", defaults.max_positions, INT32_MAX));
+      config, head_width, config.size("max_position_embeddings", defaults.max_positions, INT32_MAX), defaults.rotary);
   return attention;
 }
 
@@ -58,10 +58,9 @@ LlamaModules read_llama_modules(Config& config, const LlamaDefaults& defaults,
   model.norm.width = width;
   model.norm.epsilon = config.non_negative("rms_norm_eps", 1e-6);
   model.attention = read_llama_attention(config, defaults, width, deviation);
-  model.mlp = {{width, {{"mlp.gate_proj", inner, deviation}, {"mlp.up_proj", inner, deviation}}},
-               {inner, {{"mlp.down_proj", width, deviation}}}};
+  model.mlp = gated_mlp("mlp", model.embedding, inner);
   model.mlp.nonlinearity =
-      read_nonlinearity(config, "hidden_act", config.text("hidden_act", "silu"));
+      read_nonlinearity(config, defaults.activation_key, config.text(defaults.activation_key, "silu"));
   model.blocks = static_cast<int>(config.size("num_hidden_layers", 32, max_blocks));
   if (config.has("pad_token_id")) {
     // A negative id counts from the end, as in torch.nn.Embedding.
@@ -71,12 +70,26 @@ LlamaModules read_llama_modules(Config& config, const LlamaDefaults& defaults,
   return model;
 }
 
-Architecture LlamaModules::assemble() const {
+MlpSpec gated_mlp(const std::string& module, const EmbeddingSpec& embedding, int64_t inner) {
+  const int64_t width = embedding.width;
+  const double deviation = embedding.deviation;
+  return {{width, {{module + ".gate_proj", inner, deviation}, {module + ".up_proj", inner, deviation}}},
+          {inner, {{module + ".down_proj", width, deviation}}}};
+}
+
+void LlamaModules::add_head_norms() {
+  attention.query_norm = norm.named("self_attn.q_norm");
+  attention.query_norm->width = attention.head_width;
+  attention.key_norm = attention.query_norm->named("self_attn.k_norm");
+}
+
+Architecture LlamaModules::assemble(const std::function<void(int, BlockSpec&)>& adjust) const {
   Architecture model{.layers = {embedding}, .optional_prefix = "model."};
   for (int block = 0; block < blocks; ++block) {
     model.layers.emplace_back(BlockSpec{fmt::format("model.layers.{}", block),
                                         {{norm.named("input_layernorm"), attention},
                                          {norm.named("post_attention_layernorm"), mlp}}});
+    if (adjust) adjust(block, std::get<BlockSpec>(model.layers.back()));
   }
   model.layers.emplace_back(HeadSpec{norm.named("model.norm"), lm_head(embedding)});
   return model;

@@ -5,28 +5,10 @@
 namespace actorpp {
 namespace {
 
-void refuse_sliding_window(Config& config, int blocks) {
-  config.allow_integers({"sliding_window", "max_window_layers"});
-  const bool enabled = config.flag("use_sliding_window", false);
-  if (config.has("layer_types")) {
-    const auto full = [](const nlohmann::json& type) { return type == "full_attention"; };
-    if (!std::ranges::all_of(config.value("layer_types"), full)) {
-      config.refuse("layer_types", "only \"full_attention\" is supported, with no sliding window");
-    }
-    // The list must be as long as the model, whose depth an override may have changed.
-    config.erase("layer_types");
-    config.set("use_sliding_window", false);
-  } else if (enabled && config.integer("max_window_layers", 28, 0, INT32_MAX) < blocks) {
-    config.refuse("use_sliding_window",
-                  "sliding-window attention is not supported; set use_sliding_window = false in "
-                  "[model.config] to attend to whole samples");
-  }
-}
-
 Architecture read_qwen2(Config& config, std::optional<bool> separate_head) {
   LlamaModules model = read_qwen_modules(config, std::nullopt, separate_head);
   model.attention.input.bias = true;
-  return model.assemble();
+  return assemble_qwen(config, model);
 }
 
 }  // namespace
@@ -40,9 +22,29 @@ LlamaModules read_qwen_modules(Config& config, std::optional<int64_t> head_width
                                .intermediate = 22016,
                                .max_positions = 32768,
                                .head_width = head_width};
-  LlamaModules model = read_llama_modules(config, defaults, separate_head);
-  refuse_sliding_window(config, model.blocks);
-  return model;
+  return read_llama_modules(config, defaults, separate_head);
+}
+
+Architecture assemble_qwen(Config& config, const LlamaModules& model) {
+  config.allow_integers({"sliding_window", "max_window_layers"});
+  const bool enabled = config.flag("use_sliding_window", false);
+  const bool listed = config.has("layer_types");
+  const int64_t first = enabled ? config.integer("max_window_layers", 28, 0, INT32_MAX) : INT32_MAX;
+  const std::vector<bool> slides = read_layer_types(config, model.blocks, "sliding_attention",
+                                                    [&](int block) { return block >= first; });
+  if (std::ranges::count(slides, true) == 0) {
+    config.erase("layer_types");
+    if (listed) config.set("use_sliding_window", false);
+    return model.assemble();
+  }
+  const int64_t window = config.size_or_none("sliding_window", 4096, INT32_MAX);
+  if (listed && (!enabled || window == 0)) {
+    config.refuse("layer_types", R"("sliding_attention" needs use_sliding_window = true and a )"
+                                 "sliding_window; set those too");
+  }
+  if (window == 0) config.erase("layer_types");
+  return model.assemble(
+      [&](int index, BlockSpec& block) { attention_of(block).window = slides[index] ? window : 0; });
 }
 
 Family qwen2_family() {

@@ -56,6 +56,7 @@ struct Block {
   int64_t keys;
   int64_t first_lane;  // the queries before it see none of these keys
   int64_t lane_count;  // from first_lane on, in whole vectors
+  int64_t oldest_key;  // that the first query sees
 };
 
 ConstRows from_row(ConstRows rows, int64_t row) {
@@ -70,7 +71,9 @@ Block start_queries(const AttentionHead& head, const Workspace& space, int64_t f
        head.scale);
   pack_transposed({space.query, block_queries}, {space.query_rows, space.stride}, queries,
                   head.width);
-  return {.first_query = first, .queries = queries, .position = head.keys - head.queries + first};
+  const int64_t position = head.keys - head.queries + first;
+  const int64_t oldest = head.window > 0 ? larger<int64_t>(position - head.window + 1, 0) : 0;
+  return {.first_query = first, .queries = queries, .position = position, .first_key = oldest, .oldest_key = oldest};
 }
 
 /// Moves on to the next keys that these queries see, if there are any.
@@ -142,6 +145,12 @@ void compute_scores(const AttentionHead& head, const Workspace& space, const Blo
         store(scores + at, load(scores + at) + load(bias + lag));
       });
     }
+    if (head.window > 0 && block.position + lane + lanes - block.first_key > head.window) {
+      each_key(block, lane, [=, window = head.window](int64_t at, int64_t lag) {
+        if (lag + lanes <= window) return;
+        store(scores + at, lane_numbers() < static_cast<int>(window - lag) ? load(scores + at) : broadcast(-infinity));
+      });
+    }
     if (head.causal && block.position + lane < block.first_key + block.keys - 1) {
       each_key(block, lane, [=](int64_t at, int64_t lag) {
         if (lag >= 0) return;
@@ -187,7 +196,7 @@ void advance_softmax(const AttentionHead& head, const Workspace& space, const Bl
     store(scores + at, weight * factor);
   });
   store(space.shift + lane, largest);
-  if (block.first_key > 0) {
+  if (block.first_key > block.oldest_key) {
     const Floats correction = exponential(old_largest - largest);
     total += load(space.total + lane) * correction;
     scale_result(head, space.result + lane, correction);

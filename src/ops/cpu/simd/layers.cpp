@@ -219,4 +219,15 @@ void exponentiate(float* logits, int64_t count, double shift, double scale) {
   });
 }
 
+void scale_and_add(float* out, const float* x, float weight, const float* addend, int64_t count) {
+  each_vector(count, [=](int64_t at, int used) {
+    const Floats before = addend != nullptr ? load(addend + at, used) : Floats{};
+    store(out + at, load(x + at, used) * weight + before, used);
+  });
+}
+
+float dot(const float* x, const float* y, int64_t count) {
+  return sum_over(count, [=](int64_t at, int used) { return load(x + at, used) * load(y + at, used); });
+}
+
 }  // namespace actorpp::ops::cpu::ACTORPP_INSTRUCTION_SET

@@ -2,6 +2,7 @@
 // this file, each with its own ptx.cuh before it.
 #include "ops/cuda/kernels/attention.cuh"
 #include "ops/cuda/kernels/elementwise.cuh"
+#include "ops/cuda/kernels/experts.cuh"
 #include "ops/cuda/kernels/flat.cuh"
 #include "ops/cuda/kernels/fp8.cuh"
 #include "ops/cuda/kernels/norm.cuh"
@@ -24,6 +25,10 @@ ACTORPP_KERNELS(Reduce)
 ACTORPP_KERNELS(AttentionForward)
 ACTORPP_KERNELS(AttentionQueryBackward)
 ACTORPP_KERNELS(AttentionKeyBackward)
+ACTORPP_KERNELS(GroupedProduct)
+ACTORPP_KERNELS(GroupedOuterProduct)
+ACTORPP_KERNELS(MixRows)
+ACTORPP_KERNELS(MixRowsBackward)
 ACTORPP_KERNEL(AdamW, BFloat16)
 ACTORPP_KERNEL(AdamW, Half)
 ACTORPP_KERNEL(CastToFp8, Float)

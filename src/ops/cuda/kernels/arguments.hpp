@@ -135,6 +135,7 @@ struct Attention {
   int width;
   int group;  // query heads for each key head
   bool causal;
+  int window;  // as in AttentionShape
   float scale;
   DropoutRule dropout;
 };
@@ -147,6 +148,33 @@ struct AttentionQueryBackward : Attention {
 };
 struct AttentionKeyBackward : Attention {
   static constexpr const char* name = "AttentionKeyBackward";
+};
+
+/// A block for each tile of the result: x counts the groups' tiles of rows, and may go beyond them.
+struct GroupedProduct {
+  static constexpr const char* name = "GroupedProduct";
+  static constexpr int max_threads = Attention::max_threads;
+  Matrix a, b, ends, addend, output;  // b has the groups' matrices one below the other
+  bool b_transposed;
+};
+/// A block for each tile of one group's sum. The groups go along z.
+struct GroupedOuterProduct {
+  static constexpr const char* name = "GroupedOuterProduct";
+  static constexpr int max_threads = Attention::max_threads;
+  Matrix a, b, ends, sums;
+};
+
+/// A thread for each packet of a token.
+struct MixRows {
+  static constexpr const char* name = "MixRows";
+  static constexpr int max_threads = 256;
+  Matrix rows, slots, weights, addend, output;
+};
+/// A block for each token.
+struct MixRowsBackward {
+  static constexpr const char* name = "MixRowsBackward";
+  static constexpr int max_threads = 128;
+  Matrix gradient, rows, slots, weights, of_rows, of_weights;
 };
 
 }  // namespace actorpp::ops::kernel

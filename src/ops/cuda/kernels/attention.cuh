@@ -60,9 +60,12 @@ struct Scores {
   __device__ __forceinline__ bool is_all_masked() const {
     return a.causal && distance(tile - 1, 0) > 0;
   }
+  __device__ __forceinline__ bool is_behind_window() const {
+    return a.window > 0 && distance(0, tile - 1) <= -a.window;
+  }
   __device__ __forceinline__ float score(float product, int row, int column) const {
     const int ahead = distance(row, column);
-    if (row >= query_count() || column >= key_count() || (a.causal && ahead > 0)) {
+    if (row >= query_count() || column >= key_count() || (a.causal && ahead > 0) || (a.window > 0 && ahead <= -a.window)) {
       return -infinity();
     }
     if (a.bias.data == nullptr) return product * a.scale;
@@ -90,6 +93,8 @@ __device__ __forceinline__ Scores<T> own_queries(const Attention& a) {
   Scores<T> scores(a);
   scores.head = blockIdx.y;
   scores.query = (a.tiles - 1 - blockIdx.x % a.tiles) * tile;
+  const int oldest = scores.keys - scores.queries + scores.query - a.window + 1;
+  if (a.window > 0 && oldest > 0) scores.key = oldest / tile * tile;
   return scores;
 }
 
@@ -219,7 +224,7 @@ __device__ __forceinline__ void run(const AttentionKeyBackward& a) {
   Fragments of_value = {};
   for (int member = 0; member < a.group; ++member) {
     at.head = blockIdx.y * a.group + member;
-    for (at.query = 0; at.query < at.queries; at.query += tile) {
+    for (at.query = 0; at.query < at.queries && !at.is_behind_window(); at.query += tile) {
       if (at.is_all_masked()) continue;
       at.draw(edges);
       if (const int row = threadIdx.x; row < tile) {
