@@ -95,7 +95,11 @@ def pipelines(workload: str) -> list[Pipeline]:
 
 def peers(workload: str) -> dict[str, Sequence[Peer]]:
     """Each peer's eager settings, the likeliest first."""
-    plain = [Plain(workload, passes, experts=experts) for experts in EXPERTS.get(workload, [None]) for passes in PLAIN_PASSES]
+    plain = [
+        Plain(workload, passes, experts=experts)
+        for experts in EXPERTS.get(workload, [None])
+        for passes in PLAIN_PASSES
+    ]
     pipelined = {"pipelining": pipelines(workload)} if workload in PIPELINES else {}
     return {"transformers": plain, **pipelined}
 

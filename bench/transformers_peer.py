@@ -29,7 +29,9 @@ def compile_model(model: Any, whole: bool) -> None:
     model.loss_function = torch.compile(model.loss_function, dynamic=False)
 
 
-def make_model(folder: Path, lora: dict[str, Any] | None, compiled: Compiled, experts: str | None) -> Any:
+def make_model(
+    folder: Path, lora: dict[str, Any] | None, compiled: Compiled, experts: str | None
+) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, use_cache=False)
     pairs = config.is_encoder_decoder
     kind = transformers.AutoModelForSeq2SeqLM if pairs else transformers.AutoModelForCausalLM
@@ -46,7 +48,9 @@ def make_model(folder: Path, lora: dict[str, Any] | None, compiled: Compiled, ex
     return model.train()
 
 
-def train(workload: str, passes: int, compiled: Compiled, experts: str | None, turns: Turns, fork: Fork) -> Result:
+def train(
+    workload: str, passes: int, compiled: Compiled, experts: str | None, turns: Turns, fork: Fork
+) -> Result:
     torch.set_num_threads(THREADS)
     retain_freed_memory()
     transformers.logging.set_verbosity_error()
@@ -71,7 +75,9 @@ def train(workload: str, passes: int, compiled: Compiled, experts: str | None, t
     return {"turns_s": turns.medians(seconds), "rss_sum_mib": rss}
 
 
-def run(workload: str, passes: int, compiled: Compiled, experts: str | None, turns: Turns) -> Result:
+def run(
+    workload: str, passes: int, compiled: Compiled, experts: str | None, turns: Turns
+) -> Result:
     """The batch goes through in `passes` parts, whose gradients add up."""
     if compiled:
         prepare_compiler()

@@ -16,8 +16,8 @@ inline constexpr std::string_view samples = "samples";  // [samples]: places in 
 inline constexpr std::string_view loss_scale =
     "loss_scale";  // float64: fp16's loss scale, or 1, over the step's scored tokens
 
-inline constexpr std::string_view loss = "loss";        // float64 sum over scored rows, unscaled
-inline constexpr std::string_view scored = "scored";    // how many rows that was
+inline constexpr std::string_view loss = "loss";      // float64 sum over scored rows, unscaled
+inline constexpr std::string_view scored = "scored";  // how many rows that was
 inline constexpr std::string_view balance_loss = "balance_loss";  // float64 sum over samples
 inline constexpr std::string_view correct = "correct";  // evaluating: rows whose argmax is right
 // When predicting, a row for each scored token: its likeliest id and its loss in float64, and on

@@ -168,9 +168,11 @@ MpiGroups split_mpi_groups(Transport& transport, const Layout& layout, const Not
   MpiGroups groups;
   bool some_left = false;
   const int per_rank = layout.workers_per_rank();
-  for (const GroupKind kind : {GroupKind::Tensor, GroupKind::DataParallel, GroupKind::Replicate, GroupKind::ExpertDataParallel}) {
+  for (const GroupKind kind : {GroupKind::Tensor, GroupKind::DataParallel, GroupKind::Replicate,
+                               GroupKind::ExpertDataParallel}) {
     const GroupSpec first = mesh_group(layout, 0, kind);
-    if (first.size() == 1 || (kind == GroupKind::ExpertDataParallel && layout.expert == 1)) continue;
+    if (first.size() == 1 || (kind == GroupKind::ExpertDataParallel && layout.expert == 1))
+      continue;
     // Where this holds, a group's members also have the same place on each of their ranks.
     const bool apart = first.workers[1] % per_rank == 0;
     some_left |= !apart;

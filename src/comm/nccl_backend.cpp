@@ -106,7 +106,8 @@ class NcclBackend final : public CommBackend {
         stage_(layout.stage_of(worker)),
         communicators_(nccl, context) {
     using enum GroupKind;
-    for (const GroupKind kind : {Tensor, Context, DataParallel, Pipeline, Replicate, Expert, ExpertDataParallel}) {
+    for (const GroupKind kind :
+         {Tensor, Context, DataParallel, Pipeline, Replicate, Expert, ExpertDataParallel}) {
       if (kind == ExpertDataParallel && layout.expert == 1) continue;
       groups_[kind] = mesh_group(layout, worker, kind);
     }

@@ -23,8 +23,9 @@ constexpr auto abort_timeout = 3s;
 constexpr double launch_spin_seconds = 100e-6;
 
 std::string communicator_name(GroupKind kind) {
-  constexpr std::array names = {"tensor-parallel", "context-parallel", "data-parallel", "pipeline",
-                                "inter-group data-parallel", "expert-parallel", "expert data-parallel"};
+  constexpr std::array names = {
+      "tensor-parallel",           "context-parallel", "data-parallel",       "pipeline",
+      "inter-group data-parallel", "expert-parallel",  "expert data-parallel"};
   return fmt::format("NCCL's {} communicator", names.at(static_cast<size_t>(kind)));
 }
 

@@ -136,8 +136,8 @@ std::string plans_text(const std::vector<RatedPlan>& plans) {
     const Layout& layout = plan.layout;
     const int pieces = plan.topology.pipeline.virtual_stages.value();
     rows.push_back({fmt::to_string(index + 1), fmt::to_string(layout.stages()),
-                    replicas_cell(layout), fmt::to_string(layout.tensor),
-                    context_cell(layout), zero_cell(layout), fmt::to_string(layout.schedule.chunks),
+                    replicas_cell(layout), fmt::to_string(layout.tensor), context_cell(layout),
+                    zero_cell(layout), fmt::to_string(layout.schedule.chunks),
                     layout.schedule.name + (pieces > 1 ? fmt::format(" x{}", pieces) : ""),
                     seconds_text(plan.step.seconds()), count_text(rated.tokens_per_second),
                     rated.utilization ? fmt::format("{:.1f}%", 100 * *rated.utilization) : "-",

@@ -54,7 +54,8 @@ LayerCost Costs::paid(int layer, BackwardKind kind, ByAxis<Exchange>* exposed) c
     const auto& [forward, backward] = traffic[layer][axis];
     // Tensor, context and expert collectives are part of the forward, so recomputing repeats
     // them. ZeRO's and offload's transfers overlap any compute.
-    const bool in_layer = axis == TrafficAxis::Tensor || axis == TrafficAxis::Context || axis == TrafficAxis::Expert;
+    const bool in_layer =
+        axis == TrafficAxis::Tensor || axis == TrafficAxis::Context || axis == TrafficAxis::Expert;
     const double hidden =
         backward.cover * (own.backward_input + (in_layer ? 0 : again)) +
         (kind.fused || !in_layer ? backward.weight_cover * own.backward_weight : 0);
@@ -205,7 +206,8 @@ int64_t sharded_elements(const ModelSpec& model, const std::vector<int>& layers,
   return elements;
 }
 
-double updated_elements(const ModelSpec& model, const std::vector<int>& layers, const Layout& frame) {
+double updated_elements(const ModelSpec& model, const std::vector<int>& layers,
+                        const Layout& frame) {
   double elements = 0;
   for (const bool of_experts : {false, true}) {
     elements += static_cast<double>(held_elements(model, layers, of_experts).trained) /
@@ -214,13 +216,15 @@ double updated_elements(const ModelSpec& model, const std::vector<int>& layers, 
   return elements;
 }
 
-HeldElements held_elements(const ModelSpec& model, const std::vector<int>& layers, std::optional<bool> of_experts) {
+HeldElements held_elements(const ModelSpec& model, const std::vector<int>& layers,
+                           std::optional<bool> of_experts) {
   HeldElements held;
   std::set<int> shared;
   for (const int layer : layers) {
     for (const int index : model.layers[layer].buckets) {
       const BucketSpec& bucket = model.buckets[index];
-      if (bucket.is_statistics() || bucket.of_experts != of_experts.value_or(bucket.of_experts)) continue;
+      if (bucket.is_statistics() || bucket.of_experts != of_experts.value_or(bucket.of_experts))
+        continue;
       if (bucket.trainable) held.gradients += bucket.elements;
       if (bucket.layers.size() > 1 && !shared.insert(index).second) continue;
       held.weights += bucket.elements;

@@ -28,8 +28,8 @@ struct LayerCost {
 /// What traffic is counted by. Replicas includes ZeRO's, over the whole data-parallel group.
 enum class TrafficAxis { Pipeline, Tensor, Context, Expert, Replicas, Offload };
 inline constexpr std::array all_axes = {TrafficAxis::Pipeline, TrafficAxis::Tensor,
-                                        TrafficAxis::Context, TrafficAxis::Expert, TrafficAxis::Replicas,
-                                        TrafficAxis::Offload};
+                                        TrafficAxis::Context,  TrafficAxis::Expert,
+                                        TrafficAxis::Replicas, TrafficAxis::Offload};
 
 template <class T>
 struct ByAxis {
@@ -161,7 +161,8 @@ struct HeldElements {
 HeldElements held_elements(const ModelSpec& model, const std::vector<int>& layers,
                            std::optional<bool> of_experts = std::nullopt);
 /// Those that one worker's optimizer updates.
-double updated_elements(const ModelSpec& model, const std::vector<int>& layers, const Layout& frame);
+double updated_elements(const ModelSpec& model, const std::vector<int>& layers,
+                        const Layout& frame);
 
 /// Those of its weights that ZeRO 3 shards. `sharded` is from `layers_with_sharded_weights`.
 int64_t sharded_elements(const ModelSpec& model, const std::vector<int>& layers,

@@ -49,8 +49,10 @@ Links links_of(const Hardware& hardware, const Layout& frame, int stages) {
           group_link(hardware, workers, 1, frame.tensor, pattern(Topology::SequenceMode::Ring)),
       .replicate = group_link(hardware, workers, frame.tensor * frame.shards(), frame.zero_groups(),
                               Pattern::AllToAll),
-      .expert = group_link(hardware, workers, frame.tensor * frame.context, frame.expert, Pattern::AllToAll),
-      .expert_data_parallel = group_link(hardware, workers, frame.tensor * frame.expert, frame.expert_shards(), Pattern::AllToAll)};
+      .expert = group_link(hardware, workers, frame.tensor * frame.context, frame.expert,
+                           Pattern::AllToAll),
+      .expert_data_parallel = group_link(hardware, workers, frame.tensor * frame.expert,
+                                         frame.expert_shards(), Pattern::AllToAll)};
 }
 
 }  // namespace actorpp

@@ -1,8 +1,8 @@
 #include "cost/measured_costs.hpp"
 
 #include <algorithm>
-#include <numeric>
 #include <array>
+#include <numeric>
 
 namespace actorpp {
 namespace {
@@ -39,13 +39,15 @@ std::vector<double> imbalance_factors(const ModelSpec& model, const Layout& layo
     const double mean = std::reduce(by_worker.begin(), by_worker.end()) / layout.expert;
     const LayerLoad& load = model.layers[layer].load;
     if (mean == 0) continue;
-    factors[layer] += (std::ranges::max(by_worker) / mean - 1) * load.expert_flops / load.forward_flops;
+    factors[layer] +=
+        (std::ranges::max(by_worker) / mean - 1) * load.expert_flops / load.forward_flops;
   }
   return factors;
 }
 
 std::vector<Observation> observe(const ModelSpec& model, const Layout& layout,
-                                 const std::vector<WorkerProfile>& workers, const Costs& prior, const std::vector<double>& imbalance) {
+                                 const std::vector<WorkerProfile>& workers, const Costs& prior,
+                                 const std::vector<double>& imbalance) {
   const std::vector<PieceLayers> pieces = piece_layers(model, layout);
   // Empty microbatches take no time.
   const double chunks =
@@ -103,7 +105,8 @@ std::vector<double> fit_slowdowns(const std::vector<Observation>& observations, 
 }  // namespace
 
 Costs measured_costs(const ModelSpec& model, const Layout& layout,
-                     const std::vector<WorkerProfile>& workers, Costs prior, std::span<const ExpertLoad> expert_load) {
+                     const std::vector<WorkerProfile>& workers, Costs prior,
+                     std::span<const ExpertLoad> expert_load) {
   const std::vector<double> imbalance = imbalance_factors(model, layout, expert_load);
   const std::vector<Observation> observations = observe(model, layout, workers, prior, imbalance);
   Costs costs = std::move(prior);
@@ -129,8 +132,7 @@ Costs measured_costs(const ModelSpec& model, const Layout& layout,
   double elements = 0;
   for (int stage = 0; stage < layout.stages(); ++stage) {
     seconds += slowest_worker(layout, workers, stage).update_seconds;
-    elements +=
-        costs.slowdown[stage] * updated_elements(model, layers[stage], layout);
+    elements += costs.slowdown[stage] * updated_elements(model, layers[stage], layout);
   }
   if (seconds > 0 && elements > 0) costs.update_seconds_per_element = seconds / elements;
   return costs;

@@ -15,7 +15,8 @@ namespace actorpp {
 /// `prior` fills in what the step cannot show: links, B's share of a fused backward, and how
 /// stages compare when they hold no twins. `expert_load` says which twins wait for a busy expert.
 Costs measured_costs(const ModelSpec& model, const Layout& layout,
-                     const std::vector<WorkerProfile>& workers, Costs prior, std::span<const ExpertLoad> expert_load = {});
+                     const std::vector<WorkerProfile>& workers, Costs prior,
+                     std::span<const ExpertLoad> expert_load = {});
 
 /// Of measurements of one model; at least one.
 Costs mean_costs(std::span<const Costs> steps);

@@ -63,8 +63,13 @@ double arriving_bytes(const ModelSpec& part, const Layout& layout, const PieceLa
 
 /// One for each of a worker's groups.
 int communicators(const Layout& frame, int stages) {
-  const std::array sizes = {frame.tensor, frame.context, frame.shards(), frame.zero_groups(),
-stages, frame.expert, frame.expert > 1 ? frame.expert_shards() : 1};
+  const std::array sizes = {frame.tensor,
+                            frame.context,
+                            frame.shards(),
+                            frame.zero_groups(),
+                            stages,
+                            frame.expert,
+                            frame.expert > 1 ? frame.expert_shards() : 1};
   return static_cast<int>(std::ranges::count_if(sizes, [](int size) { return size > 1; }));
 }
 
@@ -124,7 +129,8 @@ WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& l
       // A tied bucket is saved by its first layer, and each worker that replicates it saves a part.
       if (!saves_checkpoints_ || bucket.layers.front() != layer) continue;
       memory.checkpoint += bytes * bucket.elements * (bucket.trainable ? 1 + optimizer_slots_ : 1) /
-                           data_parallel * (bucket.of_experts ? parallel_.expert : 1) / bucket.sharers.count;
+                           data_parallel * (bucket.of_experts ? parallel_.expert : 1) /
+                           bucket.sharers.count;
     }
   }
   if (accelerator_) {
@@ -136,7 +142,8 @@ WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& l
 double MemoryModel::saved_bytes(const ModelSpec& part, int layer, bool recomputed,
                                 double samples) const {
   const Logits& logits = part.layers[layer].load.logits;
-  const int64_t freed = chunks_logits_ && logits.saved ? logits.copies * logits.rows * logits.columns : 0;
+  const int64_t freed =
+      chunks_logits_ && logits.saved ? logits.copies * logits.rows * logits.columns : 0;
   return samples * (held_bytes(part, layer, recomputed) - 1.0 * freed * activation_bytes(part));
 }
 
@@ -151,8 +158,8 @@ double MemoryModel::working_bytes(const ModelSpec& part, int layer, double sampl
   double most = saved_bytes(part, layer, false, samples) + samples * load.temporary_bytes;
   if (chunks_logits_ && load.logits.columns > 0) {
     const auto tokens = static_cast<int64_t>(std::min(samples * load.logits.rows, 1e15));
-    most += 1.0 * load.logits.copies * loss_chunk_rows(tokens, load.logits.columns) * load.logits.columns *
-            activation_bytes(part);
+    most += 1.0 * load.logits.copies * loss_chunk_rows(tokens, load.logits.columns) *
+            load.logits.columns * activation_bytes(part);
   }
   return std::max(most, queued_bytes(part, layer, samples)) + cublas_workspace_bytes;
 }

@@ -74,7 +74,8 @@ class MemoryModel {
  private:
   /// How many of the data-parallel workers ZeRO shards over.
   int shards(int data_parallel, bool of_experts = false) const {
-    const int all = parallel_.zero_group ? *parallel_.zero_group * parallel_.sequence : data_parallel;
+    const int all =
+        parallel_.zero_group ? *parallel_.zero_group * parallel_.sequence : data_parallel;
     return of_experts ? std::max(1, all / parallel_.expert) : all;
   }
   /// `sharded`: ZeRO 3 shards the weights in question.
@@ -90,7 +91,7 @@ class MemoryModel {
 
   WorkerParts parts_;
   std::array<HeldElements, 2> largest_block_;  // without its experts, and those
-  std::vector<bool> sharded_weights_;  // by layer
+  std::vector<bool> sharded_weights_;          // by layer
   int64_t batch_size_;
   int optimizer_slots_;
   Topology::Parallel parallel_;

@@ -73,7 +73,8 @@ class TrafficCounter {
       if (of_experts && spec.moe == nullptr) continue;
       const Holders holders(frame_, links_, of_experts);
       const HeldElements held = held_elements(part_, {layer}, of_experts);
-      const int64_t sharded = frame_.zero == 3 ? sharded_elements(part_, {layer}, sharded_, of_experts) : 0;
+      const int64_t sharded =
+          frame_.zero == 3 ? sharded_elements(part_, {layer}, sharded_, of_experts) : 0;
       const bool reads_again = spec.kind == LayerKind::Block || spec.kind == LayerKind::Head;
       add_cost(traffic[TrafficAxis::Replicas], zero_cost(holders, held, sharded, reads_again));
       add_cost(traffic[TrafficAxis::Offload], upload_cost(holders, held, sharded, reads_again));
@@ -96,8 +97,12 @@ class TrafficCounter {
 
   CommCost collectives_cost(const LayerLoad& load, Axis axis, bool forward) const {
     const bool tensor = axis == Axis::Tensor;
-    const double size = tensor ? frame_.tensor : axis == Axis::Expert ? frame_.expert : frame_.context;
-    const Mode mode = axis == Axis::Expert ? Mode::None : (tensor ? dsl::tensor_mode : dsl::context_mode)(frame_.sequence_mode);
+    const double size = tensor                 ? frame_.tensor
+                        : axis == Axis::Expert ? frame_.expert
+                                               : frame_.context;
+    const Mode mode = axis == Axis::Expert
+                          ? Mode::None
+                          : (tensor ? dsl::tensor_mode : dsl::context_mode)(frame_.sequence_mode);
     const bool ring = mode == Mode::Ring || mode == Mode::RingAttention;
     long double sum = 0;  // wide, so that the order of the collectives does not round it
     double rounds = 0;
@@ -130,7 +135,8 @@ class TrafficCounter {
   }
 
   /// `reads_again`: the backward needs the weights, as a look-up's does not.
-  AxisCommCost zero_cost(const Holders& holders, const HeldElements& held, int64_t sharded, bool reads_again) const {
+  AxisCommCost zero_cost(const Holders& holders, const HeldElements& held, int64_t sharded,
+                         bool reads_again) const {
     const double remote = others(holders.shards);
     const double gathered = remote * sent_bytes(part_, value_bytes_) * sharded;
     const double scattered = frame_.zero >= 2 ? remote * element_bytes * held.gradients : 0;
@@ -154,7 +160,8 @@ class TrafficCounter {
     return result;
   }
 
-  AxisCommCost upload_cost(const Holders& holders, const HeldElements& held, int64_t sharded, bool reads_again) const {
+  AxisCommCost upload_cost(const Holders& holders, const HeldElements& held, int64_t sharded,
+                           bool reads_again) const {
     const GroupLink link{hardware_.local_link_latency_seconds,
                          1 / hardware_.offload_bytes_per_second};
     const double bytes =
@@ -203,8 +210,8 @@ Costs with_traffic(Costs costs, const Topology& topology, const ModelSpec& part,
   costs.samples = samples;
   costs.sharded_weights = layers_with_sharded_weights(part, frame.zero_parameters);
   const TrafficCounter counter(topology, part, hardware, frame, costs);
-  const bool sends = frame.pipeline_groups() > frame.replicas || frame.expert > 1 || frame.zero >= 2 ||
-                     topology.parallel.offload.parameters > 0;
+  const bool sends = frame.pipeline_groups() > frame.replicas || frame.expert > 1 ||
+                     frame.zero >= 2 || topology.parallel.offload.parameters > 0;
   costs.traffic.resize(sends ? part.layers.size() : 0);
   for (int layer = 0; layer < std::ssize(part.layers); ++layer) {
     const auto bytes = static_cast<double>(part.layers[layer].load.sent_bytes);

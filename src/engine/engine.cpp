@@ -19,8 +19,7 @@ Engine::Engine(const Resources& resources)
       timer_(resources.timer),
       monitor_(resources.monitor),
       memory_{stream_.device(), &resources.tracker},
-      gatherer_(buckets_, resources.data_parallel, stream_, memory_,
-                resources.run_until),
+      gatherer_(buckets_, resources.data_parallel, stream_, memory_, resources.run_until),
       reducer_(buckets_, sharding_, resources.backend, resources.data_parallel, memory_,
                resources.run_until) {
   if (assignment_.cuda_graphs) graphs_.emplace(device_of(memory_.device).make_graph_pool(stream_));
@@ -133,7 +132,8 @@ std::string Engine::obstacle_to_graphs() const {
   if (!model.architecture) return "the layers are your own modules";
   if (assignment_.topology.output.profile) return "output.profile times each operator";
   if (model.has_dropout) return "dropout's masks change with each step";
-  if (layout.tensor > 1 || layout.context > 1 || layout.expert > 1) return "the blocks have collectives";
+  if (layout.tensor > 1 || layout.context > 1 || layout.expert > 1)
+    return "the blocks have collectives";
   const auto moves = [](const auto& entry) {
     const ShardLayout& shards = entry.second.layout();
     return shards.reshards_weights() || shards.shards_gradient();

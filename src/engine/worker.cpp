@@ -43,8 +43,8 @@ Worker::Worker(const Assignment& assignment, std::shared_ptr<const Placement> pl
       expert_group_(make_group(GroupKind::Expert)),
       data_parallel_groups_(make_data_parallel_groups()),
       timer_(*stream_, context_.now),
-      engine_({assignment, machine_.sharding(), *backend_, data_parallel_groups_, *stream_, timer_, *context_.monitor, tracker,
-               [this](const auto& done) { run_until(done); }}) {}
+      engine_({assignment, machine_.sharding(), *backend_, data_parallel_groups_, *stream_, timer_,
+               *context_.monitor, tracker, [this](const auto& done) { run_until(done); }}) {}
 
 // No order waits for an update, so the device may still be at the last one.
 Worker::~Worker() {
@@ -186,7 +186,10 @@ void Worker::begin() {
                           begin_passes(Mode::Decode, 0);
                         },
                         [&](const Save& each) { save(each.step); },
-                        [&](const Move&) { expert_counter_.clear(); engine_.place(machine_.placement()); },
+                        [&](const Move&) {
+                          expert_counter_.clear();
+                          engine_.place(machine_.placement());
+                        },
                         [&](const SetOffload&) {
                           // Uploads from the host buffers that are about to be freed must have
                           // ended.
@@ -209,7 +212,7 @@ void Worker::begin_passes(Mode mode, int64_t step) {
       .last_replica = layout().index(index_, replica_axes) + 1 == layout().replicas,
       .chunk_logits = stream_->device().is_cpu() ? 0 : loss_chunk_logits,
       .predicts = mode == Mode::Evaluate && order<Evaluate>()->predicts,
-.expert_group = mode == Mode::Decode ? expert_group_.exact.get() : expert_group_.get()};
+      .expert_group = mode == Mode::Decode ? expert_group_.exact.get() : expert_group_.get()};
   if (layout().schedule.stage_of_piece.front() == stage_) {
     feed_.emplace(assignment_, *machine_.placement(), index_, machine_.order());
   }

@@ -60,7 +60,7 @@ inline Layout layout_frame(const Topology::Parallel& parallel, int ranks, int re
           .zero_group = parallel.zero_group,
           .zero_parameters = parallel.zero_parameters,
           .prefetch = parallel.prefetch.value_or(1),
-.expert = parallel.expert};
+          .expert = parallel.expert};
 }
 
 }  // namespace actorpp

@@ -23,7 +23,8 @@ struct Axes {
 
 inline constexpr Axes replica_axes = {Axis::Replicate, Axis::Shard, Axis::Expert};
 /// The workers that hold the same parameters, apart from experts.
-inline constexpr Axes data_parallel_axes = {Axis::Replicate, Axis::Shard, Axis::Expert, Axis::Context};
+inline constexpr Axes data_parallel_axes = {Axis::Replicate, Axis::Shard, Axis::Expert,
+                                            Axis::Context};
 /// Those of them that ZeRO shards the parameters over.
 inline constexpr Axes shard_axes = {Axis::Shard, Axis::Expert, Axis::Context};
 /// The same two for experts.

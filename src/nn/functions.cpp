@@ -126,10 +126,11 @@ Variable soft_cap(Pass& pass, const Variable& x, double cap) {
 
 Variable reorder(Pass& pass, const Variable& x, int dimension, std::span<const int64_t> order) {
   const at::Tensor index = index_tensor(order, x.value.device());
-  return record_function(pass, x, x.value.index_select(dimension, index),
-                         [dimension, index](const at::Tensor& gradient) -> at::Tensor {
-                           return gradient.new_empty(gradient.sizes()).index_copy_(dimension, index, gradient);
-                         });
+  return record_function(
+      pass, x, x.value.index_select(dimension, index),
+      [dimension, index](const at::Tensor& gradient) -> at::Tensor {
+        return gradient.new_empty(gradient.sizes()).index_copy_(dimension, index, gradient);
+      });
 }
 
 Variable select_rows(Pass& pass, const Variable& x, std::span<const int64_t> indices, Rows rows) {

@@ -9,8 +9,8 @@
 
 #include "actorpp/values.hpp"
 #include "comm/process_group.hpp"
-#include "spec/model_spec.hpp"
 #include "nn/expert_counter.hpp"
+#include "spec/model_spec.hpp"
 
 namespace actorpp {
 

@@ -16,8 +16,8 @@ namespace actorpp::nn {
 inline constexpr std::string_view hidden = "hidden";                  // [tokens, width]
 inline constexpr std::string_view encoder_output = "encoder_output";  // [encoder tokens, width]
 inline constexpr std::string_view position_bias = "position_bias";    // [heads, distances]
-// For the balancing loss, [samples, experts of all layers so far] in fp32: over each sample's tokens,
-// the routers' choices, and the sums of their probabilities.
+// For the balancing loss, [samples, experts of all layers so far] in fp32: over each sample's
+// tokens, the routers' choices, and the sums of their probabilities.
 inline constexpr std::string_view router_choices = "router_choices";
 inline constexpr std::string_view router_probabilities = "router_probabilities";
 

@@ -12,7 +12,9 @@
 namespace actorpp::ops {
 namespace {
 
-bool runs_on_cpu_kernels(const at::Tensor& x) { return x.is_cpu() && x.scalar_type() != at::kDouble; }
+bool runs_on_cpu_kernels(const at::Tensor& x) {
+  return x.is_cpu() && x.scalar_type() != at::kDouble;
+}
 
 at::Tensor in_fp32(const at::Tensor& x) {
   const at::Tensor widened = cpu::halves::widened(cpu::kernels(), x);
@@ -24,7 +26,8 @@ DeltaOperands in_fp32(const DeltaOperands& x) {
     const at::Tensor widened = in_fp32(heads);
     return widened.stride(1) == widened.size(2) ? widened : widened.contiguous();
   };
-  return {in_fp32(x.query), in_fp32(x.key), side_by_side(x.value), in_fp32(x.log_decay), in_fp32(x.beta)};
+  return {in_fp32(x.query), in_fp32(x.key), side_by_side(x.value), in_fp32(x.log_decay),
+          in_fp32(x.beta)};
 }
 
 void expect_tokens(const at::Tensor& x, std::span<const int64_t> lengths) {
@@ -100,7 +103,8 @@ void gated_delta_rule_backward(const at::Tensor& gradient, const DeltaOperands& 
     return reference::gated_delta_rule_backward(gradient, operands, lengths, gradients);
   }
   const DeltaOperands found = in_fp32(gradients);
-  cpu::gated_delta_rule_backward(cpu::kernels(), in_fp32(gradient), in_fp32(operands), lengths, found);
+  cpu::gated_delta_rule_backward(cpu::kernels(), in_fp32(gradient), in_fp32(operands), lengths,
+                                 found);
   for (const auto part : parts) {
     if (!(found.*part).is_same(gradients.*part)) (gradients.*part).copy_(found.*part);
   }

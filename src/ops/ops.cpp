@@ -11,9 +11,9 @@
 #include "ops/cpu/tuned.hpp"
 #include "ops/cuda/attention.hpp"
 #include "ops/cuda/kernel_table.hpp"
+#include "ops/expect.hpp"
 #include "ops/reference/reference.hpp"
 #include "ops/softmax.hpp"
-#include "ops/expect.hpp"
 
 // Each operation checks its shapes, since the tuned kernels trust them, and then picks a path.
 // For bf16 and fp16 on the CPU it widens its operands, runs in fp32, and rounds its result once,

@@ -6,8 +6,9 @@
 namespace actorpp {
 
 GroupSpec mesh_group(const Layout& layout, int worker, GroupKind kind) {
-  constexpr std::array<Axes, 7> by_kind = {Axis::Tensor, Axis::Context, shard_axes, Axis::Pipeline,
-                                           Axis::Replicate, Axis::Expert, expert_shard_axes};
+  constexpr std::array<Axes, 7> by_kind = {Axis::Tensor,     Axis::Context,   shard_axes,
+                                           Axis::Pipeline,   Axis::Replicate, Axis::Expert,
+                                           expert_shard_axes};
   const Axes axes = by_kind.at(static_cast<size_t>(kind));
   return {{kind}, layout.mesh().group(worker, axes), layout.index(worker, axes)};
 }

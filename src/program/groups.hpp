@@ -21,10 +21,10 @@ enum class GroupKind : uint8_t {
   Context,
   DataParallel,  // under hybrid sharding, those of one ZeRO group
   Pipeline,
-  Replicate,     // the workers that have the same shard, one in each ZeRO group
+  Replicate,  // the workers that have the same shard, one in each ZeRO group
   Expert,
   ExpertDataParallel,  // as DataParallel, for experts that the expert-parallel groups divide
-  Contributors,  // all that are left to sum a bucket's gradient, a worker once for each use
+  Contributors,        // all that are left to sum a bucket's gradient, a worker once for each use
 };
 
 inline bool is_data_parallel(GroupKind kind) {
@@ -32,7 +32,8 @@ inline bool is_data_parallel(GroupKind kind) {
 }
 /// The group that ZeRO shards `bucket` over.
 inline GroupKind data_parallel_kind(const Placement& placement, int bucket) {
-  return placement.divides_experts(bucket) ? GroupKind::ExpertDataParallel : GroupKind::DataParallel;
+  return placement.divides_experts(bucket) ? GroupKind::ExpertDataParallel
+                                           : GroupKind::DataParallel;
 }
 
 /// The same for all members of a process group.

@@ -141,7 +141,8 @@ class Lowering {
   }
 
   void reduce_scatter(FsdpUnit unit, int layer) {
-    scattering_.push_back({unit, layer, data_parallel_kind(placement_, unit.bucket), reductions_++});
+    scattering_.push_back(
+        {unit, layer, data_parallel_kind(placement_, unit.bucket), reductions_++});
     scattering_elements_ += sharding_.elements(unit);
     start(scattering_.back());
   }

@@ -8,8 +8,8 @@
 namespace actorpp {
 
 Placement::Placement(const ModelSpec& model, const Layout& layout)
-    : Placement(model, std::make_shared<std::vector<Part>>(layout.expert * layout.tensor),
-                layout) {}
+    : Placement(model, std::make_shared<std::vector<Part>>(layout.expert * layout.tensor), layout) {
+}
 
 Placement::Placement(const ModelSpec& model, std::shared_ptr<std::vector<Part>> parts,
                      const Layout& layout)

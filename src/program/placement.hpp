@@ -46,8 +46,7 @@ class Placement {
   };
 
   const std::vector<BucketSpec>& buckets() const { return part_of(0).buckets; }
-  Placement(const ModelSpec& model, std::shared_ptr<std::vector<Part>> parts,
-            const Layout& layout);
+  Placement(const ModelSpec& model, std::shared_ptr<std::vector<Part>> parts, const Layout& layout);
 
   const ModelSpec* model_;
   std::shared_ptr<std::vector<Part>> parts_;  // by expert index, then tensor index

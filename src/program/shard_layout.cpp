@@ -122,7 +122,8 @@ Sharding::Sharding(const Placement& placement, int worker, Topology::Offload off
 
 int Sharding::contributors(const Placement& placement, int bucket) const {
   const BucketSpec& spec = placement.part_of(worker_).buckets[bucket];
-  const int replicas = placement.layout().mesh().size(holder_axes(placement, bucket)) / of(bucket).size;
+  const int replicas =
+      placement.layout().mesh().size(holder_axes(placement, bucket)) / of(bucket).size;
   return static_cast<int>(std::ssize(spec.layers) * replicas * spec.sharers.count);
 }
 
@@ -166,7 +167,7 @@ std::vector<NormShard> Sharding::norm_shards(const Placement& placement) const {
         shards.push_back({{bucket, unit},
                           own,
                           count,
-first_of_experts + static_cast<int>(spec.sharers.first),
+                          first_of_experts + static_cast<int>(spec.sharers.first),
                           (unit * layout.size + layout.index) * count + own});
       }
     }

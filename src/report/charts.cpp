@@ -135,12 +135,14 @@ std::string load_chart(const std::map<int, std::vector<int64_t>>& load) {
     const double width = (right - left_margin) / experts;
     content += label(left_margin - 8, top + 12, "right", fmt::format("block {}", block));
     for (size_t expert = 0; expert < tokens.size(); ++expert) {
-      content += fmt::format(R"(<rect x="{:.1f}" y="{}" width="{:.1f}" height="{}" class="compute" )"
-                             R"(opacity="{:.2f}"><title>expert {}: {} tokens</title></rect>)",
-                             left_margin + width * expert, top, width, row - 1,
-                             std::min(1.0, tokens[expert] / mean / 2), expert, tokens[expert]);
+      content +=
+          fmt::format(R"(<rect x="{:.1f}" y="{}" width="{:.1f}" height="{}" class="compute" )"
+                      R"(opacity="{:.2f}"><title>expert {}: {} tokens</title></rect>)",
+                      left_margin + width * expert, top, width, row - 1,
+                      std::min(1.0, tokens[expert] / mean / 2), expert, tokens[expert]);
     }
-    content += label(1085, top + 12, "right", fmt::format("{:.2f}x", std::ranges::max(tokens) / mean));
+    content +=
+        label(1085, top + 12, "right", fmt::format("{:.2f}x", std::ranges::max(tokens) / mean));
     top += row;
   }
   return svg(1090, top, content);

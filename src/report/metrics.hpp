@@ -33,7 +33,7 @@ struct History {
   std::vector<RebalanceEvent> moves;
   std::vector<Point> balance_loss;
   std::map<int, std::vector<int64_t>> expert_load;  // of the last step, by block
-  std::optional<EndEvent> end;  // unless the run has crashed or is still going
+  std::optional<EndEvent> end;                      // unless the run has crashed or is still going
 };
 
 enum class Damage { Refuse, PassOver };

@@ -115,14 +115,17 @@ std::string curves(const History& history) {
 
 std::string experts(const History& history) {
   if (history.expert_load.empty()) return "";
-  const std::string loss =
-      history.balance_loss.empty()
-          ? ""
-          : "<div class=row>" + section("balance_loss", "Balancing loss", "", curve_chart({history.balance_loss, {}, {}, true})) + "<div></div></div>";
+  const std::string loss = history.balance_loss.empty()
+                               ? ""
+                               : "<div class=row>" +
+                                     section("balance_loss", "Balancing loss", "",
+                                             curve_chart({history.balance_loss, {}, {}, true})) +
+                                     "<div></div></div>";
   return section("experts", "Tokens by expert", "",
                  load_chart(history.expert_load) +
                      "<p class=note>In the last step. An even share is half dark. The figure is "
-                     "the busiest expert's tokens over the mean.</p>") + loss;
+                     "the busiest expert's tokens over the mean.</p>") +
+         loss;
 }
 
 std::string moves(const History& history) {

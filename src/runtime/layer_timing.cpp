@@ -175,8 +175,8 @@ double total_seconds(const Costs& costs, const std::vector<int>& layers) {
 
 std::optional<Costs> time_layers(Topology topology, const ModelSpec& model, Layout layout,
                                  int workers) {
-  const bool meet_in_layers =
-      layout.tensor * layout.context * layout.expert > 1 || (layout.zero >= 2 && layout.shards() > 1);
+  const bool meet_in_layers = layout.tensor * layout.context * layout.expert > 1 ||
+                              (layout.zero >= 2 && layout.shards() > 1);
   // ZeRO and offload only add transfers, which are estimated and not timed.
   topology.parallel.zero = layout.zero = 0;
   topology.parallel.offload = {};

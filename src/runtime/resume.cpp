@@ -33,8 +33,9 @@ nlohmann::json essence_of(const std::string& config_json) {
 bool changes_the_run(const std::string& key, bool same_samples) {
   if (key == "data.seq_len" || key == "data.shuffle") return true;
   if (key.starts_with("data.")) return !same_samples && key != "data.eval";
-  return key.starts_with("optimizer.") || key.starts_with("moe.") || key == "train.seed" || key == "train.batch_size" ||
-         key == "model.source" || key == "model.revision" || key == "model.init";
+  return key.starts_with("optimizer.") || key.starts_with("moe.") || key == "train.seed" ||
+         key == "train.batch_size" || key == "model.source" || key == "model.revision" ||
+         key == "model.init";
 }
 
 std::vector<Change> changed_keys(const Topology& topology, Topology stored, bool same_samples) {

@@ -9,7 +9,7 @@ void BucketTable::add(int layer, ParameterRole role, ParameterSpec parameter,
                       const ShardedDimension* shard) {
   const Replication replication = shard == nullptr ? Replication::Full
                                   : shard->sharers ? Replication::KeyHead
-                                                     : Replication::None;
+                                                   : Replication::None;
   const bool tied = role == ParameterRole::Tied;
   BucketSpec& bucket = buckets_[{tied ? 0 : layer, role, replication}];
   if (bucket.layers.empty() || bucket.layers.back() != layer) bucket.layers.push_back(layer);
@@ -38,7 +38,8 @@ void BucketTable::move_into(ModelSpec& spec) {
     if (role == Statistic || role == RouterBias) std::swap(bucket.parameters, bucket.buffers);
     if (role == RouterBias) {
       bucket.observed = BucketSpec::Observed::ExpertLoad;
-      bucket.bias_step = spec.balance == Topology::Moe::Balance::Bias ? spec.balance_coefficient : 0;
+      bucket.bias_step =
+          spec.balance == Topology::Moe::Balance::Bias ? spec.balance_coefficient : 0;
     }
     bucket.of_experts = role == Expert || role == ExpertAdapter;
     bucket.trainable = !bucket.is_statistics() && (!spec.lora || bucket.parameters.front().adapter);

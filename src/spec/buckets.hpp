@@ -17,8 +17,7 @@ class BucketTable {
  public:
   /// A tied weight that has been added before only gains a layer and an alias.
   /// `shard` is its part along the dimension that the tensor workers divide, if they do.
-  void add(int layer, ParameterRole role, ParameterSpec parameter,
-           const ShardedDimension* shard);
+  void add(int layer, ParameterRole role, ParameterSpec parameter, const ShardedDimension* shard);
   void move_into(ModelSpec& spec);
 
  private:

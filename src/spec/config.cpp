@@ -210,8 +210,8 @@ void Config::set_defaults(std::string_view object) {
 
 void Config::require(const std::string& key, const json& supported) {
   if (!has(key) || value(key) == supported) return;
-  refuse(key, fmt::format("only {} is supported, not {}", supported.dump(),
-                          excerpt(value(key).dump())));
+  refuse(key,
+         fmt::format("only {} is supported, not {}", supported.dump(), excerpt(value(key).dump())));
 }
 
 void Config::erase(const std::string& key) { values_.erase(key); }

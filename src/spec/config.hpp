@@ -24,7 +24,8 @@ nlohmann::json read_json_object(const std::filesystem::path& file);
 /// makes its key a known one. Null counts as absent, and "a.b" is key b of table a.
 class Config {
  public:
-  /// Reads no file if `folder` is empty. Of a multimodal model's file it keeps the language model's.
+  /// Reads no file if `folder` is empty. Of a multimodal model's file it keeps the language
+  /// model's.
   Config(const Topology& topology, const std::filesystem::path& folder);
 
   bool has(const std::string& key);

@@ -90,10 +90,10 @@ std::optional<Topology::Lora> resolve_lora(const Topology& topology, const Model
     if (target == all_linear) {
       std::ranges::for_each(choices, add);
     } else if (!add(target)) {
-      topology.refuse("model.lora.targets",
-                      fmt::format("\"{}\" names no linear of this model; choose from {}, {} or {}",
-                                  target, fmt::join(choices, ", "), adaptables.back().module,
-                                  all_linear));
+      topology.refuse(
+          "model.lora.targets",
+          fmt::format("\"{}\" names no linear of this model; choose from {}, {} or {}", target,
+                      fmt::join(choices, ", "), adaptables.back().module, all_linear));
     }
   }
   if (lora->dropout > 0 && std::ranges::any_of(targets, targets_experts)) {

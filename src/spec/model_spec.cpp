@@ -96,17 +96,19 @@ void resolve_balance(const Topology& topology, Config& config, ModelSpec& spec) 
   }
   const bool has_bias = routed->moe->router.sigmoid;
   if (balance == Balance::Bias && !has_bias) {
-    topology.refuse("moe.balance",
-                    fmt::format(R"({}'s routers have no "bias" to update; use "sample")", spec.family));
+    topology.refuse(
+        "moe.balance",
+        fmt::format(R"({}'s routers have no "bias" to update; use "sample")", spec.family));
   }
   if (balance == Balance::Bias && topology.model.lora) {
     topology.refuse("moe.balance", R"("bias" changes the model under model.lora, and an adapter )"
                                    R"(cannot store that; use "sample" or "none")");
   }
   if (config.flag("output_router_logits", false) && !has_bias && balance == Balance::None) {
-    config.refuse("output_router_logits",
-                  R"(true asks for the balancing loss; set moe.balance = "sample", or set this key )"
-                  "to false in [model.config]");
+    config.refuse(
+        "output_router_logits",
+        R"(true asks for the balancing loss; set moe.balance = "sample", or set this key )"
+        "to false in [model.config]");
   }
   constexpr double usual = 0.001;
   spec.balance = balance;

@@ -139,7 +139,7 @@ enum class LayerKind { Embedding, Block, Bridge, Head };
 
 struct Architecture;  // spec/architecture.hpp
 struct MoeSpec;
-struct LinearSpec;    // spec/components/components.hpp
+struct LinearSpec;  // spec/components/components.hpp
 
 struct LayerSpec {
   std::string name;

@@ -12,8 +12,8 @@
 #include "actorpp/error.hpp"
 #include "store/companions.hpp"
 #include "store/manifest.hpp"
-#include "store/slice_files.hpp"
 #include "store/shards.hpp"
+#include "store/slice_files.hpp"
 
 namespace actorpp {
 namespace {

@@ -6,9 +6,9 @@
 #include <string>
 #include <utility>
 
-#include "store/folder_names.hpp"
-#include "spec/lora.hpp"
 #include "spec/components/components.hpp"
+#include "spec/lora.hpp"
+#include "store/folder_names.hpp"
 
 namespace actorpp {
 namespace {
@@ -84,7 +84,7 @@ class MergedWeights final : public TensorSource {
   bool transposed_linears_;
   bool transposed_experts_ = false;
   std::map<std::string, std::string> expert_adapters_;  // by the stack that each adapts
-  std::map<std::string, ParameterSpec> parameters_;  // by name and by alias
+  std::map<std::string, ParameterSpec> parameters_;     // by name and by alias
 };
 
 }  // namespace

@@ -11,12 +11,12 @@
 #include <set>
 
 #include "actorpp/error.hpp"
+#include "spec/lora.hpp"
 #include "store/export_record.hpp"
 #include "store/folder_names.hpp"
+#include "store/published_names.hpp"
 #include "store/safetensors.hpp"
 #include "store/slice_files.hpp"
-#include "store/published_names.hpp"
-#include "spec/lora.hpp"
 
 namespace actorpp {
 namespace {
@@ -55,16 +55,16 @@ json adapter_config(const ModelSpec& model, const std::string& base, const std::
   const Topology::Lora& lora = *model.lora;
   const bool whole_alpha = lora.alpha == std::floor(lora.alpha) && std::abs(lora.alpha) < 1e15;
   json config = {{"peft_type", "LORA"},
-          {"task_type", model.encoder_decoder ? "SEQ_2_SEQ_LM" : "CAUSAL_LM"},
-          {"base_model_name_or_path", base.empty() ? json() : json(base)},
-          {"revision", revision.empty() ? json() : json(revision)},
-          {"r", lora.rank},
-          {"lora_alpha", whole_alpha ? json(std::llround(lora.alpha)) : json(lora.alpha)},
-          {"lora_dropout", lora.dropout},
-          {"target_modules", json::array()},
-          {"fan_in_fan_out", model.transposed_linears},
-          {"bias", "none"},
-          {"inference_mode", true}};
+                 {"task_type", model.encoder_decoder ? "SEQ_2_SEQ_LM" : "CAUSAL_LM"},
+                 {"base_model_name_or_path", base.empty() ? json() : json(base)},
+                 {"revision", revision.empty() ? json() : json(revision)},
+                 {"r", lora.rank},
+                 {"lora_alpha", whole_alpha ? json(std::llround(lora.alpha)) : json(lora.alpha)},
+                 {"lora_dropout", lora.dropout},
+                 {"target_modules", json::array()},
+                 {"fan_in_fan_out", model.transposed_linears},
+                 {"bias", "none"},
+                 {"inference_mode", true}};
   for (const std::string& target : lora.targets) {
     config[targets_experts(target) ? "target_parameters" : "target_modules"].push_back(target);
   }

@@ -10,15 +10,15 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "store/folder_names.hpp"
-#include "store/run_folder.hpp"
-#include "store/safetensors.hpp"
-#include "store/published_names.hpp"
-#include "store/stored_weight.hpp"
-#include "store/shards.hpp"
+#include "base/text.hpp"
 #include "spec/config.hpp"
 #include "spec/precision.hpp"
-#include "base/text.hpp"
+#include "store/folder_names.hpp"
+#include "store/published_names.hpp"
+#include "store/run_folder.hpp"
+#include "store/safetensors.hpp"
+#include "store/shards.hpp"
+#include "store/stored_weight.hpp"
 
 namespace actorpp {
 namespace {
@@ -41,8 +41,8 @@ constexpr std::array ignored_endings = {
     "embed_tokens.weight", folder_names::head};
 
 /// Starts of the names of vision and audio towers, and of Qwen's multi-token prediction.
-constexpr std::array other_modules = {"vision_tower", "vision_model", "visual", "audio_tower",
-                                      "multi_modal_projector", "mtp"};
+constexpr std::array other_modules = {"vision_tower", "vision_model",          "visual",
+                                      "audio_tower",  "multi_modal_projector", "mtp"};
 
 /// For each parameter, the tensors that hold it end to end. They are of one size.
 using WeightsByParameter = std::map<std::string, std::vector<StoredWeight>>;
@@ -125,7 +125,8 @@ StoredTensors list_all(const std::set<fs::path>& files) {
       refuse_path(file, "this file of weights is missing. Download or copy it again");
     }
     // Of a tensor that is in two shards, transformers keeps the later one's.
-    for (auto& [name, tensor] : list_safetensors(file)) tensors[language_model_name(name)] = std::move(tensor);
+    for (auto& [name, tensor] : list_safetensors(file))
+      tensors[language_model_name(name)] = std::move(tensor);
   }
   return tensors;
 }
@@ -154,7 +155,8 @@ StoredWeight::Block fp8_block_of(const fs::path& folder) {
       return side.is_number_integer() && side >= 1 && side <= max_width;
     };
     if (given.is_array() && given.size() == 2 && std::ranges::all_of(given, is_side)) return given;
-    refuse_path(file, "quantization_config.weight_block_size: must be two sizes, such as [128, 128]");
+    refuse_path(file,
+                "quantization_config.weight_block_size: must be two sizes, such as [128, 128]");
   }
   return {fp8_block, fp8_block};
 }
@@ -182,7 +184,8 @@ struct Unclaimed {
     for (const TensorHeading& part : published_tensors(parameter)) {
       auto weight = take_tensor(part, false);
       if (!weight) {
-        refuse_path(folder, "the weights lack {}. {}", parameter.adapter ? parameter.name : part.name, cure);
+        refuse_path(folder, "the weights lack {}. {}",
+                    parameter.adapter ? parameter.name : part.name, cure);
       }
       found.push_back(std::move(*weight));
     }

@@ -81,7 +81,8 @@ std::vector<Patch> patches_of(const TensorSlice& slice) {
   if (slice.values.numel() == 0) return {};
   const auto& shard = slice.parameter->shard;
   if (!shard) return {{slice.offset, slice.values}};
-  return has_rectangles(*slice.parameter) ? column_patches(slice, *shard) : row_patches(slice, *shard);
+  return has_rectangles(*slice.parameter) ? column_patches(slice, *shard)
+                                          : row_patches(slice, *shard);
 }
 
 void scatter_into_whole(const TensorSlice& slice, const at::Tensor& whole) {

@@ -42,8 +42,9 @@ std::optional<StoredWeight> StoredWeight::take(StoredTensors& stored, const std:
   if (!values) return std::nullopt;
   const std::optional<StoredTensor> scales = take_tensor(stored, scales_name);
   if (format != Format::Plain && !scales) {
-    refuse_path(values->file, "{} is quantized, and the weights lack {}. Download or copy them again",
-                name, scales_name);
+    refuse_path(values->file,
+                "{} is quantized, and the weights lack {}. Download or copy them again", name,
+                scales_name);
   }
   StoredWeight weight(format, std::move(*values), scales.value_or(StoredTensor()), block);
   weight.check(name);
@@ -81,10 +82,11 @@ void StoredWeight::check(const std::string& name) const {
            scales_.dtype == "U8" && scales_.shape == needed;
   }
   if (fits) return;
-  refuse_path(file(),
-              "{} is {} {} with scales {} {}, where its format has scales of shape {}. Make "
-              "config.json's quantization_config describe these weights, or use the unquantized model",
-              name, values_.dtype, values_.shape, scales_.dtype, scales_.shape, needed);
+  refuse_path(
+      file(),
+      "{} is {} {} with scales {} {}, where its format has scales of shape {}. Make "
+      "config.json's quantization_config describe these weights, or use the unquantized model",
+      name, values_.dtype, values_.shape, scales_.dtype, scales_.shape, needed);
 }
 
 void StoredWeight::read(int64_t first, const at::Tensor& into) const {
@@ -112,15 +114,16 @@ at::Tensor StoredWeight::fp8_rows(int64_t first, int64_t count) const {
   if (scales_.elements == 1) return values.mul_(read_run(scales_, 0, 1));
   const int64_t height = shape_[shape_.size() - 2];
   const int64_t across = scales_.shape.back();
-  const int64_t row = first / height * scales_.shape[shape_.size() - 2] + first % height / block_[0];
+  const int64_t row =
+      first / height * scales_.shape[shape_.size() - 2] + first % height / block_[0];
   const at::Tensor block_of_column = at::arange(width, at::kLong).floor_divide(block_[1]);
   return values.mul_(read_run(scales_, row * across, across).index_select(0, block_of_column));
 }
 
 // A byte holds two numbers, the first in its low half: a sign, and one of eight magnitudes.
 at::Tensor StoredWeight::mxfp4_matrix(int64_t index) const {
-  const at::Tensor numbers = at::tensor({0.F, .5F, 1.F, 1.5F, 2.F, 3.F, 4.F, 6.F, -0.F, -.5F, -1.F,
-                                         -1.5F, -2.F, -3.F, -4.F, -6.F});
+  const at::Tensor numbers = at::tensor(
+      {0.F, .5F, 1.F, 1.5F, 2.F, 3.F, 4.F, 6.F, -0.F, -.5F, -1.F, -1.5F, -2.F, -3.F, -4.F, -6.F});
   const int64_t blocks = scales_.elements / shape_[0];
   const int64_t bytes = blocks * mxfp4_block_bytes;
   const at::Tensor pairs = read_run(values_, index * bytes, bytes).to(at::kInt);

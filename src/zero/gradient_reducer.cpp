@@ -93,8 +93,8 @@ at::Tensor GradientReducer::squares(const std::vector<NormShard>& shards) const 
 
 ProcessGroup& GradientReducer::group_for(const ReduceGradient& reduce) {
   if (is_data_parallel(reduce.group)) {
- return *data_parallel_.of(buckets_.at(reduce.unit.bucket).spec()).exact;
-}
+    return *data_parallel_.of(buckets_.at(reduce.unit.bucket).spec()).exact;
+  }
   std::unique_ptr<ProcessGroup>& group =
       reduce.group == GroupKind::Replicate
           ? groups_[{reduce.group, -1, -1}]

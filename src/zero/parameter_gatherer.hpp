@@ -24,8 +24,8 @@ RowBlocks row_blocks(const BucketState& state, const at::Tensor& rows, const Run
 /// other data-parallel workers and from the host's memory.
 class ParameterGatherer {
  public:
-  ParameterGatherer(const Buckets& buckets, const DataParallelGroups& groups,
-                    Stream& stream, Memory memory, RunUntil run_until)
+  ParameterGatherer(const Buckets& buckets, const DataParallelGroups& groups, Stream& stream,
+                    Memory memory, RunUntil run_until)
       : buckets_(buckets),
         groups_(groups),
         stream_(stream),

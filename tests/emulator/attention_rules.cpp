@@ -54,8 +54,8 @@ class Attention {
                                            : None),
         keep_(1 - call["dropout_p"].toDouble()) {
     for (const char* name : {"query", "key", "value"}) expect_aligned(call, name);
-    for (const char* name : {"window_size", "window_size_right", "seqlen_k",
-                             "seqused_k", "alibi_slopes"}) {
+    for (const char* name :
+         {"window_size", "window_size_right", "seqlen_k", "seqused_k", "alibi_slopes"}) {
       TORCH_CHECK(!call.has(name) || call[name].isNone(), name, " is not emulated");
     }
     if (flash) keys_before_ = call["window_size_left"].toOptional<int64_t>().value_or(-1);

@@ -13,6 +13,7 @@
 #include "cost/worker_parts.hpp"
 #include "nn/parallel/context_shards.hpp"
 #include "ops/indices.hpp"
+#include "plan/resolve/axes.hpp"
 #include "spec/architecture.hpp"
 #include "spec/parts.hpp"
 #include "tests/nn/whole_model.hpp"
@@ -102,11 +103,14 @@ ModelSpec one_component_a_layer(ModelSpec spec) {
 /// Each way in which `size` workers can divide a layer.
 std::vector<Topology::Parallel> divisions_of(const ModelSpec& model, int size) {
   if (model.encoder_decoder) return {{.tensor = size}};
-  return {{.tensor = size},
-          {.tensor = size, .sequence_mode = SequenceMode::SplitGather},
-          {.tensor = size, .sequence_mode = SequenceMode::Ring},
-          {.sequence = size, .sequence_mode = SequenceMode::AllToAll},
-          {.sequence = size, .sequence_mode = SequenceMode::RingAttention}};
+  std::vector<Topology::Parallel> divisions = {
+      {.tensor = size},
+      {.tensor = size, .sequence_mode = SequenceMode::SplitGather},
+      {.tensor = size, .sequence_mode = SequenceMode::Ring},
+      {.sequence = size, .sequence_mode = SequenceMode::AllToAll},
+      {.sequence = size, .sequence_mode = SequenceMode::RingAttention}};
+  std::erase_if(divisions, [&](const auto& one) { return object_to_axes(one, model).has_value(); });
+  return divisions;
 }
 
 Context context_in(ProcessGroup& group, const Topology::Parallel& parallel) {

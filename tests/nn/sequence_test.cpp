@@ -119,7 +119,7 @@ double group_error(const AttentionCase& test, SequenceMode mode, int members, bo
   const std::vector<double> errors = threads.run([&](ProcessGroup& group) {
     const at::Tensor index =
         at::tensor(indices_of(test.shape.query_lengths, mode, group.rank(), members), at::kLong);
-    const ContextAttended attended = attend(group, rows_at(whole, index), test.shape);
+    const ContextAttended attended = attend(group, rows_at(whole, index), test.shape, {});
     const ops::AttentionOperands of_own = rows_at(whole, index);
     attended.backward(gradient.index_select(0, index), of_own);
     const ops::AttentionOperands wanted = rows_at(of_whole, index);
@@ -155,7 +155,7 @@ TEST_CASE("blocks do not pile up at a ring's slowest member") {
   ThreadGroup threads(6);
   threads.run([&](ProcessGroup& group) {
     if (group.rank() == 0) std::this_thread::sleep_for(std::chrono::milliseconds(100));
-    return attend_in_ring(group, own, test.shape).output;
+    return attend_in_ring(group, own, test.shape, {}).output;
   });
   CHECK(threads.longest_queue() == 1);
 }

@@ -32,12 +32,20 @@ at::Tensor slice_of(const WholeModel& model, const std::string& name, at::Tensor
 std::vector<std::string> model_variants() {
   const std::string lora = "[model.lora]\nrank = 2\nalpha = 3\n";
   const std::string everywhere = lora + "dropout = 0.2\ntargets = [\"all-linear\", \"lm_head\"]\n";
+  const std::string linears = lora + "targets = [\"all-linear\"]\n";
   const std::string flan = "feed_forward_proj = \"gated-gelu\"\ntie_word_embeddings = false\n";
   return {small_llama + "attention_bias = true\nmlp_bias = true\nattention_dropout = 0.2\n",
           small_qwen2 + "tie_word_embeddings = true\nhead_dim = 6\n",
           small_qwen3 + "attention_bias = true\n",
           small_gpt2 + "scale_attn_by_inverse_layer_idx = true\n",
           small_t5,
+          small_gemma3,
+          small_gpt_oss,
+          small_deepseek,
+          small_qwen3_5_moe,
+          small_gpt_oss + linears,
+          small_deepseek + linears,
+          small_qwen3_5_moe + linears,
           small_t5 + flan + "dropout_rate = 0\n",
           small_llama + lora,
           small_qwen3 + lora,

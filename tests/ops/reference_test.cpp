@@ -104,6 +104,20 @@ TEST_CASE("the reference attention matches ATen's, with its queries at the last 
               expected.transpose(0, 1).flatten(1)) < 1e-12);
 }
 
+TEST_CASE("in a window, a query attends as if the keys before it were not there") {
+  const AttentionCase test{{{6}, {9}, true, 0.3, {}, {}, /*window=*/5}, 4, 2, 6};
+  const AttentionOperands x = wide(test.operands(1));
+  const at::Tensor all = attention(x, test.shape).output;
+  for (int64_t query = 0; query < 6; ++query) {
+    const auto seen = [&](const at::Tensor& rows) {
+      return rows.slice(0, std::max<int64_t>(query - 1, 0), query + 4);
+    };
+    const AttentionOperands alone{x.query.narrow(0, query, 1), seen(x.key), seen(x.value)};
+    CHECK(error(attention(alone, {{1}, {alone.key.size(0)}, false, 0.3}).output[0], all[query]) <
+          1e-12);
+  }
+}
+
 TEST_CASE("the reference attention's gradients match finite differences") {
   for (const AttentionCase& test :
        {AttentionCase{{{3, 0, 4}, {3, 0, 6}, true, 0.4, {0.3, {7, 8, 9}}}, 4, 2, 5, true},

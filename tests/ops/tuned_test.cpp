@@ -64,6 +64,8 @@ TEST_CASE("tuned attention matches, forward and backward") {
       {{{1, 70}, {101, 93}, true, 0.2, {0.25, {5, 6}}}, 2, 2, 21, true},
       {{{67, 3, 0, 2}, {5, 130, 4, 0}, false, 0.2, {0.5, {1, 2, 3, 4}}}, 2, 1, 80, true},
       {{{17}, {17}, false, 1}, 1, 1, 1},
+      {{{300, 4}, {300, 4}, true, 0.2, {0.25, {5, 6}}, {}, /*window=*/70}, 2, 1, 12},
+      {{{1, 70}, {101, 93}, true, 0.2, {}, {}, /*window=*/1}, 2, 2, 7, true},
   };
   for (const AttentionCase& test : cases) {
     CAPTURE(test.width);

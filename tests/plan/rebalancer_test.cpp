@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include "cost/measured_costs.hpp"
 #include "cost/memory.hpp"
 #include "tests/plan/machine.hpp"
 
@@ -66,6 +67,31 @@ TEST_CASE("a heavy head is told from a slow worker") {
   run.machine.layer(9).forward += 5 * run.machine.layer(1).compute();
   CHECK(run.train(10) == 1);
   CHECK(run.layout.blocks == std::vector{7, 1});
+}
+
+TEST_CASE("a layer whose experts are unevenly loaded is told from a slow worker") {
+  const Case given({two_stages, many_chunks, "pipeline.layers=[4,4]", "parallel.expert=4",
+                    "model.config.model_type=mixtral", "model.config.num_local_experts=4"});
+  const auto costs_with = [&](const std::vector<int64_t>& tokens) {
+    Run run(given, 0, 0, plenty, 8);
+    // One worker gets every token in two blocks.
+    const LayerLoad& load = given.model.layers[1].load;
+    for (const int layer : {7, 8}) {
+      for (const auto part :
+           {&LayerCost::forward, &LayerCost::backward_input, &LayerCost::backward_weight}) {
+        run.machine.layer(layer).*part *= 1 + 3 * load.expert_flops / load.forward_flops;
+      }
+    }
+    StepEvent step = run.machine.step(run.layout);
+    const Costs prior = estimate_costs(given.topology, given.model, {.flops_per_second = 25e9}, 1);
+    step.expert_load = {{7, tokens}, {8, tokens}};
+    return measured_costs(given.model, run.layout, step.workers, prior, step.expert_load);
+  };
+  const Costs counted = costs_with({64, 0, 0, 0});
+  CHECK(counted.slowdown[1] == doctest::Approx(counted.slowdown[0]));
+  CHECK(counted.layers[7].compute() > 2 * counted.layers[6].compute());
+  const Costs even = costs_with({16, 16, 16, 16});
+  CHECK(even.slowdown[1] > 1.5 * even.slowdown[0]);
 }
 
 TEST_CASE("one slow replica slows its stage") {

@@ -22,6 +22,9 @@ Kind sent(const Kind& message) {
 TEST_CASE("messages cross between ranks whole") {
   CHECK(std::get<Move>(sent(Order(Move{{7, 1}, {0, 2}}))).recompute == std::vector{0, 2});
   CHECK(std::get<Decode>(sent(Order(Decode{{1, 2}, 3}))).tokens == std::vector<int64_t>{1, 2});
+  CHECK(std::get<Decode>(sent(Order(Decode{.restarts = true}))).restarts);
+  CHECK(sent(Done{.expert_load = {{2, {5, 0}}}}).expert_load.at(0).tokens ==
+        std::vector<int64_t>{5, 0});
   CHECK(std::get<Update>(sent(Order(Update{1, 0.1, 0.2, true}))).gradient_scale == 0.2);
   CHECK(sent(StageInput{3, 65535, true}).microbatch == 65535);
   CHECK(sent(Done{.squares = {{{}, 0.1}}}).squares.at(0).sum == 0.1);

@@ -85,7 +85,9 @@ class Oracle:
 
     def _reference(self, workspace, model, settings, samples):
         """The expected training and its starting weights, whatever the layout."""
-        relevant = under(("model.lora", "moe.", "optimizer.", "train.steps", "train.batch_size"), settings)
+        relevant = under(
+            ("model.lora", "moe.", "optimizer.", "train.steps", "train.batch_size"), settings
+        )
         key = json.dumps([model, relevant, samples], sort_keys=True)
         if key not in self._references:
             adapter = None

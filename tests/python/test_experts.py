@@ -19,7 +19,9 @@ ALL_LINEAR = {"model.lora.rank": 2, "model.lora.targets": ["all-linear"]}
 MOE = TINY | {"model.config.model_type": "mixtral", "model.config.num_local_experts": 4}
 
 
-@pytest.mark.parametrize(("model", "schedule"), zip([*EXPERT_MODELS, "mixtral"], SCHEDULES, strict=True))
+@pytest.mark.parametrize(
+    ("model", "schedule"), zip([*EXPERT_MODELS, "mixtral"], SCHEDULES, strict=True)
+)
 def test_each_family_and_schedule(oracle, workspace, model, schedule):
     settings = layout(2, 2, expert=2, schedule=schedule, chunks=2) | SAMPLE
     oracle.check(workspace, model, settings, ranks=2)
@@ -34,7 +36,9 @@ def test_each_family_and_schedule(oracle, workspace, model, schedule):
         on_ranks(None, replicas=4, expert=4, zero=3, sequence=2, sequence_mode="all_to_all"),
     ],
 )
-@pytest.mark.parametrize(("model", "balance"), [("gpt-oss", SAMPLE | ALL_LINEAR), ("deepseek", BIAS)])
+@pytest.mark.parametrize(
+    ("model", "balance"), [("gpt-oss", SAMPLE | ALL_LINEAR), ("deepseek", BIAS)]
+)
 def test_with_every_axis(oracle, workspace, model, balance, settings, ranks):
     oracle.check(workspace, model, settings | balance | {"optimizer.clip_norm": 0.5}, ranks=ranks)
 
@@ -43,7 +47,10 @@ def test_with_every_axis(oracle, workspace, model, balance, settings, ranks):
     ("model", "settings"),
     [
         ("glm4-moe", layout(1, 4, expert=2, zero=3, chunks=2) | BIAS),
-        ("qwen3.5-moe", layout(2, 2, expert=2, schedule="zb-h1", chunks=2, recompute=True) | SAMPLE),
+        (
+            "qwen3.5-moe",
+            layout(2, 2, expert=2, schedule="zb-h1", chunks=2, recompute=True) | SAMPLE,
+        ),
         ("mixtral", layout(1, 2, expert=2, tensor=2, transport="mpi") | ALL_LINEAR),
     ],
 )
@@ -57,7 +64,10 @@ def test_idle_experts_and_replicas_hang_nothing(oracle, workspace, balance):
     """Five tokens for twelve experts, on four replicas. One sample has nothing to score."""
     draw = random.Random(0)
     samples = [decoder_sample(3, 2, draw), {"input_ids": [7, 9], "labels": [IGNORED] * 2}]
-    settings = layout(2, 4, expert=4, chunks=2) | {"train.batch_size": 2, "data.eval": "train.jsonl"}
+    settings = layout(2, 4, expert=4, chunks=2) | {
+        "train.batch_size": 2,
+        "data.eval": "train.jsonl",
+    }
     run = oracle.check(workspace, "qwen3-moe", settings | balance, samples=samples, ranks=2)
     assert 0 in run.steps[0]["expert_load"]["0"]
     expected = oracle.evaluate(oracle.load("qwen3-moe", run.model), samples)
@@ -69,10 +79,15 @@ def test_generates(oracle, workspace):
     assert generate(workspace, run, ranks=2)["token_ids"] == greedy(oracle.load("deepseek"))
 
 
-@pytest.mark.parametrize(("model", "extra"), [("deepseek", BIAS), ("gpt-oss", {}), ("mixtral", ALL_LINEAR)])
+@pytest.mark.parametrize(
+    ("model", "extra"), [("deepseek", BIAS), ("gpt-oss", {}), ("mixtral", ALL_LINEAR)]
+)
 def test_resumes_under_any_other_expert(oracle, workspace, model, extra):
     saving = ADAM | extra | {"checkpoint.every": 1}
-    for steps, where in [(1, layout(1, 4, expert=2, tensor=2, zero=3)), (2, layout(2, 4, expert=4))]:
+    for steps, where in [
+        (1, layout(1, 4, expert=2, tensor=2, zero=3)),
+        (2, layout(2, 4, expert=4)),
+    ]:
         workspace.train(oracle.settings(workspace, model, saving | where | {"train.steps": steps}))
     run = oracle.check(workspace, model, saving | layout(tensor=3))
     assert [event["step"] for event in run.events("resume")] == [1, 2]
@@ -116,7 +131,9 @@ def test_launches_do_not_grow_with_the_experts_and_the_host_waits_once_a_layer(w
     def a_step(experts, where):
         totals = []
         for steps in (1, 2):
-            settings = MOE | where | {"model.config.num_local_experts": experts, "train.steps": steps}
+            settings = (
+                MOE | where | {"model.config.num_local_experts": experts, "train.steps": steps}
+            )
             settings |= {"checkpoint.every": 0, "output.export": False}
             workspace.train(settings, name=f"{experts}-{len(where)}-{steps}")
             (counts,) = workspace.take_counts()
@@ -152,7 +169,8 @@ def test_refusals(workspace, settings, words):
 
 # The totals and the active parameters are those that the models' makers give, in billions.
 @pytest.mark.parametrize(
-    ("name", "ranks", "total", "active"), [("deepseek-v3", 2048, 671, 37), ("qwen3-235b", 256, 235, 22)]
+    ("name", "ranks", "total", "active"),
+    [("deepseek-v3", 2048, 671, 37), ("qwen3-235b", 256, 235, 22)],
 )
 def test_the_large_examples_fit_and_are_planned(workspace, name, ranks, total, active):
     arguments = [ROOT / f"examples/{name}.toml", "-n", ranks, "--hardware", "h100", "--json"]

@@ -33,12 +33,16 @@ CONFIGS = {
 SMALL = DECODER | {"num_key_value_heads": 2}
 ROUTED = SMALL | {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
 LINEAR = {"num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
-CONFIGS |= {family: SMALL | {"model_type": family} for family in ["mistral", "gemma3_text", "phi3", "mixtral"]}
+CONFIGS |= {
+    family: SMALL | {"model_type": family}
+    for family in ["mistral", "gemma3_text", "phi3", "mixtral"]
+}
 CONFIGS |= {
     "gpt_oss": SMALL | {"model_type": "gpt_oss", "num_local_experts": 8},
     "qwen3_moe": ROUTED | {"model_type": "qwen3_moe"},
     "glm4_moe": ROUTED | {"model_type": "glm4_moe"},
-    "deepseek_v3": ROUTED | {"model_type": "deepseek_v3", "num_key_value_heads": 4, "first_k_dense_replace": 1},
+    "deepseek_v3": ROUTED
+    | {"model_type": "deepseek_v3", "num_key_value_heads": 4, "first_k_dense_replace": 1},
     "qwen3_5_text": SMALL | LINEAR | {"model_type": "qwen3_5_text"},
     "qwen3_5_moe_text": ROUTED | LINEAR | {"model_type": "qwen3_5_moe_text", "num_experts": 8},
 }

@@ -80,13 +80,18 @@ def test_block_scaled_fp8(oracle, workspace):
     [
         ({"model.layers.1.mlp.experts.3.up_proj.weight_scale_inv": None}, "the weights lack"),
         ({"model.layers.1.mlp.experts.3.up_proj.weight_scale_inv": torch.ones(2, 2)}, "[2, 3]"),
-        ({"model.layers.1.mlp.experts.3.up_proj.weight": None}, "lack model.layers.1.mlp.experts.3"),
+        (
+            {"model.layers.1.mlp.experts.3.up_proj.weight": None},
+            "lack model.layers.1.mlp.experts.3",
+        ),
     ],
 )
 def test_a_damaged_expert_is_named(oracle, workspace, damage, words):
     folder = copy_of(oracle, workspace, "deepseek")
     quantize_in_blocks(folder, 8, 16)
-    edit_weights(folder, lambda weights: {n: w for n, w in (weights | damage).items() if w is not None})
+    edit_weights(
+        folder, lambda weights: {n: w for n, w in (weights | damage).items() if w is not None}
+    )
     assert words in imported(oracle, workspace, "deepseek", folder, status=2).outcome.stderr
 
 
@@ -128,7 +133,9 @@ def test_the_language_model_of_a_multimodal_one(oracle, workspace, model, whole,
     # Such a model's own forward leaves this out, where its language model's applies it.
     text.pop("final_logit_softcapping", None)
     config = transformers.AutoConfig.for_model(whole, text_config=text, vision_config=vision)
-    source = transformers.AutoModelForImageTextToText.from_config(config, experts_implementation="eager")
+    source = transformers.AutoModelForImageTextToText.from_config(
+        config, experts_implementation="eager"
+    )
     source.save_pretrained(workspace.folder / "source")
     run = imported(oracle, workspace, model, workspace.folder / "source", layout(2))
     assert run.outcome.stderr.count(f"left out: {tower} (") == 1

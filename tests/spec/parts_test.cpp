@@ -40,7 +40,7 @@ std::map<std::string, std::vector<int>> coverage(const std::vector<ModelSpec>& p
       for (const ParameterSpec& parameter : bucket.parameters) {
         const Shard shard =
             parameter.shard.value_or(Shard{parameter.shape, {{0, {{0, parameter.shape[0]}}}}});
-const auto& [dimension, runs] = *shard.runs.begin();
+        const auto& [dimension, runs] = *shard.runs.begin();
         std::vector<int>& count = counts[parameter.name];
         count.resize(shard.whole_shape[dimension]);
         int64_t held = 0;

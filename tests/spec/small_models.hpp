@@ -21,6 +21,57 @@ inline const std::string small_qwen2 =
     "model_type = \"qwen2\"" + small_llama.substr(small_llama.find('\n'));
 inline const std::string small_qwen3 =
     "model_type = \"qwen3\"" + small_llama.substr(small_llama.find('\n')) + "head_dim = 6\n";
+inline std::string small_model(const std::string& type, const std::string& keys) {
+  return "model_type = '" + type + "'" + small_llama.substr(small_llama.find('\n')) + keys;
+}
+inline const std::string small_gemma3 = small_model("gemma3_text", R"(head_dim = 4
+sliding_window = 3
+sliding_window_pattern = 2
+final_logit_softcapping = 2.0
+)");
+inline const std::string small_gpt_oss = small_model("gpt_oss", R"(head_dim = 4
+sliding_window = 3
+num_local_experts = 4
+num_experts_per_tok = 2
+swiglu_limit = 1.0
+)");
+inline const std::string small_deepseek = R"(model_type = "deepseek_v3"
+vocab_size = 40
+hidden_size = 16
+intermediate_size = 24
+num_hidden_layers = 2
+num_attention_heads = 4
+num_key_value_heads = 4
+q_lora_rank = 12
+kv_lora_rank = 8
+qk_nope_head_dim = 4
+qk_rope_head_dim = 4
+v_head_dim = 6
+first_k_dense_replace = 1
+n_routed_experts = 8
+n_group = 2
+topk_group = 1
+num_experts_per_tok = 2
+moe_intermediate_size = 12
+)";
+inline const std::string small_qwen3_5_moe = R"(model_type = "qwen3_5_moe_text"
+vocab_size = 40
+hidden_size = 16
+num_hidden_layers = 2
+num_attention_heads = 4
+num_key_value_heads = 2
+head_dim = 8
+full_attention_interval = 2
+linear_num_key_heads = 2
+linear_num_value_heads = 4
+linear_key_head_dim = 4
+linear_value_head_dim = 6
+num_experts = 4
+num_experts_per_tok = 2
+moe_intermediate_size = 12
+shared_expert_intermediate_size = 8
+rms_norm_eps = 0.001
+)";
 inline const std::string small_gpt2 = R"(model_type = "gpt2"
 vocab_size = 40
 n_embd = 16

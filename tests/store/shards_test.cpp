@@ -36,8 +36,7 @@ struct Sharded {
       std::vector<at::Tensor> runs;
       const auto& [dimension, own] = *part.shard->runs.begin();
       for (const Range& run : own) {
-        runs.push_back(
-            values.view(whole.shape).narrow(dimension, run.first, run.count));
+        runs.push_back(values.view(whole.shape).narrow(dimension, run.first, run.count));
       }
       const at::Tensor flat = at::cat(runs, dimension).flatten();
       for (int shard = 0; shard < shards; ++shard) {

@@ -20,8 +20,13 @@ class Attention final : public Branch {
       : spec_(spec), input_(weights, spec.input), output_(weights, spec.output) {
     const HeadShards own = shard_heads(spec.heads, spec.key_heads, 1, weights.spec().tensor_index,
                                        weights.spec().tensor_size);
-    core_ = {own.queries.runs.front(), own.keys.count(), spec.head_width, spec.causal, spec.scale,
-             spec.dropout, spec.window};
+    core_ = {own.queries.runs.front(),
+             own.keys.count(),
+             spec.head_width,
+             spec.causal,
+             spec.scale,
+             spec.dropout,
+             spec.window};
     if (spec.rotary) core_.rotary.emplace(*spec.rotary);
     if (!spec.sinks.empty()) core_.sinks = weights.at(spec.sinks);
     if (spec.memory) memory_.emplace(weights, *spec.memory);
@@ -67,9 +72,9 @@ class Attention final : public Branch {
     if (cache == nullptr || !spec_.causal) return core_.to_itself(pass, projected, bias);
 
     core_.rotate(pass, projected, core_.heads.count + core_.key_heads);
-    const at::Tensor keys_values =
-        append_to_cache(cached(*cache, OwnKeysValues), cache->position,
-                        projected.value.slice(1, core_.heads.count * spec_.head_width), spec_.window);
+    const at::Tensor keys_values = append_to_cache(
+        cached(*cache, OwnKeysValues), cache->position,
+        projected.value.slice(1, core_.heads.count * spec_.head_width), spec_.window);
     const Segment held{.count = keys_values.size(0)};
     return core_.attend(pass, projected, {keys_values, {&held, 1}}, bias);
   }

@@ -39,7 +39,8 @@ at::Tensor AttentionCore::heads_in(const at::Tensor& rows, int64_t first, int64_
                          rows.storage_offset() + first * width);
 }
 
-ops::AttentionOperands AttentionCore::operands(const at::Tensor& queries, const at::Tensor& keys_values,
+ops::AttentionOperands AttentionCore::operands(const at::Tensor& queries,
+                                               const at::Tensor& keys_values,
                                                const at::Tensor& bias) const {
   const int64_t first_key = keys_values.size(1) / width - 2 * key_heads;
   return {heads_in(queries, 0, heads.count), heads_in(keys_values, first_key, key_heads),
@@ -126,7 +127,8 @@ Variable AttentionCore::attend(Pass& pass, const Variable& queries, const Variab
       ops::attention_backward(gradient, given, attended, shape, into);
       rotate_back(of_queries, located);
     }
-    if (sinks.gradient.defined()) learn_sinks(tape, sinks_gradient(gradient, attended, sinks.value));
+    if (sinks.gradient.defined())
+      learn_sinks(tape, sinks_gradient(gradient, attended, sinks.value));
     if (!fused) tape.accumulate(key_slot, of_keys);
     tape.accumulate(query_slot, of_queries);
     tape.accumulate(bias_slot, of_bias);

@@ -20,7 +20,8 @@ void BalanceLoss::add_layer(Pass& pass, Rows rows, const Variable& probabilities
   const at::Tensor sample_of_row = index_tensor(samples, choices.device());
   const at::Tensor& each = probabilities.value;
   const auto by_sample = [&](const at::Tensor& x) -> at::Tensor {
-    return x.new_zeros({pass.input(value_names::lengths).numel(), x.size(1)}).index_add_(0, sample_of_row, x);
+    return x.new_zeros({pass.input(value_names::lengths).numel(), x.size(1)})
+        .index_add_(0, sample_of_row, x);
   };
   Variable counts{by_sample(each.new_zeros(each.sizes()).scatter_(1, choices, 1))};
   // The tensor workers' gradients add up, so only the first one's has this loss.
@@ -52,11 +53,15 @@ at::Tensor BalanceLoss::operator()(Pass& pass, std::span<const int64_t> lengths)
   if (router_.sigmoid) {
     slopes.div_(router_.top_k);  // DeepSeek-V3's is a sum over the layers
   } else {
-    slopes = slopes.unflatten(1, {layers, router_.experts}).sum(1).div_(layers * layers).repeat({1, layers});
+    slopes = slopes.unflatten(1, {layers, router_.experts})
+                 .sum(1)
+                 .div_(layers * layers)
+                 .repeat({1, layers});
   }
   if (sums.requires_grad()) {
     const Context& context = pass.context();
-    const double weight = coefficient_ * context.loss_scale / static_cast<double>(context.step_samples);
+    const double weight =
+        coefficient_ * context.loss_scale / static_cast<double>(context.step_samples);
     pass.tape().seed(sums.slot, slopes.mul(weight).type_as(sums.value));
   }
   return slopes.mul(sums.value).sum();

@@ -37,11 +37,13 @@ class Block final : public ModelLayer {
     const TensorRows tensor_rows(pass, rows);
     const bool drops = dropout_ > 0 && pass.mode() == Mode::Train;
     Variable x = pass.get(hidden, tensor_rows.own_rows(pass));
-    // A branch adds the residual in its last product. With anything between them the next norm does.
+    // A branch adds the residual in its last product. With anything between them the next norm
+    // does.
     Variable pending;
     for (const auto& [norm, branch, post_norm] : sublayers_) {
-      const Variable normalized =
-          pending.value.defined() ? norm.after_adding(pass, x, std::exchange(pending, {})) : norm(pass, x);
+      const Variable normalized = pending.value.defined()
+                                      ? norm.after_adding(pass, x, std::exchange(pending, {}))
+                                      : norm(pass, x);
       const bool adds = !drops && !post_norm;
       const Variable y = branch->forward(pass, tensor_rows, normalized, adds ? x : Variable{});
       if (adds) {

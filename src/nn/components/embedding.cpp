@@ -18,7 +18,7 @@ class Embedding final : public ModelLayer {
         table_(weights.at(spec.module + ".weight")),
         padding_row_(spec.padding_row),
         dropout_(spec.dropout),
-scale_(spec.scale),
+        scale_(spec.scale),
         needs_samples_(weights.spec().has_dropout) {
     const auto& shard = weights.parameter(spec.module + ".weight").shard;
     if (shard) vocabulary_ = shard->runs.at(0).front();

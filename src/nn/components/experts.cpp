@@ -22,8 +22,10 @@ at::Tensor factor_of(const at::Tensor& stack, StackOrder order) {
 
 void add_stack_gradient(const at::Tensor& sums, StackOrder order, const at::Tensor& input,
                         const at::Tensor& gradient, const at::Tensor& ends) {
-  if (order == StackOrder::OutputsInputs) return ops::add_grouped_products(sums, gradient, input, ends);
-  if (order == StackOrder::InputsOutputs) return ops::add_grouped_products(sums, input, gradient, ends);
+  if (order == StackOrder::OutputsInputs)
+    return ops::add_grouped_products(sums, gradient, input, ends);
+  if (order == StackOrder::InputsOutputs)
+    return ops::add_grouped_products(sums, input, gradient, ends);
   const at::Tensor permuted = sums.permute({2, 1, 0});
   const at::Tensor dense = permuted.contiguous();
   ops::add_grouped_products(dense, input, gradient, ends);
@@ -34,29 +36,33 @@ Variable grouped_product(Pass& pass, const Weight& stack, StackOrder order, cons
                          const at::Tensor& ends, const Variable& addend) {
   Variable result{ops::grouped_matmul(x.value, factor_of(stack.value, order), ends, addend.value)};
   if (!x.requires_grad() && !addend.requires_grad() && !pass.learns(stack)) return result;
-  pass.tape().record(result, [&stack, order, ends, input = pass.learns(stack) ? x.value : at::Tensor(),
-                              slot = x.slot, skip = addend.slot](Tape& tape, const at::Tensor& gradient) {
-    tape.accumulate(skip, gradient);
-    if (slot != no_slot) {
-      tape.collected(slot) = ops::grouped_matmul(gradient, factor_of(stack.value, order).mT(), ends, tape.collected(slot));
-    }
-    if (!input.defined()) return;
-    tape.defer([&stack, order, input, gradient, ends] {
-      add_stack_gradient(stack.gradient, order, input, gradient, ends);
-    });
-  });
+  pass.tape().record(
+      result, [&stack, order, ends, input = pass.learns(stack) ? x.value : at::Tensor(),
+               slot = x.slot, skip = addend.slot](Tape& tape, const at::Tensor& gradient) {
+        tape.accumulate(skip, gradient);
+        if (slot != no_slot) {
+          tape.collected(slot) = ops::grouped_matmul(gradient, factor_of(stack.value, order).mT(),
+                                                     ends, tape.collected(slot));
+        }
+        if (!input.defined()) return;
+        tape.defer([&stack, order, input, gradient, ends] {
+          add_stack_gradient(stack.gradient, order, input, gradient, ends);
+        });
+      });
   return result;
 }
 
 /// Each of `count` rows gets its expert's.
 Variable bias_rows(Pass& pass, const Weight& bias, int64_t count, const at::Tensor& ends) {
   if (!bias.value.defined()) return {};
-  const at::Tensor experts = at::bucketize(at::arange(count, ends.options()), ends, /*out_int32=*/true, /*right=*/true);
+  const at::Tensor experts =
+      at::bucketize(at::arange(count, ends.options()), ends, /*out_int32=*/true, /*right=*/true);
   Variable rows{bias.value.index_select(0, experts)};
   if (!pass.learns(bias)) return rows;
   pass.tape().record(rows, [sums = bias.gradient, ends](Tape& tape, const at::Tensor& gradient) {
     tape.defer([sums, gradient, ends] {
-      ops::add_grouped_products(sums.unsqueeze(1), gradient.new_ones({gradient.size(0), 1}), gradient, ends);
+      ops::add_grouped_products(sums.unsqueeze(1), gradient.new_ones({gradient.size(0), 1}),
+                                gradient, ends);
     });
   });
   return rows;
@@ -69,12 +75,15 @@ Experts::Experts(const LayerWeights& weights, const ExpertsSpec& spec)
       gate_up_(find_stack(weights, spec.gate_up(), /*biased=*/true)),
       // The tensor workers' results are summed, so only the first adds this bias.
       down_(find_stack(weights, spec.down(), weights.spec().tensor_index == 0)),
-      adapter_scale_(weights.spec().lora ? weights.spec().lora->alpha / weights.spec().lora->rank : 1) {}
+      adapter_scale_(weights.spec().lora ? weights.spec().lora->alpha / weights.spec().lora->rank
+                                         : 1) {}
 
-Experts::Stack Experts::find_stack(const LayerWeights& weights, const std::string& name, bool biased) {
+Experts::Stack Experts::find_stack(const LayerWeights& weights, const std::string& name,
+                                   bool biased) {
   Stack stack{weights.at(name), biased ? weights.find(name + "_bias") : Weight{}};
   const auto& lora = weights.spec().lora;
-  const std::string adapter = lora ? expert_adapter(*lora, weights.spec().layers[weights.layer()], name) : "";
+  const std::string adapter =
+      lora ? expert_adapter(*lora, weights.spec().layers[weights.layer()], name) : "";
   if (adapter.empty()) return stack;
   const int64_t experts = stack.weight.value.size(0);
   stack.lora_down = viewed(weights.at(adapter + ".lora_A.weight"), {experts, lora->rank, -1});
@@ -82,13 +91,16 @@ Experts::Stack Experts::find_stack(const LayerWeights& weights, const std::strin
   return stack;
 }
 
-Variable Experts::multiply(Pass& pass, const Stack& stack, const Variable& x, const at::Tensor& ends) const {
+Variable Experts::multiply(Pass& pass, const Stack& stack, const Variable& x,
+                           const at::Tensor& ends) const {
   using enum StackOrder;
-  const Variable result = grouped_product(pass, stack.weight, spec_.clamped ? InputsOutputs : OutputsInputs, x, ends,
-                                          bias_rows(pass, stack.bias, x.value.size(0), ends));
+  const Variable result =
+      grouped_product(pass, stack.weight, spec_.clamped ? InputsOutputs : OutputsInputs, x, ends,
+                      bias_rows(pass, stack.bias, x.value.size(0), ends));
   if (!stack.lora_down.value.defined()) return result;
   const Variable low = grouped_product(pass, stack.lora_down, OutputsInputs, x, ends, {});
-  return grouped_product(pass, stack.lora_up, ExpertsLast, scale(pass, low, adapter_scale_), ends, result);
+  return grouped_product(pass, stack.lora_up, ExpertsLast, scale(pass, low, adapter_scale_), ends,
+                         result);
 }
 
 Variable Experts::clamped_swiglu(Pass& pass, const Variable& x) const {
@@ -100,7 +112,8 @@ Variable Experts::clamped_swiglu(Pass& pass, const Variable& x) const {
     at::Tensor sigmoid;
   };
   const auto terms_of = [clamped = *spec_.clamped](const at::Tensor& both) {
-    const at::Tensor pairs = both.to(at::promoteTypes(both.scalar_type(), at::kFloat)).unflatten(1, {-1, 2});
+    const at::Tensor pairs =
+        both.to(at::promoteTypes(both.scalar_type(), at::kFloat)).unflatten(1, {-1, 2});
     Terms terms{pairs.select(2, 0), pairs.select(2, 1)};
     terms.gate = terms.raw_gate.clamp_max(clamped.limit);
     terms.up = terms.raw_up.clamp(-clamped.limit, clamped.limit).add_(1);
@@ -113,8 +126,14 @@ Variable Experts::clamped_swiglu(Pass& pass, const Variable& x) const {
       [terms_of, input = x.value, clamped = *spec_.clamped](const at::Tensor& gradient) {
         const Terms t = terms_of(input);
         const at::Tensor scaled = t.sigmoid.mul(gradient);
-        const at::Tensor of_gate = t.sigmoid.neg().add_(1).mul_(t.gate).mul_(clamped.alpha).add_(1)
-                                       .mul_(scaled).mul_(t.up).mul_(t.raw_gate.le(clamped.limit));
+        const at::Tensor of_gate = t.sigmoid.neg()
+                                       .add_(1)
+                                       .mul_(t.gate)
+                                       .mul_(clamped.alpha)
+                                       .add_(1)
+                                       .mul_(scaled)
+                                       .mul_(t.up)
+                                       .mul_(t.raw_gate.le(clamped.limit));
         const at::Tensor of_up = scaled.mul_(t.gate).mul_(t.raw_up.abs().le(clamped.limit));
         return at::stack({of_gate, of_up}, 2).flatten(1).type_as(input);
       });
@@ -123,8 +142,9 @@ Variable Experts::clamped_swiglu(Pass& pass, const Variable& x) const {
 Variable Experts::operator()(Pass& pass, const Variable& x, const at::Tensor& counts) const {
   const at::Tensor ends = counts.cumsum(0, at::kInt);
   const Variable both = multiply(pass, gate_up_, x, ends);
-  const Variable inner = spec_.clamped ? clamped_swiglu(pass, both)
-                                       : activate(pass, both, activation_of(spec_.nonlinearity), /*gated=*/true);
+  const Variable inner =
+      spec_.clamped ? clamped_swiglu(pass, both)
+                    : activate(pass, both, activation_of(spec_.nonlinearity), /*gated=*/true);
   return multiply(pass, down_, inner, ends);
 }
 

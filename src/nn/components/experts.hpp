@@ -24,7 +24,8 @@ class Experts {
   };
 
   static Stack find_stack(const LayerWeights& weights, const std::string& name, bool biased);
-  Variable multiply(Pass& pass, const Stack& stack, const Variable& x, const at::Tensor& ends) const;
+  Variable multiply(Pass& pass, const Stack& stack, const Variable& x,
+                    const at::Tensor& ends) const;
   Variable clamped_swiglu(Pass& pass, const Variable& x) const;
 
   ExpertsSpec spec_;

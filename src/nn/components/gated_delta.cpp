@@ -28,7 +28,8 @@ class GatedDelta final : public Branch {
   GatedDelta(const LayerWeights& weights, const GatedDeltaSpec& spec)
       : spec_(spec),
         group_(spec.value_heads / spec.key_heads),
-        key_heads_(split_range(spec.key_heads, weights.spec().tensor_index, weights.spec().tensor_size)),
+        key_heads_(
+            split_range(spec.key_heads, weights.spec().tensor_index, weights.spec().tensor_size)),
         input_(weights, spec.input),
         rates_(weights, spec.rates),
         taps_(viewed(weights.at(spec.module + ".conv1d.weight"), {-1, spec.kernel_size})),
@@ -41,13 +42,16 @@ class GatedDelta final : public Branch {
                    const Variable& residual) const override {
     const int64_t values = key_heads_.count * group_ * spec_.value_width;
     const Variable all = enter_tensor_parallel(pass, rows, x);
-    const std::vector<Variable> parts = split_columns(pass, input_(pass, all), {taps_.value.size(0), values});
+    const std::vector<Variable> parts =
+        split_columns(pass, input_(pass, all), {taps_.value.size(0), values});
     const Variable rates = rates_(pass, all);
     const Variable mixed = pass.context_group() != nullptr
                                ? mix_over_context(pass, parts[0], rates)
                                : mix(pass, parts[0], rates, {0, key_heads_.count});
-    const Variable normalized = reshape(pass, norm_(pass, reshape(pass, mixed, spec_.value_width)), values);
-    Variable gated = activate(pass, join(pass, {parts[1], normalized}, 1), ops::Activation::Silu, /*gated=*/true);
+    const Variable normalized =
+        reshape(pass, norm_(pass, reshape(pass, mixed, spec_.value_width)), values);
+    Variable gated = activate(pass, join(pass, {parts[1], normalized}, 1), ops::Activation::Silu,
+                              /*gated=*/true);
     gated.first_column = key_heads_.first * group_ * spec_.value_width;
     return row_parallel(pass, rows, output_, gated, residual);
   }
@@ -78,17 +82,20 @@ class GatedDelta final : public Branch {
       const auto before = std::ssize(order);
       std::ranges::copy(channels_of(heads), std::back_inserter(order));
       for (const int64_t start : {int64_t{0}, key_heads_.count}) {
-        append_run(order, channels.value.size(1) + (start + heads.first) * group_, heads.count * group_);
+        append_run(order, channels.value.size(1) + (start + heads.first) * group_,
+                   heads.count * group_);
       }
-      rows.counts.push_back(split_range(std::reduce(lengths.begin(), lengths.end()), member, group.size()).count);
+      rows.counts.push_back(
+          split_range(std::reduce(lengths.begin(), lengths.end()), member, group.size()).count);
       inputs.counts.push_back(std::ssize(order) - before);
       outputs.counts.push_back(heads.count * group_ * spec_.value_width);
     }
     const Range own = split_range(key_heads_.count, group.rank(), group.size());
     const Variable sorted = reorder(pass, join(pass, {channels, rates}, 1), 1, order);
     const int64_t own_rates = 2 * own.count * group_;
-    const std::vector<Variable> parts = split_columns(
-        pass, exchange(pass, group, sorted, inputs, rows), {inputs.counts[group.rank()] - own_rates, own_rates});
+    const std::vector<Variable> parts =
+        split_columns(pass, exchange(pass, group, sorted, inputs, rows),
+                      {inputs.counts[group.rank()] - own_rates, own_rates});
     return exchange(pass, group, mix(pass, parts[0], parts[1], own), rows, outputs);
   }
 
@@ -98,7 +105,8 @@ class GatedDelta final : public Branch {
     const std::vector<int64_t> lengths(given.begin(), given.end());
     std::vector<int64_t> value_heads;
     append_run(value_heads, heads.first * group_, heads.count * group_);
-    const Variable convolved = convolve(pass, channels, look_up(pass, taps_, channels_of(heads)), lengths);
+    const Variable convolved =
+        convolve(pass, channels, look_up(pass, taps_, channels_of(heads)), lengths);
     const Variable log_rate = look_up(pass, log_rate_, value_heads);
     const Variable step_bias = look_up(pass, step_bias_, value_heads);
 
@@ -111,27 +119,31 @@ class GatedDelta final : public Branch {
     x.beta = wide.narrow(1, 0, count).sigmoid();
     Variable result = channels.with(ops::gated_delta_rule(x, lengths, state(pass, x)));
     if (!convolved.requires_grad() && !rates.requires_grad()) return result;
-    pass.tape().record(result, [this, x, steps, rate, lengths, heads, sizes = convolved.value.sizes().vec(),
-                                slots = std::array{convolved.slot, rates.slot, log_rate.slot, step_bias.slot}](
-                                   Tape& tape, const at::Tensor& gradient) {
-      const at::Tensor of_convolved = gradient.new_empty(sizes);
-      ops::DeltaOperands of = operands(of_convolved, heads.count);
-      of.log_decay = steps.new_empty(steps.sizes());
-      of.beta = steps.new_empty(steps.sizes());
-      ops::gated_delta_rule_backward(gradient, x, lengths, of);
-      const at::Tensor of_steps = steps.sigmoid().mul_(rate).mul_(of.log_decay);
-      tape.accumulate(slots[0], of_convolved);
-      tape.accumulate(slots[1], at::cat({at::sigmoid_backward(of.beta, x.beta), of_steps}, 1).type_as(gradient));
-      tape.accumulate(slots[2], of.log_decay.mul(x.log_decay).sum(0).unsqueeze(1));
-      tape.accumulate(slots[3], of_steps.sum(0).unsqueeze(1));
-    });
+    pass.tape().record(
+        result, [this, x, steps, rate, lengths, heads, sizes = convolved.value.sizes().vec(),
+                 slots = std::array{convolved.slot, rates.slot, log_rate.slot, step_bias.slot}](
+                    Tape& tape, const at::Tensor& gradient) {
+          const at::Tensor of_convolved = gradient.new_empty(sizes);
+          ops::DeltaOperands of = operands(of_convolved, heads.count);
+          of.log_decay = steps.new_empty(steps.sizes());
+          of.beta = steps.new_empty(steps.sizes());
+          ops::gated_delta_rule_backward(gradient, x, lengths, of);
+          const at::Tensor of_steps = steps.sigmoid().mul_(rate).mul_(of.log_decay);
+          tape.accumulate(slots[0], of_convolved);
+          tape.accumulate(
+              slots[1],
+              at::cat({at::sigmoid_backward(of.beta, x.beta), of_steps}, 1).type_as(gradient));
+          tape.accumulate(slots[2], of.log_decay.mul(x.log_decay).sum(0).unsqueeze(1));
+          tape.accumulate(slots[3], of_steps.sum(0).unsqueeze(1));
+        });
     return result;
   }
 
   ops::DeltaOperands operands(const at::Tensor& channels, int64_t key_heads) const {
     const int64_t keys = key_heads * spec_.key_width;
     const auto parts = channels.split_with_sizes({keys, keys, channels.size(1) - 2 * keys}, 1);
-    return {parts[0].unflatten(1, {key_heads, spec_.key_width}), parts[1].unflatten(1, {key_heads, spec_.key_width}),
+    return {parts[0].unflatten(1, {key_heads, spec_.key_width}),
+            parts[1].unflatten(1, {key_heads, spec_.key_width}),
             parts[2].unflatten(1, {key_heads * group_, spec_.value_width})};
   }
 
@@ -144,14 +156,16 @@ class GatedDelta final : public Branch {
   at::Tensor state(Pass& pass, const ops::DeltaOperands& x) const {
     if (pass.cache() == nullptr) return {};
     at::Tensor& state = kept(pass, 1);
-    if (!state.defined()) state = x.beta.new_zeros({x.beta.size(1), spec_.key_width, spec_.value_width});
+    if (!state.defined())
+      state = x.beta.new_zeros({x.beta.size(1), spec_.key_width, spec_.value_width});
     return state;
   }
 
   Variable convolve(Pass& pass, const Variable& x, const Variable& taps,
                     const std::vector<int64_t>& lengths) const {
     if (pass.cache() != nullptr) {
-      const at::Tensor seen = append_to_cache(kept(pass, 0), pass.cache()->position, x.value, spec_.kernel_size);
+      const at::Tensor seen =
+          append_to_cache(kept(pass, 0), pass.cache()->position, x.value, spec_.kernel_size);
       const at::Tensor all = ops::causal_convolution(seen, taps.value, std::array{seen.size(0)});
       return x.with(all.slice(0, seen.size(0) - x.value.size(0)));
     }
@@ -159,7 +173,8 @@ class GatedDelta final : public Branch {
     if (!x.requires_grad() && !taps.requires_grad()) return result;
     pass.tape().record(result, [input = x.value, weight = taps.value, lengths, slot = x.slot,
                                 taps_slot = taps.slot](Tape& tape, const at::Tensor& gradient) {
-      const ops::ConvolutionGradients of = ops::causal_convolution_backward(gradient, input, weight, lengths);
+      const ops::ConvolutionGradients of =
+          ops::causal_convolution_backward(gradient, input, weight, lengths);
       tape.accumulate(slot, of.input);
       tape.accumulate(taps_slot, of.weight);
     });

@@ -6,6 +6,7 @@
 
 #include "base/value_names.hpp"
 #include "comm/process_group.hpp"
+#include "nn/components/balance_loss.hpp"
 #include "nn/components/norm.hpp"
 #include "nn/functions.hpp"
 #include "nn/model_layer.hpp"
@@ -13,7 +14,6 @@
 #include "objective/objective.hpp"
 #include "spec/loss_chunks.hpp"
 #include "spec/sharding.hpp"
-#include "nn/components/balance_loss.hpp"
 
 namespace actorpp::nn {
 namespace {
@@ -75,7 +75,7 @@ class Head final : public ModelLayer {
         dropout_(spec.dropout),
         input_scale_(spec.input_scale),
         soft_cap_(spec.soft_cap),
-balance_(weights.spec()),
+        balance_(weights.spec()),
         vocabulary_size_(spec.logits.outputs()),
         resident_(weights.are_resident()) {}
 
@@ -109,7 +109,8 @@ balance_(weights.spec()),
     chosen.ring = false;
     const IdsWithin own(wanted.indices, tensor_rows.own_shard());
     const Variable rows = select_rows(pass, normalized, own.ids, chosen.own_rows(pass));
-    return soft_cap(pass, column_parallel(pass, chosen, linear_, scale(pass, rows, input_scale_)), soft_cap_);
+    return soft_cap(pass, column_parallel(pass, chosen, linear_, scale(pass, rows, input_scale_)),
+                    soft_cap_);
   }
 
   void score(Pass& pass, const TensorRows& tensor_rows, const Variable& x) const {
@@ -122,7 +123,8 @@ balance_(weights.spec()),
       pass.put(value_names::loss, {at::scalar_tensor(0, at::kDouble)});
       if (evaluating) pass.put(value_names::correct, {count});
       // The backward still runs for other workers' scored rows, and for the balancing loss.
-      const bool needed = pass.context_group() != nullptr || pass.context().expert_group != nullptr ||
+      const bool needed = pass.context_group() != nullptr ||
+                          pass.context().expert_group != nullptr ||
                           pass.has(value_names::balance_loss);
       if (x.requires_grad() && needed) {
         pass.tape().seed(x.slot, x.value.new_zeros(x.value.sizes()));

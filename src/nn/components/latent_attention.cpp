@@ -20,7 +20,8 @@ class LatentAttention final : public Branch {
         queries_(weights, spec.queries),
         keys_values_(weights, spec.keys_values),
         output_(weights, spec.output) {
-    const Range heads = split_range(spec.heads, weights.spec().tensor_index, weights.spec().tensor_size);
+    const Range heads =
+        split_range(spec.heads, weights.spec().tensor_index, weights.spec().tensor_size);
     core_ = {heads, heads.count, spec.head_width(), /*causal=*/true, spec.scale, spec.dropout};
     core_.rotary.emplace(spec.rotary);
     if (spec.query_norm) query_norm_.emplace(weights, *spec.query_norm);
@@ -32,13 +33,14 @@ class LatentAttention final : public Branch {
     std::vector<int64_t> widths = {spec_.key_norm.width, spec_.rotary.width};
     if (query_norm_) widths.insert(widths.begin(), spec_.query_norm->width);
     const std::vector<Variable> latents = split_columns(pass, down_(pass, all), widths);
-    const Variable queries =
-        query_heads(pass, queries_(pass, query_norm_ ? (*query_norm_)(pass, latents.front()) : all));
+    const Variable queries = query_heads(
+        pass, queries_(pass, query_norm_ ? (*query_norm_)(pass, latents.front()) : all));
     const Variable latent = key_norm_(pass, latents[latents.size() - 2]);
     Variable attended =
         pass.cache() != nullptr
             ? decode(pass, queries, at::cat({latent.value, latents.back().value}, 1))
-            : core_.to_itself(pass, join(pass, {queries, key_heads(pass, latent, latents.back())}, 1));
+            : core_.to_itself(pass,
+                              join(pass, {queries, key_heads(pass, latent, latents.back())}, 1));
     attended = without_padding(pass, attended);
     attended.first_column = core_.heads.first * spec_.value_width;
     return row_parallel(pass, rows, output_, attended, residual);
@@ -51,7 +53,8 @@ class LatentAttention final : public Branch {
     const bool padded = spec_.value_width != spec_.unrotated_width + spec_.rotary.width;
     return padded ? like.new_zeros(sizes) : like.new_empty(sizes);
   }
-  /// Views of a rotated part as [..., 2, width / 2]: within the core's heads, and as it is projected.
+  /// Views of a rotated part as [..., 2, width / 2]: within the core's heads, and as it is
+  /// projected.
   at::Tensor halves(const at::Tensor& heads) const {
     return heads.narrow(2, 0, spec_.rotary.width).unflatten(2, {2, -1});
   }
@@ -69,7 +72,8 @@ class LatentAttention final : public Branch {
     halves(heads).copy_(projected_halves(given.slice(2, plain)));
     unrotated(heads).copy_(given.narrow(2, 0, plain));
     return record_function(
-        pass, projected, heads.flatten(1), [this, plain, sizes = given.sizes().vec()](const at::Tensor& gradient) {
+        pass, projected, heads.flatten(1),
+        [this, plain, sizes = given.sizes().vec()](const at::Tensor& gradient) {
           const at::Tensor of_given = gradient.new_empty(sizes);
           projected_halves(of_given.slice(2, plain)).copy_(halves(by_head(gradient)));
           of_given.narrow(2, 0, plain).copy_(unrotated(by_head(gradient)));
@@ -92,7 +96,8 @@ class LatentAttention final : public Branch {
     pass.tape().record(result, [this, slot = projected.slot, rotated_slot = rotated.slot](
                                    Tape& tape, const at::Tensor& gradient) {
       const std::vector<at::Tensor> of = gradient.unflatten(1, {-1, core_.width}).chunk(2, 1);
-      tape.accumulate(slot, at::cat({unrotated(of[0]), of[1].narrow(2, 0, spec_.value_width)}, 2).flatten(1));
+      tape.accumulate(
+          slot, at::cat({unrotated(of[0]), of[1].narrow(2, 0, spec_.value_width)}, 2).flatten(1));
       const at::Tensor of_rotated = gradient.new_empty({gradient.size(0), 1, spec_.rotary.width});
       projected_halves(of_rotated).copy_(halves(of[0]).sum(1, /*keepdim=*/true));
       tape.accumulate(rotated_slot, of_rotated.flatten(1));
@@ -103,7 +108,8 @@ class LatentAttention final : public Branch {
   Variable without_padding(Pass& pass, const Variable& attended) const {
     const int64_t width = spec_.value_width;
     if (width == core_.width) return attended;
-    return record_function(pass, attended, by_head(attended.value).narrow(2, 0, width).contiguous().flatten(1),
+    return record_function(pass, attended,
+                           by_head(attended.value).narrow(2, 0, width).contiguous().flatten(1),
                            [this, width](const at::Tensor& gradient) {
                              const at::Tensor padded = padded_heads(gradient, 1);
                              padded.narrow(2, 0, width).copy_(by_head(gradient));
@@ -118,7 +124,8 @@ class LatentAttention final : public Branch {
     const at::Tensor all = append_to_cache(cache.tensors.front(), cache.position, latents);
     const Rows held = pass.keep({{.count = all.size(0)}});
     const int64_t rank = spec_.key_norm.width;
-    const Variable keys_values = key_heads(pass, {all.narrow(1, 0, rank), held}, {all.slice(1, rank)});
+    const Variable keys_values =
+        key_heads(pass, {all.narrow(1, 0, rank), held}, {all.slice(1, rank)});
     core_.rotate(pass, queries, core_.heads.count);
     core_.rotate(pass, keys_values, core_.heads.count);
     return core_.attend(pass, queries, keys_values);

@@ -34,7 +34,8 @@ struct ExpertTraffic {
       (part < members ? sent : received).counts.push_back(std::reduce(run.begin(), run.end()));
     }
     TORCH_CHECK(std::reduce(sent.counts.begin(), sent.counts.end()) == routing.tokens.numel(),
-                "the experts' counts do not add up to the tokens' choices, as on a device that computes no values");
+                "the experts' counts do not add up to the tokens' choices, as on a device that "
+                "computes no values");
     if (experts > 1) sort_by_expert(numbers.last(members * experts), experts);
   }
 
@@ -52,7 +53,7 @@ struct ExpertTraffic {
 
   Division sent;
   Division received;
-  at::Tensor counts;  // of this worker's experts, on the device
+  at::Tensor counts;               // of this worker's experts, on the device
   std::vector<int64_t> by_expert;  // the two orders; empty where they are the same
   std::vector<int64_t> by_member;
 };
@@ -74,7 +75,8 @@ class Moe final : public Branch {
     const Routing routing = router_(pass, all);
     // Tensor workers add the residual as they reduce.
     const Variable rest = add_shared(pass, all, rows.group == nullptr ? residual : Variable{});
-    Variable sum = combine(pass, run_experts(pass, dispatch(pass, all, routing), routing), routing, rest);
+    Variable sum =
+        combine(pass, run_experts(pass, dispatch(pass, all, routing), routing), routing, rest);
     sum.rows = all.rows;
     return rows.group == nullptr ? sum : reduce_from_tensor_parallel(pass, rows, sum, residual);
   }
@@ -88,7 +90,8 @@ class Moe final : public Branch {
 
   Variable add_shared(Pass& pass, const Variable& x, const Variable& residual) const {
     if (!shared_) return residual;
-    const Variable inner = activate(pass, shared_->input(pass, x), shared_->activation, /*gated=*/true);
+    const Variable inner =
+        activate(pass, shared_->input(pass, x), shared_->activation, /*gated=*/true);
     if (!shared_gate_) return shared_->output(pass, inner, residual);
     const Variable output = shared_->output(pass, inner);
     const Variable gated = sigmoid_gate(pass, output, (*shared_gate_)(pass, x));
@@ -98,9 +101,10 @@ class Moe final : public Branch {
   static Variable dispatch(Pass& pass, const Variable& x, const Routing& routing) {
     Variable rows{x.value.index_select(0, routing.tokens)};
     if (!x.requires_grad()) return rows;
-    pass.tape().record(rows, [slots = routing.slots, slot = x.slot](Tape& tape, const at::Tensor& gradient) {
-      tape.collected(slot) = ops::mix_rows(gradient, slots, {}, tape.collected(slot));
-    });
+    pass.tape().record(
+        rows, [slots = routing.slots, slot = x.slot](Tape& tape, const at::Tensor& gradient) {
+          tape.collected(slot) = ops::mix_rows(gradient, slots, {}, tape.collected(slot));
+        });
     return rows;
   }
 
@@ -115,18 +119,20 @@ class Moe final : public Branch {
     return exchange(pass, *group, rows, traffic.received, traffic.sent);
   }
 
-  static Variable combine(Pass& pass, const Variable& rows, const Routing& routing, const Variable& addend) {
+  static Variable combine(Pass& pass, const Variable& rows, const Routing& routing,
+                          const Variable& addend) {
     const Variable& weights = routing.weights;
     Variable sum{ops::mix_rows(rows.value, routing.slots, weights.value, addend.value)};
     if (!rows.requires_grad() && !weights.requires_grad() && !addend.requires_grad()) return sum;
-    pass.tape().record(sum, [mixed = weights.requires_grad() ? rows.value : at::Tensor(), slots = routing.slots,
-                             factors = weights.value, rows_slot = rows.slot, weights_slot = weights.slot,
-                             skip = addend.slot](Tape& tape, const at::Tensor& gradient) {
-      const ops::MixGradients of = ops::mix_rows_backward(gradient, mixed, slots, factors);
-      tape.accumulate(skip, gradient);
-      tape.accumulate(rows_slot, of.rows);
-      tape.accumulate(weights_slot, of.weights);
-    });
+    pass.tape().record(
+        sum, [mixed = weights.requires_grad() ? rows.value : at::Tensor(), slots = routing.slots,
+              factors = weights.value, rows_slot = rows.slot, weights_slot = weights.slot,
+              skip = addend.slot](Tape& tape, const at::Tensor& gradient) {
+          const ops::MixGradients of = ops::mix_rows_backward(gradient, mixed, slots, factors);
+          tape.accumulate(skip, gradient);
+          tape.accumulate(rows_slot, of.rows);
+          tape.accumulate(weights_slot, of.weights);
+        });
     return sum;
   }
 

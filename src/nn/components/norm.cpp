@@ -14,7 +14,7 @@ Norm::Norm(const LayerWeights& weights, const NormSpec& spec)
       weight_(weights.at(spec.module + ".weight")),
       bias_(weights.find(spec.module + ".bias")),
       partial_gradient_(weights.parameter(spec.module + ".weight").partial_gradient),
-zero_centered_(spec.zero_centered) {}
+      zero_centered_(spec.zero_centered) {}
 
 Variable Norm::operator()(Pass& pass, const Variable& x) const {
   return record(pass, x, ops::norm(kind_, x.value, gain(), bias_.value, epsilon_));

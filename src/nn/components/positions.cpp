@@ -36,15 +36,25 @@ at::Tensor yarn_frequencies(const at::Tensor& periods, const RotaryPositions& po
   const RotaryPositions::Yarn& yarn = *positions.yarn;
   const auto width = static_cast<double>(positions.width);
   const auto column_of = [&](double rotations) {
-    return width * std::log(static_cast<double>(yarn.original_positions) / (rotations * 2 * std::numbers::pi)) /
+    return width *
+           std::log(static_cast<double>(yarn.original_positions) /
+                    (rotations * 2 * std::numbers::pi)) /
            (2 * std::log(positions.theta));
   };
   const double fast = column_of(yarn.fast_rotations);
   const double slow = column_of(yarn.slow_rotations);
   const double low = std::max(yarn.truncate ? std::floor(fast) : fast, 0.0);
   const double high = std::min(yarn.truncate ? std::ceil(slow) : slow, width - 1);
-  const at::Tensor kept = at::arange(periods.numel(), at::kFloat).sub(low).div(high == low ? 0.001 : high - low).clamp(0, 1).neg().add(1);
-  return periods.mul(positions.factor).reciprocal().mul(kept.neg().add(1)).add(periods.reciprocal().mul(kept));
+  const at::Tensor kept = at::arange(periods.numel(), at::kFloat)
+                              .sub(low)
+                              .div(high == low ? 0.001 : high - low)
+                              .clamp(0, 1)
+                              .neg()
+                              .add(1);
+  return periods.mul(positions.factor)
+      .reciprocal()
+      .mul(kept.neg().add(1))
+      .add(periods.reciprocal().mul(kept));
 }
 
 std::vector<std::vector<float>> rotary_frequencies(const RotaryPositions& positions) {
@@ -90,7 +100,8 @@ Rotary::Rotary(const RotaryPositions& positions)
 
 std::vector<Segment> Rotary::locate(Rows rows, std::span<const int64_t> lengths) const {
   std::vector<Segment> located(rows.begin(), rows.end());
-  for (Segment& segment : located) segment.sample = lengths[segment.sample] > short_positions_ ? 1 : 0;
+  for (Segment& segment : located)
+    segment.sample = lengths[segment.sample] > short_positions_ ? 1 : 0;
   return located;
 }
 
@@ -119,7 +130,8 @@ Rotary::Angles Rotary::angles(Rows rows, const at::Tensor& like) const {
     grow_table(reach_of(rows),
                like.options().dtype(at::promoteTypes(like.scalar_type(), at::kFloat)));
     std::vector<Segment> runs(rows.begin(), rows.end());
-    for (Segment& run : runs) run.first += run.sample * table_.cos.size(0) / std::ssize(frequencies_);
+    for (Segment& run : runs)
+      run.first += run.sample * table_.cos.size(0) / std::ssize(frequencies_);
     if (runs.size() == 1) {
       last_angles_ = {table_.cos.narrow(0, runs.front().first, runs.front().count),
                       table_.sin.narrow(0, runs.front().first, runs.front().count)};

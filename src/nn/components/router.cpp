@@ -20,7 +20,8 @@ Variable softmax_of(Pass& pass, const Variable& x) {
 
 Variable sigmoid_of(Pass& pass, const Variable& x) {
   const at::Tensor y = x.value.sigmoid();
-  return record_function(pass, x, y, [y](const at::Tensor& gradient) { return at::sigmoid_backward(gradient, y); });
+  return record_function(
+      pass, x, y, [y](const at::Tensor& gradient) { return at::sigmoid_backward(gradient, y); });
 }
 
 /// Each row over its sum.
@@ -34,10 +35,11 @@ Variable shares_of(Pass& pass, const Variable& x) {
 }
 
 Variable chosen_of(Pass& pass, const Variable& x, const at::Tensor& choices) {
-  return record_function(pass, x, x.value.gather(1, choices),
-                         [choices, sizes = x.value.sizes().vec()](const at::Tensor& gradient) -> at::Tensor {
-                           return gradient.new_zeros(sizes).scatter_(1, choices, gradient);
-                         });
+  return record_function(
+      pass, x, x.value.gather(1, choices),
+      [choices, sizes = x.value.sizes().vec()](const at::Tensor& gradient) -> at::Tensor {
+        return gradient.new_zeros(sizes).scatter_(1, choices, gradient);
+      });
 }
 
 }  // namespace
@@ -105,16 +107,20 @@ Routing Router::operator()(Pass& pass, const Variable& x) const {
                                : chosen_of(pass, softmax_of(pass, logits), choices);
   }
   if (balance_ == Topology::Moe::Balance::Sample && pass.mode() == Mode::Train) {
-    BalanceLoss::add_layer(pass, x.rows,
-        spec_.sigmoid ? shares_of(pass, sigmoid_of(pass, logits)) : softmax_of(pass, logits), choices);
+    BalanceLoss::add_layer(
+        pass, x.rows,
+        spec_.sigmoid ? shares_of(pass, sigmoid_of(pass, logits)) : softmax_of(pass, logits),
+        choices);
   }
 
   const at::Tensor flat = choices.flatten();
   const at::Tensor order = flat.argsort(/*stable=*/true, 0, /*descending=*/false);
-  const at::Tensor slots = order.new_empty(order.sizes()).scatter_(0, order, at::arange(order.numel(), order.options()));
+  const at::Tensor slots =
+      order.new_empty(order.sizes()).scatter_(0, order, at::arange(order.numel(), order.options()));
   const at::Tensor counts = flat.new_zeros({spec_.experts}).scatter_(0, flat, 1, "add");
   count(pass, counts);
-  return {scale(pass, weights, spec_.scale), slots.view(choices.sizes()), order.floor_divide(spec_.top_k), counts};
+  return {scale(pass, weights, spec_.scale), slots.view(choices.sizes()),
+          order.floor_divide(spec_.top_k), counts};
 }
 
 }  // namespace actorpp::nn

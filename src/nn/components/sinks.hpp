@@ -22,7 +22,13 @@ inline at::Tensor sinks_gradient(const at::Tensor& gradient, const ops::Attended
   const at::Tensor& statistics = attended.statistics;
   const at::Tensor totals =
       gradient.type_as(statistics).mul(attended.output).unflatten(1, {sinks.size(0), -1}).sum(2);
-  return sinks.type_as(statistics).unsqueeze(1).sub(statistics).exp_().mul_(totals.t()).sum(1).neg_();
+  return sinks.type_as(statistics)
+      .unsqueeze(1)
+      .sub(statistics)
+      .exp_()
+      .mul_(totals.t())
+      .sum(1)
+      .neg_();
 }
 
 }  // namespace actorpp::nn

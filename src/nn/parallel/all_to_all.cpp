@@ -4,9 +4,9 @@
 #include <utility>
 #include <vector>
 
+#include "nn/components/sinks.hpp"
 #include "nn/parallel/context_attention.hpp"
 #include "nn/parallel/context_shards.hpp"
-#include "nn/components/sinks.hpp"
 
 namespace actorpp::nn {
 namespace {
@@ -79,7 +79,8 @@ struct OwnRun {
 };
 
 at::Tensor backward(const HeadExchange& exchange, const std::vector<OwnRun>& own_runs,
-              const at::Tensor& sinks, const at::Tensor& gradient, const ops::AttentionOperands& gradients) {
+                    const at::Tensor& sinks, const at::Tensor& gradient,
+                    const ops::AttentionOperands& gradients) {
   at::Tensor of_sinks = sinks.defined() ? sinks.new_zeros(sinks.sizes(), at::kFloat) : sinks;
   const at::Tensor by_head = gradient.reshape(gradients.query.sizes());
   std::vector<at::Tensor> tensors;
@@ -92,7 +93,8 @@ at::Tensor backward(const HeadExchange& exchange, const std::vector<OwnRun>& own
     ops::attention_backward(of_output, unpack(packed, run), attended, shape,
                             unpack(*tensor++, run));
     if (!sinks.defined()) continue;
-    rows_of(of_sinks, run.queries).copy_(sinks_gradient(of_output, attended, rows_of(sinks, run.queries)));
+    rows_of(of_sinks, run.queries)
+        .copy_(sinks_gradient(of_output, attended, rows_of(sinks, run.queries)));
   }
   const auto packed_heads = [](const HeadRun& run) {
     return run.queries.count + 2 * run.keys.count;
@@ -127,13 +129,14 @@ ContextAttended attend_all_to_all(ProcessGroup& group, const ops::AttentionOpera
   for (auto tensor = tensors.begin(); const HeadRun& run : exchange.runs) {
     if (run.member != group.rank()) continue;
     OwnRun& each = own_runs.emplace_back(OwnRun{run, *tensor, from_head(whole, run.queries.first)});
-    each.attended = with_sinks(ops::attention(unpack(each.packed, run), each.shape), sinks.defined() ? rows_of(sinks, run.queries) : sinks);
+    each.attended = with_sinks(ops::attention(unpack(each.packed, run), each.shape),
+                               sinks.defined() ? rows_of(sinks, run.queries) : sinks);
     *tensor++ = each.attended.output.view({all_rows, run.queries.count, own.query.size(2)});
   }
   const auto query_heads = [](const HeadRun& run) { return run.queries.count; };
   return {at::cat(exchange.to_rows(tensors, query_heads, own.query), 1).flatten(1),
-          [exchange, sinks, own_runs = std::move(own_runs)](const at::Tensor& gradient,
-                                                     const ops::AttentionOperands& gradients) {
+          [exchange, sinks, own_runs = std::move(own_runs)](
+              const at::Tensor& gradient, const ops::AttentionOperands& gradients) {
             return backward(exchange, own_runs, sinks, gradient, gradients);
           }};
 }

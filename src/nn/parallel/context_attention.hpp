@@ -9,14 +9,15 @@
 #include "ops/ops.hpp"
 
 // Causal attention over samples whose rows a group shards. `own` has this member's `context_rows`
-// and no bias, and `whole` describes the unsplit samples. `sinks` is as in components/sinks.hpp. Every member makes each call, rows or no
-// rows.
+// and no bias, and `whole` describes the unsplit samples. `sinks` is as in components/sinks.hpp.
+// Every member makes each call, rows or no rows.
 namespace actorpp::nn {
 
 struct ContextAttended {
   at::Tensor output;  // [own rows, heads * width]
   /// Overwrites `gradients`, which are shaped like `own`. Returns this member's part of the sinks'.
-  std::function<at::Tensor(const at::Tensor& gradient, const ops::AttentionOperands& gradients)> backward;
+  std::function<at::Tensor(const at::Tensor& gradient, const ops::AttentionOperands& gradients)>
+      backward;
 };
 
 /// Trades its rows of all heads for all rows of some heads, attends, and trades back.

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "comm/process_group.hpp"
+#include "nn/components/sinks.hpp"
 #include "nn/parallel/context_attention.hpp"
 #include "nn/parallel/context_shards.hpp"
-#include "nn/components/sinks.hpp"
 
 // A block is one member's keys and values, [rows, 2 * key heads, width]. In turn t a member works
 // on the block of the member t places before it, while that block travels on to the next.
@@ -38,13 +38,14 @@ void merge(ops::Attended& total, const ops::Attended& part, at::IntArrayRef by_h
 
 class AttentionRing {
  public:
-  AttentionRing(ProcessGroup& group, ops::AttentionOperands own, const ops::AttentionShape& whole, at::Tensor sinks)
+  AttentionRing(ProcessGroup& group, ops::AttentionOperands own, const ops::AttentionShape& whole,
+                at::Tensor sinks)
       : group_(&group),
         next_((group.rank() + 1) % group.size()),
         previous_((group.rank() + group.size() - 1) % group.size()),
         own_(std::move(own)),
         whole_(whole),
-sinks_(std::move(sinks)),
+        sinks_(std::move(sinks)),
         chunks_(zigzag(whole.query_lengths, group.rank(), group.size())) {}
 
   at::Tensor forward() {
@@ -81,7 +82,8 @@ sinks_(std::move(sinks)),
     gradients.query.copy_(sums.query);
     gradients.key.copy_(sums.key);
     gradients.value.copy_(sums.value);
-    return sinks_.defined() ? sinks_gradient(gradient, {output_, at::cat(statistics_, 1)}, sinks_) : sinks_;
+    return sinks_.defined() ? sinks_gradient(gradient, {output_, at::cat(statistics_, 1)}, sinks_)
+                            : sinks_;
   }
 
  private:
@@ -172,8 +174,9 @@ sinks_(std::move(sinks)),
 
 ContextAttended attend_in_ring(ProcessGroup& group, const ops::AttentionOperands& own,
                                const ops::AttentionShape& whole, const at::Tensor& sinks) {
-  TORCH_CHECK(whole.causal && whole.window == 0,
- R"(a sample is longer than the sliding window, which "ring_attn" cannot serve; use "all_to_all")");
+  TORCH_CHECK(
+      whole.causal && whole.window == 0,
+      R"(a sample is longer than the sliding window, which "ring_attn" cannot serve; use "all_to_all")");
   AttentionRing ring(group, own, whole, sinks);
   at::Tensor output = ring.forward();
   return {std::move(output), [ring = std::move(ring)](const at::Tensor& gradient,

@@ -141,7 +141,8 @@ struct Kernels {
   /// It adds to `of_weight`.
   void (*convolve_backward)(const Convolution&, ConstRows of_output, Rows of_x, Rows of_weight);
   /// out = weight * x + addend, which may be null or `out`.
-  void (*scale_and_add)(float* out, const float* x, float weight, const float* addend, int64_t count);
+  void (*scale_and_add)(float* out, const float* x, float weight, const float* addend,
+                        int64_t count);
   float (*dot)(const float* x, const float* y, int64_t count);
 
   void (*norm)(const NormRows&, const float* bias, float epsilon, float* out, int64_t begin,

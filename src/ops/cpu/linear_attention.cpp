@@ -26,23 +26,25 @@ template <class Visit>
 void each_convolution(const at::Tensor& x, const at::Tensor& taps, std::span<const int64_t> lengths,
                       const Visit& visit) {
   const int64_t channels = x.size(1);
-  parallel_for((channels + channels_a_task - 1) / channels_a_task, channels_a_task * x.size(0),
-               [&](int64_t begin, int64_t end) {
-                 const int64_t channel = begin * channels_a_task;
-                 const int64_t count = std::min(channels, end * channels_a_task) - channel;
-                 for (int64_t row = 0; const int64_t length : lengths) {
-                   visit(Convolution{rows_from<ConstRows>(x, row, channel),
-                                     rows_from<ConstRows>(taps, 0, channel), length, count, taps.size(0)},
-                         row, channel);
-                   row += length;
-                 }
-               });
+  parallel_for(
+      (channels + channels_a_task - 1) / channels_a_task, channels_a_task * x.size(0),
+      [&](int64_t begin, int64_t end) {
+        const int64_t channel = begin * channels_a_task;
+        const int64_t count = std::min(channels, end * channels_a_task) - channel;
+        for (int64_t row = 0; const int64_t length : lengths) {
+          visit(Convolution{rows_from<ConstRows>(x, row, channel),
+                            rows_from<ConstRows>(taps, 0, channel), length, count, taps.size(0)},
+                row, channel);
+          row += length;
+        }
+      });
 }
 
 DeltaHeads delta_heads(const DeltaOperands& x, int64_t row, int64_t key_head) {
   const int64_t head = key_head * (x.value.size(1) / x.key.size(1));
   return {rows_from(x.query, row, key_head), rows_from(x.key, row, key_head),
-          rows_from(x.value, row, head), rows_from(x.log_decay, row, head), rows_from(x.beta, row, head)};
+          rows_from(x.value, row, head), rows_from(x.log_decay, row, head),
+          rows_from(x.beta, row, head)};
 }
 
 /// Calls visit(shape, first row, key head) for each sequence and key head.
@@ -103,10 +105,9 @@ void gated_delta_rule_backward(const Kernels& kernels, const at::Tensor& gradien
                                const DeltaOperands& gradients) {
   each_key_head(operands, lengths, [&](const DeltaShape& shape, int64_t row, int64_t key_head) {
     const int64_t column = key_head * shape.value_heads * shape.value_width;
-    kernels.gated_delta_backward(shape, delta_heads(operands, row, key_head),
-                                 rows_from<ConstRows>(gradient, row, column),
-                                 delta_heads(gradients, row, key_head),
-                                 scratch(kernels.delta_scratch_floats(shape)));
+    kernels.gated_delta_backward(
+        shape, delta_heads(operands, row, key_head), rows_from<ConstRows>(gradient, row, column),
+        delta_heads(gradients, row, key_head), scratch(kernels.delta_scratch_floats(shape)));
   });
 }
 

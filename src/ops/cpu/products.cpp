@@ -54,7 +54,7 @@ AttentionHead head_of(const AttentionOperands& operands, const Attended& attende
           .scale = static_cast<float>(shape.scale),
           .dropout = dropout_mask(sequence.dropout_key, shape.dropout.probability),
           .first_dropout_row = head * sequence.whole_queries,
-.window = shape.window};
+          .window = shape.window};
 }
 
 /// Of one head of an average sequence.

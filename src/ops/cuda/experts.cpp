@@ -11,7 +11,9 @@ int64_t tiles_in(int64_t count) { return at::ceil_div<int64_t>(count, kernel::At
 // The tensor memory accelerator loads 16 bytes at a time.
 bool suits_cutlass(const at::Tensor& x) {
   constexpr int64_t alignment = 16;
-  const auto is_aligned = [&](int64_t elements) { return elements * x.element_size() % alignment == 0; };
+  const auto is_aligned = [&](int64_t elements) {
+    return elements * x.element_size() % alignment == 0;
+  };
   const bool dense = x.is_contiguous() || (x.dim() == 3 && x.mT().is_contiguous());
   return dense && is_aligned(x.size(-1)) && (x.dim() == 2 || is_aligned(x.size(1))) &&
          reinterpret_cast<uintptr_t>(x.const_data_ptr()) % alignment == 0;
@@ -35,7 +37,8 @@ at::Tensor grouped_matmul(const at::Tensor& given_a, const at::Tensor& given_b,
   launch(a,
          {{tiles_in(a.size(0)) + std::min(ends.numel(), a.size(0)), tiles_in(out.size(1)), 1},
           {kernel::GroupedProduct::max_threads, 1}},
-         kernel::GroupedProduct{input(a), input(b), input(ends), input(addend), output(out), transposed});
+         kernel::GroupedProduct{input(a), input(b), input(ends), input(addend), output(out),
+                                transposed});
   return out;
 }
 

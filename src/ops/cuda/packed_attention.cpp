@@ -87,7 +87,8 @@ AttentionOperands flash_attention_backward(const AttentionOperands& operands,
   const auto [of_query, of_key, of_value] = at::_flash_attention_backward(
       results.output_gradient, query, operands.key, operands.value, results.output,
       results.statistics.contiguous(), queries.starts, keys.starts, flash_longest(queries),
-      keys.longest, /*dropout_p=*/0, shape.causal, unread_seed, unread_seed, shape.scale, keys_before(shape));
+      keys.longest, /*dropout_p=*/0, shape.causal, unread_seed, unread_seed, shape.scale,
+      keys_before(shape));
   return {of_query, of_key, of_value};
 }
 

@@ -119,7 +119,8 @@ Results loss_results(const KernelTable& table, CheckOperands& make) {
 Results attention_results(const KernelTable& table, CheckOperands& make) {
   constexpr int64_t longest = 66;  // two tiles
   const AttentionShape shape{
-      {3, longest}, {5, longest}, true, 0.3, {0.2, {random_key({1}), random_key({2})}}, {}, /*window=*/40};
+      {3, longest}, {5, longest}, true, 0.3, {0.2, {random_key({1}), random_key({2})}},
+      {},           /*window=*/40};
   const auto operands = [&] {
     return AttentionOperands{make({longest + 3, 2, 8}), make({longest + 5, 1, 8}),
                              make({longest + 5, 1, 8}), make({2, 2 * longest - 1})};
@@ -139,7 +140,8 @@ Results grouped_results(const KernelTable& table, CheckOperands& make) {
   const at::Tensor weight = make({3, 16, 24});
   const at::Tensor sums = make.fp32(weight.sizes());
   table.add_grouped_products(sums, y, x, ends);
-  return {table.grouped_matmul(x, weight.mT(), ends, y), table.grouped_matmul(y, weight, ends, {}), sums};
+  return {table.grouped_matmul(x, weight.mT(), ends, y), table.grouped_matmul(y, weight, ends, {}),
+          sums};
 }
 
 Results mixing_results(const KernelTable& table, CheckOperands& make) {

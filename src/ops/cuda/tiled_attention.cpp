@@ -31,7 +31,7 @@ class TiledCall {
                  .width = static_cast<int>(query.size(2)),
                  .group = static_cast<int>(query.size(1) / key.size(1)),
                  .causal = shape.causal,
-.window = static_cast<int>(shape.window),
+                 .window = static_cast<int>(shape.window),
                  .scale = static_cast<float>(shape.scale),
                  .dropout = dropout_rule(shape.dropout.probability)};
   }

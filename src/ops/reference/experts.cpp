@@ -27,7 +27,7 @@ at::Tensor grouped_matmul(const at::Tensor& a, const at::Tensor& b, const at::Te
   at::Tensor out = a.new_empty({a.size(0), b.size(2)});
   each_group(ends, [&](int64_t group, int64_t first, int64_t count) {
     reference::matmul_into(out.narrow(0, first, count), a.narrow(0, first, count), b[group],
-                addend.defined() ? addend.narrow(0, first, count) : addend);
+                           addend.defined() ? addend.narrow(0, first, count) : addend);
   });
   return out;
 }

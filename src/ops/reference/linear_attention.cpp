@@ -80,7 +80,8 @@ at::Tensor unit_lower_inverse(const at::Tensor& lower) {
 class ChunkedDelta {
  public:
   ChunkedDelta(const DeltaOperands& x, std::span<const int64_t> lengths)
-      : rows_(std::min<int64_t>(delta_chunk_rows, std::bit_ceil<uint64_t>(std::ranges::max(lengths)))),
+      : rows_(std::min<int64_t>(delta_chunk_rows,
+                                std::bit_ceil<uint64_t>(std::ranges::max(lengths)))),
         heads_(x.value.size(1)),
         group_(heads_ / x.key.size(1)),
         scale_(1 / std::sqrt(static_cast<double>(x.key.size(2)))),
@@ -140,17 +141,20 @@ class ChunkedDelta {
 
     const at::Tensor of_between = of_scores.mul(scores_).addcmul_(of_system, keys_.mul(beta_));
     const at::Tensor leaving = row_dots(k_, to_state);
-    const at::Tensor of_total = of_between.sub(of_between.mT()).sum(3, true)
+    const at::Tensor of_total = of_between.sub(of_between.mT())
+                                    .sum(3, true)
                                     .add_(row_dots(q_, from_state))
                                     .add_(row_dots(of_recalled, recalled))
                                     .sub_(leaving);
-    const at::Tensor of_last =
-        leaving.sum(2, true).addcmul_(across_, of_next.mul(states_).sum(at::IntArrayRef{2, 3}, true));
+    const at::Tensor of_last = leaving.sum(2, true).addcmul_(
+        across_, of_next.mul(states_).sum(at::IntArrayRef{2, 3}, true));
     gradients.log_decay.copy_(packed(of_total.flip(2).cumsum(2).flip(2).add_(of_last)).squeeze(2));
-    gradients.beta.copy_(packed(row_dots(of_right, v_.addcmul(recalled, into_, -1))
-                                    .add_(row_dots(of_system, keys_))).squeeze(2));
+    gradients.beta.copy_(
+        packed(row_dots(of_right, v_.addcmul(recalled, into_, -1)).add_(row_dots(of_system, keys_)))
+            .squeeze(2));
     gradients.value.copy_(packed(of_right.mul(beta_)));
-    gradients.query.copy_(before_unit(query_, from_state.add_(of_products.matmul(k_)).mul_(scale_)));
+    gradients.query.copy_(
+        before_unit(query_, from_state.add_(of_products.matmul(k_)).mul_(scale_)));
     gradients.key.copy_(before_unit(key_, to_state.add_(of_recalled.matmul(states_.mT()))
                                               .add_(of_products.mT().matmul(q_))
                                               .add_(of_keys.add(of_keys.mT()).matmul(k_))));
@@ -176,7 +180,11 @@ class ChunkedDelta {
   }
   /// From and to [tokens, value heads, columns].
   at::Tensor chunked(const at::Tensor& x) const {
-    return batch_.pad(x).unflatten(1, {-1, rows_}).permute({1, 0, 3, 2, 4}).contiguous().flatten(1, 2);
+    return batch_.pad(x)
+        .unflatten(1, {-1, rows_})
+        .permute({1, 0, 3, 2, 4})
+        .contiguous()
+        .flatten(1, 2);
   }
   at::Tensor packed(const at::Tensor& x) const {
     return batch_.pack(x.unflatten(1, {-1, heads_}).permute({1, 0, 3, 2, 4}).flatten(1, 2));
@@ -189,7 +197,8 @@ class ChunkedDelta {
     const at::Tensor of_states = q_.mT().matmul(of_read);
     const at::Tensor of_next = of_states.new_zeros(of_states.sizes());
     for (int64_t chunk = k_.size(0) - 1; chunk > 0; --chunk) {
-      of_next[chunk - 1].copy_(of_states[chunk].addcmul(of_next[chunk], across_[chunk])
+      of_next[chunk - 1].copy_(of_states[chunk]
+                                   .addcmul(of_next[chunk], across_[chunk])
                                    .baddbmm_(reads_[chunk].mT(), of_written[chunk], 1, -1));
       of_written[chunk - 1].baddbmm_(lasting_[chunk - 1], of_next[chunk - 1]);
     }

@@ -30,7 +30,7 @@ std::string left_in_bf16_line(const ModelSpec& model) {
   const std::string experts = has_experts ? "In bf16:  the routers and the routed experts\n" : "";
   if (linears.empty()) return experts;
   return experts + fmt::format("In bf16:  {}, since fp8 needs widths that are multiples of {}\n",
-                     fmt::join(linears, ", "), fp8_multiple);
+                               fmt::join(linears, ", "), fp8_multiple);
 }
 
 std::string model_line(const ModelSpec& model) {

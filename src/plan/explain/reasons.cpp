@@ -14,8 +14,8 @@ namespace actorpp {
 namespace {
 
 constexpr std::array<std::string_view, 10> uses = {
-    "computing",         "recomputing", "tensor traffic",     "sequence traffic", "expert traffic", "ZeRO's traffic",
-    "offload's traffic", "waiting",     "reducing gradients", "updating"};
+    "computing",      "recomputing",       "tensor traffic", "sequence traffic",   "expert traffic",
+    "ZeRO's traffic", "offload's traffic", "waiting",        "reducing gradients", "updating"};
 
 /// The mean worker's seconds in each of `uses`.
 std::array<double, uses.size()> time_spent(const ModelSpec& model, const Cluster& cluster,

@@ -82,7 +82,8 @@ class Rebalancer {
                                                   extent_of(layout))
                                    : mean_costs(history_);
     if (history_.size() == remembered_steps) history_.erase(history_.begin());
-    history_.push_back(measured_costs(part(), layout, step.workers, std::move(prior), step.expert_load));
+    history_.push_back(
+        measured_costs(part(), layout, step.workers, std::move(prior), step.expert_load));
     fresh_steps_ = std::min(fresh_steps_ + 1, remembered_steps);
   }
 

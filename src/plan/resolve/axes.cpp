@@ -14,14 +14,16 @@ std::optional<Objection> object_to_axes(const Topology::Parallel& parallel,
     return Objection{"parallel.tensor", std::move(*obstacle)};
   }
   if (parallel.expert > 1 && model.experts == 0) {
-    return Objection{"parallel.expert",
-                     fmt::format("{} workers would divide the experts, and this model has none; use 1",
-                                 parallel.expert)};
+    return Objection{
+        "parallel.expert",
+        fmt::format("{} workers would divide the experts, and this model has none; use 1",
+                    parallel.expert)};
   }
   if (model.experts % parallel.expert != 0) {
-    return Objection{"parallel.expert",
-                     fmt::format("{} does not divide the model's {} experts; use a number that does",
-                                 parallel.expert, model.experts)};
+    return Objection{
+        "parallel.expert",
+        fmt::format("{} does not divide the model's {} experts; use a number that does",
+                    parallel.expert, model.experts)};
   }
   if (parallel.sequence_mode == Topology::SequenceMode::None) return std::nullopt;
   if (!model.architecture) {

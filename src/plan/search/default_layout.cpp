@@ -52,7 +52,8 @@ Plan with_small_microbatches(Plan plan, const ModelSpec& model, const Cluster& c
       return plan;
     }
     halved.pipeline.chunks = chunks;
-    for (const char* key : {"pipeline.chunks", "pipeline.stages", "parallel.zero", "parallel.expert"}) {
+    for (const char* key :
+         {"pipeline.chunks", "pipeline.stages", "parallel.zero", "parallel.expert"}) {
       pin(halved, key);
     }
     std::optional<Plan> next = first_plan_of(halved, model, cluster);

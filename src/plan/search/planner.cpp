@@ -120,7 +120,9 @@ double offloaded(const Topology::Parallel& parallel) {
 
 /// Of layouts that are about as fast, the plainest wins.
 double handicap(const Topology::Parallel& parallel) {
-  return 1 + 0.002 * (parallel.zero + (parallel.zero_group ? 1 : 0) + (parallel.expert > 1 ? 1 : 0)) + 0.01 * offloaded(parallel);
+  return 1 +
+         0.002 * (parallel.zero + (parallel.zero_group ? 1 : 0) + (parallel.expert > 1 ? 1 : 0)) +
+         0.01 * offloaded(parallel);
 }
 
 struct Candidate {
@@ -131,7 +133,8 @@ struct Candidate {
 
   auto kind() const {
     const Topology::Parallel& parallel = fitter->topology().parallel;
-    return std::tuple(shape.stages, parallel.tensor, parallel.sequence, parallel.expert, shape.schedule);
+    return std::tuple(shape.stages, parallel.tensor, parallel.sequence, parallel.expert,
+                      shape.schedule);
   }
 };
 

@@ -48,7 +48,8 @@ void Sketch::price(const Costs& costs, double worker_bytes) {
   for (const BucketSpec& bucket : part_->buckets) {
     reducing += final_reduction(bucket, 1, frame_, costs).seconds;
     refreshing += refresh(*part_, bucket, frame_, costs).seconds;
-    if (bucket.trainable) trained += static_cast<double>(bucket.elements) / state_shards(frame_, bucket.of_experts);
+    if (bucket.trainable)
+      trained += static_cast<double>(bucket.elements) / state_shards(frame_, bucket.of_experts);
   }
   if (costs.reduction_overlaps) {
     reducing = std::max(0.0, reducing - (fused_ - forward_));

@@ -51,7 +51,8 @@ std::vector<Parallel> group_settings(const Topology& topology, const ModelSpec& 
       choices(topology, "expert", &Parallel::expert,
               sizes_up_to(model.experts, [&](int size) { return model.experts % size == 0; }));
   // Each tensor worker sends all its rows to the experts, so those models gain nothing from many.
-  const auto tensors = sizes_up_to(model.experts > 0 ? any_size_up_to : most_tensor, [&](int size) { return heads % size == 0; });
+  const auto tensors = sizes_up_to(model.experts > 0 ? any_size_up_to : most_tensor,
+                                   [&](int size) { return heads % size == 0; });
   const auto contexts =
       sizes_up_to(std::min<int64_t>(most_context, topology.data.seq_len / least_rows),
                   [](unsigned size) { return std::has_single_bit(size); });
@@ -97,7 +98,9 @@ const std::vector<ShapeFitter>& Variants::fitters_of(size_t setting) {
   Topology topology = topology_;
   Parallel& parallel = topology.parallel = settings_[setting];
   const WorkerParts parts =
-      parts_.try_emplace({parallel.tensor, parallel.expert}, model_, Parallel{.tensor = parallel.tensor, .expert = parallel.expert})
+      parts_
+          .try_emplace({parallel.tensor, parallel.expert}, model_,
+                       Parallel{.tensor = parallel.tensor, .expert = parallel.expert})
           .first->second.with_rows(parallel);
 
   std::vector<Topology::Offload> offloads = {{}};

@@ -15,8 +15,8 @@ class Variants {
  public:
   Variants(const Topology& topology, const ModelSpec& model, const Cluster& cluster);
 
-  /// One for each setting whose expert x tensor x context size divides `ranks`; for all, with 0. They
-  /// last as long as this does.
+  /// One for each setting whose expert x tensor x context size divides `ranks`; for all, with 0.
+  /// They last as long as this does.
   std::vector<const ShapeFitter*> dividing(int ranks);
 
  private:
@@ -26,7 +26,7 @@ class Variants {
   const ModelSpec& model_;
   const Cluster& cluster_;
   std::vector<Topology::Parallel> settings_;
-  std::map<std::pair<int, int>, WorkerParts> parts_;  // by tensor and expert
+  std::map<std::pair<int, int>, WorkerParts> parts_;    // by tensor and expert
   std::map<size_t, std::vector<ShapeFitter>> fitters_;  // by setting
 };
 

@@ -9,8 +9,8 @@ namespace actorpp {
 namespace {
 
 /// As src/ops/cuda/ runs it. `queries` and `keys` are this worker's columns.
-int64_t attention_temporaries(const Builder& builder, bool own_kernel,
-                              int64_t queries, int64_t keys) {
+int64_t attention_temporaries(const Builder& builder, bool own_kernel, int64_t queries,
+                              int64_t keys) {
   const int64_t gradients = builder.bytes(2 * queries + 2 * keys);
   if (own_kernel) return gradients;
   // LibTorch's operators make their own, also with a key head for each query head, and the queries'
@@ -119,8 +119,8 @@ ValueSpec LatentAttentionSpec::declare(Builder& builder, const ValueSpec& x) con
   const bool latent_gradient = down.declare(builder, all).requires_grad;
   all.saved = !spec.lora;
   const auto latent = [&](const NormSpec& norm) {
-    return norm.declare(
-        builder, {.width = norm.width, .requires_grad = latent_gradient, .in_region = true});
+    return norm.declare(builder,
+                        {.width = norm.width, .requires_grad = latent_gradient, .in_region = true});
   };
   bool requires_grad = queries
                            .declare(builder, query_norm ? latent(*query_norm) : all,

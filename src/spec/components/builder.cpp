@@ -55,7 +55,7 @@ void Builder::finish_layer(const ValueSpec& hidden) {
   }
   const int64_t ids = layer_ < spec_.encoder_layers ? 2 : 1;  // targets, and the decoder's tokens
   const int64_t others = tokens() * ids * int64_t{sizeof(int64_t)} + bytes(position_bias_width) +
- 2 * router_columns * int64_t{sizeof(float)};
+                         2 * router_columns * int64_t{sizeof(float)};
   const int64_t streams = encoder_output ? 2 : 1;
   own.output_bytes = streams * local(hidden, bytes(hidden.width)) + others;
   // In fp8 a row has one more byte, its scale.

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <cstdint>
 #include <algorithm>
+#include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
@@ -105,9 +105,9 @@ struct AttentionSpec {
   bool relative_bias = false;  // adds its stack's RelativeBiasSpec to the scores
   bool causal = true;
   double scale = 1;
-  double dropout = 0;  // on the probabilities
-  int64_t window = 0;  // the keys that a query sees, its own included; 0 is all
-  std::string sinks;   // if not empty, a parameter with one more score for each head
+  double dropout = 0;        // on the probabilities
+  int64_t window = 0;        // the keys that a query sees, its own included; 0 is all
+  std::string sinks;         // if not empty, a parameter with one more score for each head
   bool output_gate = false;  // each query head is followed by a gate for its output
 
   ValueSpec declare(Builder& builder, const ValueSpec& x) const;

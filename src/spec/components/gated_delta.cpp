@@ -1,7 +1,7 @@
 #include <array>
 
-#include "spec/components/builder.hpp"
 #include "base/delta_chunk.hpp"
+#include "spec/components/builder.hpp"
 #include "spec/precision.hpp"
 
 namespace actorpp {
@@ -51,14 +51,15 @@ ValueSpec GatedDeltaSpec::declare(Builder& builder, const ValueSpec& x) const {
   builder.load().forward_flops += flops;
   if (requires_grad) {
     builder.load().backward_input_flops += 2 * flops;
-    // The convolution's input and output, the output's gate twice, the rates, and the norm's result.
+    // The convolution's input and output, the output's gate twice, the rates, and the norm's
+    // result.
     builder.saves(builder.bytes(2 * mixed + 3 * values.count() + 2 * heads.count()) +
                   builder.fp32_bytes(2 * heads.count()));
   }
   // The backward computes each chunk's state again, and a GPU's holds all chunks at once.
-  builder.temporaries(builder.fp32_bytes(
-      heads.count() * (2 * key_width * value_width / delta_chunk_rows +
-                       8 * (key_width + value_width + delta_chunk_rows))));
+  builder.temporaries(
+      builder.fp32_bytes(heads.count() * (2 * key_width * value_width / delta_chunk_rows +
+                                          8 * (key_width + value_width + delta_chunk_rows))));
   norm.declare(builder, {values.count(), requires_grad, values});
   return output.declare(builder, {values.count(), requires_grad, values});
 }

@@ -14,7 +14,8 @@ ValueSpec MlpSpec::declare(Builder& builder, const ValueSpec& x) const {
   if (projected.requires_grad) builder.saves(builder.bytes(projected.width));
   const int64_t inner = shard.count();
   builder.temporaries(builder.bytes(inner + projected.width));  // the activation's two gradients
-  return output.declare(builder, {inner, projected.requires_grad, shard, /*saved=*/false, x.in_region});
+  return output.declare(builder,
+                        {inner, projected.requires_grad, shard, /*saved=*/false, x.in_region});
 }
 
 }  // namespace actorpp

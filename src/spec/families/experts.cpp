@@ -12,9 +12,10 @@ void read_expert_groups(Config& config, RouterSpec& router) {
   require_multiple(config, "n_routed_experts", router.experts, "n_group", router.groups);
   const int64_t members = router.experts / router.groups;
   if (members < 2) {
-    config.refuse("n_group", fmt::format("{} leaves a group fewer than the 2 experts that score it; "
-                                         "lower it, or raise n_routed_experts",
-                                         router.groups));
+    config.refuse("n_group",
+                  fmt::format("{} leaves a group fewer than the 2 experts that score it; "
+                              "lower it, or raise n_routed_experts",
+                              router.groups));
   }
   router.top_groups = config.size("topk_group", 1, router.groups);
   if (router.top_k > router.top_groups * members) {
@@ -52,7 +53,8 @@ MoeSpec read_deepseek_experts(Config& config, const LlamaModules& model) {
   config.rename("num_mtp_layers", "num_nextn_predict_layers");
   config.allow_integers({"num_nextn_predict_layers"});
   config.set("num_nextn_predict_layers", 0);
-  MoeSpec moe = read_experts(config, model, {"n_routed_experts", 256, 8, "moe_intermediate_size", 2048});
+  MoeSpec moe =
+      read_experts(config, model, {"n_routed_experts", 256, 8, "moe_intermediate_size", 2048});
   moe.router.sigmoid = true;
   moe.router.normalizes = config.flag("norm_topk_prob", true);
   moe.router.scale = config.positive("routed_scaling_factor", 1);

@@ -20,7 +20,10 @@ Family find_family(Config& config) {
   const std::string wanted = config.text("model_type", "");
   std::vector<std::string> names;
   for (const Family& family :
-       {llama_family(), qwen2_family(), qwen3_family(), mistral_family(), phi3_family(), gemma3_family(), qwen3_5_family(), mixtral_family(), qwen3_moe_family(), qwen3_5_moe_family(), gpt_oss_family(), deepseek_v3_family(), glm4_moe_family(), gpt2_family(), t5_family()}) {
+       {llama_family(), qwen2_family(), qwen3_family(), mistral_family(), phi3_family(),
+        gemma3_family(), qwen3_5_family(), mixtral_family(), qwen3_moe_family(),
+        qwen3_5_moe_family(), gpt_oss_family(), deepseek_v3_family(), glm4_moe_family(),
+        gpt2_family(), t5_family()}) {
     if (family.model_type == wanted) return family;
     names.push_back(family.model_type);
   }

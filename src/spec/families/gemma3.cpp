@@ -23,7 +23,11 @@ Architecture read_gemma3(Config& config, std::optional<bool> separate_head) {
   config.positive("attn_logit_softcapping", 1);  // transformers does not apply it to this family
   config.allow({"cache_implementation", "_sliding_window_pattern"});
   const double local_theta = read_local_theta(config);
-  LlamaDefaults defaults{.vocabulary = 262208, .intermediate = 9216, .max_positions = 131072, .head_width = 256, .activation_key = "hidden_activation"};
+  LlamaDefaults defaults{.vocabulary = 262208,
+                         .intermediate = 9216,
+                         .max_positions = 131072,
+                         .head_width = 256,
+                         .activation_key = "hidden_activation"};
   defaults.rotary.theta = 1e6;
   defaults.rotary.table = "rope_parameters.full_attention";
   LlamaModules model = read_llama_modules(config, defaults, separate_head);
@@ -36,8 +40,9 @@ Architecture read_gemma3(Config& config, std::optional<bool> separate_head) {
   attention.scale = inverse_root(config.size("query_pre_attn_scalar", 256));
 
   const int64_t period = config.size("sliding_window_pattern", 6);
-  const std::vector<bool> slides = read_layer_types(
-      config, model.blocks, "sliding_attention", [&](int block) { return (block + 1) % period != 0; });
+  const std::vector<bool> slides =
+      read_layer_types(config, model.blocks, "sliding_attention",
+                       [&](int block) { return (block + 1) % period != 0; });
   const int64_t window = config.size("sliding_window", 4096, INT32_MAX);
   Architecture gemma = model.assemble([&](int index, BlockSpec& block) {
     block.sublayers[0].post_norm = model.norm.named("post_attention_layernorm");

@@ -12,7 +12,8 @@ Architecture read_gpt_oss(Config& config, std::optional<bool> separate_head) {
   }
   config.rename("num_experts", "num_local_experts");
   config.allow_integers({"experts_per_token", "initial_context_length"});
-  LlamaDefaults defaults{.vocabulary = 201088, .intermediate = 2880, .max_positions = 131072, .head_width = 64};
+  LlamaDefaults defaults{
+      .vocabulary = 201088, .intermediate = 2880, .max_positions = 131072, .head_width = 64};
   defaults.rotary.theta = 150000;
   defaults.rotary.names_type = true;
   LlamaModules model = read_llama_modules(config, defaults, separate_head);
@@ -20,7 +21,8 @@ Architecture read_gpt_oss(Config& config, std::optional<bool> separate_head) {
   attention.input.bias = attention.output.bias = config.flag("attention_bias", true);
   attention.sinks = "self_attn.sinks";
 
-  MoeSpec moe = read_experts(config, model, {"num_local_experts", 128, 4, "intermediate_size", 2880});
+  MoeSpec moe =
+      read_experts(config, model, {"num_local_experts", 128, 4, "intermediate_size", 2880});
   moe.router.module = "mlp.router";
   moe.router.bias = true;
   moe.experts.published_as.clear();

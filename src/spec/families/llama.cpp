@@ -31,7 +31,8 @@ AttentionSpec read_llama_attention(Config& config, const LlamaDefaults& defaults
                           .scale = inverse_root(head_width)};
   attention.dropout = config.probability("attention_dropout", 0);
   attention.rotary = read_rotary(
-      config, head_width, config.size("max_position_embeddings", defaults.max_positions, INT32_MAX), defaults.rotary);
+      config, head_width, config.size("max_position_embeddings", defaults.max_positions, INT32_MAX),
+      defaults.rotary);
   return attention;
 }
 
@@ -59,8 +60,8 @@ LlamaModules read_llama_modules(Config& config, const LlamaDefaults& defaults,
   model.norm.epsilon = config.non_negative("rms_norm_eps", 1e-6);
   model.attention = read_llama_attention(config, defaults, width, deviation);
   model.mlp = gated_mlp("mlp", model.embedding, inner);
-  model.mlp.nonlinearity =
-      read_nonlinearity(config, defaults.activation_key, config.text(defaults.activation_key, "silu"));
+  model.mlp.nonlinearity = read_nonlinearity(config, defaults.activation_key,
+                                             config.text(defaults.activation_key, "silu"));
   model.blocks = static_cast<int>(config.size("num_hidden_layers", 32, max_blocks));
   if (config.has("pad_token_id")) {
     // A negative id counts from the end, as in torch.nn.Embedding.
@@ -73,8 +74,9 @@ LlamaModules read_llama_modules(Config& config, const LlamaDefaults& defaults,
 MlpSpec gated_mlp(const std::string& module, const EmbeddingSpec& embedding, int64_t inner) {
   const int64_t width = embedding.width;
   const double deviation = embedding.deviation;
-  return {{width, {{module + ".gate_proj", inner, deviation}, {module + ".up_proj", inner, deviation}}},
-          {inner, {{module + ".down_proj", width, deviation}}}};
+  return {
+      {width, {{module + ".gate_proj", inner, deviation}, {module + ".up_proj", inner, deviation}}},
+      {inner, {{module + ".down_proj", width, deviation}}}};
 }
 
 void LlamaModules::add_head_norms() {

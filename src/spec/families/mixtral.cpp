@@ -11,7 +11,8 @@ Architecture read_mixtral(Config& config, std::optional<bool> separate_head) {
   defaults.rotary.theta = 1e6;
   LlamaModules model = read_llama_modules(config, defaults, separate_head);
   model.attention.window = config.size_or_none("sliding_window", 0, INT32_MAX);
-  MoeSpec moe = read_experts(config, model, {"num_local_experts", 8, 2, "intermediate_size", 14336});
+  MoeSpec moe =
+      read_experts(config, model, {"num_local_experts", 8, 2, "intermediate_size", 14336});
   moe.router.published_module = "block_sparse_moe.gate";
   moe.experts.published_as = {"block_sparse_moe.experts.{}.w1.weight",
                               "block_sparse_moe.experts.{}.w3.weight",

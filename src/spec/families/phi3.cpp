@@ -26,8 +26,6 @@ Architecture read_phi3(Config& config, std::optional<bool> separate_head) {
 
 }  // namespace
 
-Family phi3_family() {
-  return {"phi3", "Phi3ForCausalLM", {"qkv_proj"}, 1, 32000, read_phi3};
-}
+Family phi3_family() { return {"phi3", "Phi3ForCausalLM", {"qkv_proj"}, 1, 32000, read_phi3}; }
 
 }  // namespace actorpp

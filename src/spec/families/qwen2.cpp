@@ -43,8 +43,9 @@ Architecture assemble_qwen(Config& config, const LlamaModules& model) {
                                  "sliding_window; set those too");
   }
   if (window == 0) config.erase("layer_types");
-  return model.assemble(
-      [&](int index, BlockSpec& block) { attention_of(block).window = slides[index] ? window : 0; });
+  return model.assemble([&](int index, BlockSpec& block) {
+    attention_of(block).window = slides[index] ? window : 0;
+  });
 }
 
 Family qwen2_family() {

@@ -21,8 +21,11 @@ GatedDeltaSpec read_gated_delta(Config& config, const LlamaModules& model) {
   const auto projection = [&](const char* name, int64_t outputs) {
     return Projection{delta.module + name, outputs, delta.deviation};
   };
-  delta.input = {width, {projection(".in_proj_qkv", 2 * keys + values), projection(".in_proj_z", values)}};
-  delta.rates = {width, {projection(".in_proj_b", delta.value_heads), projection(".in_proj_a", delta.value_heads)}};
+  delta.input = {width,
+                 {projection(".in_proj_qkv", 2 * keys + values), projection(".in_proj_z", values)}};
+  delta.rates = {
+      width,
+      {projection(".in_proj_b", delta.value_heads), projection(".in_proj_a", delta.value_heads)}};
   delta.rates.allows_fp8 = false;  // a decay's error grows with every token
   delta.norm = {delta.module + ".norm", delta.value_width, model.norm.epsilon};
   delta.output = {values, {projection(".out_proj", width)}};
@@ -44,7 +47,8 @@ Architecture read_qwen3_5_model(Config& config, std::optional<bool> separate_hea
   config.require("mlp_only_layers", nlohmann::json::array());
   config.allow({"mamba_ssm_dtype", "mtp_use_dedicated_embeddings"});
   if (config.has("mtp_num_hidden_layers")) config.set("mtp_num_hidden_layers", 0);  // left out
-  LlamaDefaults defaults{.vocabulary = 248320, .intermediate = 12288, .max_positions = 32768, .head_width = 256};
+  LlamaDefaults defaults{
+      .vocabulary = 248320, .intermediate = 12288, .max_positions = 32768, .head_width = 256};
   defaults.rotary.partial = 0.25;
   LlamaModules model = read_llama_modules(config, defaults, separate_head);
   model.norm.initial = 0;
@@ -59,8 +63,9 @@ Architecture read_qwen3_5_model(Config& config, std::optional<bool> separate_hea
   std::optional<MoeSpec> moe;
   if (read_moe != nullptr) moe = read_moe(config, model);
   const int64_t period = config.size("full_attention_interval", 4);
-  const std::vector<bool> linear = read_layer_types(
-      config, model.blocks, "linear_attention", [&](int block) { return (block + 1) % period != 0; });
+  const std::vector<bool> linear =
+      read_layer_types(config, model.blocks, "linear_attention",
+                       [&](int block) { return (block + 1) % period != 0; });
   return model.assemble([&](int index, BlockSpec& block) {
     if (linear[index]) block.sublayers[0].branch = delta;
     if (moe) block.sublayers[1].branch = *moe;
@@ -68,7 +73,8 @@ Architecture read_qwen3_5_model(Config& config, std::optional<bool> separate_hea
 }
 
 Family qwen3_5_family() {
-  return {"qwen3_5_text", "Qwen3_5ForCausalLM", {"q_proj", "v_proj", "in_proj_qkv"}, {}, {}, read_qwen3_5};
+  return {"qwen3_5_text", "Qwen3_5ForCausalLM", {"q_proj", "v_proj", "in_proj_qkv"}, {}, {},
+          read_qwen3_5};
 }
 
 }  // namespace actorpp

@@ -4,7 +4,8 @@ namespace actorpp {
 namespace {
 
 Architecture read_qwen3_moe(Config& config, std::optional<bool> separate_head) {
-  config.set_defaults(R"({"hidden_size": 2048, "num_hidden_layers": 24, "num_key_value_heads": 4})");
+  config.set_defaults(
+      R"({"hidden_size": 2048, "num_hidden_layers": 24, "num_key_value_heads": 4})");
   config.rename("num_local_experts", "num_experts");
   config.allow_integers({"sliding_window", "max_window_layers"});
   LlamaModules model = read_llama_modules(

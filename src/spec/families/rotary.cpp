@@ -58,7 +58,8 @@ struct ScalingReader {
   // Phi-3 keeps this beside the table, and transformers then prefers it.
   int64_t original_positions() const {
     const std::string name = "original_max_position_embeddings";
-    const bool beside = config.has(name) && (config.overridden(name) || !config.overridden(key(name)));
+    const bool beside =
+        config.has(name) && (config.overridden(name) || !config.overridden(key(name)));
     const int64_t positions =
         config.size(beside ? name : key(name), max_positions, max_original_positions);
     if (config.has(name)) config.set(name, positions);
@@ -97,11 +98,10 @@ struct ScalingReader {
     };
     const double rotated = weight("mscale");
     const double all = weight("mscale_all_dim");
-    rotary.amplitude = number(
-        "attention_factor",
-        rotated > 0 && all > 0
-            ? yarn_amplitude(rotary.factor, rotated) / yarn_amplitude(rotary.factor, all)
-            : yarn_amplitude(rotary.factor));
+    rotary.amplitude =
+        number("attention_factor", rotated > 0 && all > 0 ? yarn_amplitude(rotary.factor, rotated) /
+                                                                yarn_amplitude(rotary.factor, all)
+                                                          : yarn_amplitude(rotary.factor));
   }
 
   void long_rope() const {
@@ -113,9 +113,9 @@ struct ScalingReader {
       scaling[name] = config.value(key(name)).get<std::vector<double>>();
     }
     const double factor = std::max(1.0, stretch(rope.original_positions));
-    rotary.amplitude =
-        number("attention_factor",
-               std::sqrt(1 + std::log(factor) / std::log(std::max<double>(2, rope.original_positions))));
+    rotary.amplitude = number(
+        "attention_factor",
+        std::sqrt(1 + std::log(factor) / std::log(std::max<double>(2, rope.original_positions))));
   }
 };
 

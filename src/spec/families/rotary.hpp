@@ -10,7 +10,7 @@ namespace actorpp {
 /// Where a family's rotary keys differ from Llama's.
 struct RotaryDefaults {
   double theta = 10000;
-  std::optional<double> partial;  // the default share of a head that turns, if it may be below 1
+  std::optional<double> partial;   // the default share of a head that turns, if it may be below 1
   bool yarn_is_long_rope = false;  // as in Phi-3's first configs
   bool names_type = false;  // an absent rope_scaling would mean something other than "default"
   std::string table = "rope_parameters";  // transformers 5's

@@ -73,7 +73,11 @@ Block start_queries(const AttentionHead& head, const Workspace& space, int64_t f
                   head.width);
   const int64_t position = head.keys - head.queries + first;
   const int64_t oldest = head.window > 0 ? larger<int64_t>(position - head.window + 1, 0) : 0;
-  return {.first_query = first, .queries = queries, .position = position, .first_key = oldest, .oldest_key = oldest};
+  return {.first_query = first,
+          .queries = queries,
+          .position = position,
+          .first_key = oldest,
+          .oldest_key = oldest};
 }
 
 /// Moves on to the next keys that these queries see, if there are any.
@@ -148,7 +152,8 @@ void compute_scores(const AttentionHead& head, const Workspace& space, const Blo
     if (head.window > 0 && block.position + lane + lanes - block.first_key > head.window) {
       each_key(block, lane, [=, window = head.window](int64_t at, int64_t lag) {
         if (lag + lanes <= window) return;
-        store(scores + at, lane_numbers() < static_cast<int>(window - lag) ? load(scores + at) : broadcast(-infinity));
+        store(scores + at, lane_numbers() < static_cast<int>(window - lag) ? load(scores + at)
+                                                                           : broadcast(-infinity));
       });
     }
     if (head.causal && block.position + lane < block.first_key + block.keys - 1) {

@@ -12,10 +12,12 @@ template <class Body>
   }
 }
 
-[[gnu::always_inline]] inline Floats sum_of_taps(const Convolution& c, int64_t token, int64_t at, int used) {
+[[gnu::always_inline]] inline Floats sum_of_taps(const Convolution& c, int64_t token, int64_t at,
+                                                 int used) {
   Floats sum{};
   each_tap(c, token, [&](int64_t tap, int64_t row) {
-    sum += load(c.weight.data + tap * c.weight.stride + at, used) * load(c.x.data + row * c.x.stride + at, used);
+    sum += load(c.weight.data + tap * c.weight.stride + at, used) *
+           load(c.x.data + row * c.x.stride + at, used);
   });
   return sum;
 }
@@ -44,8 +46,10 @@ void convolve_backward(const Convolution& given, ConstRows of_output, Rows of_x,
         float* of_row = of_x.data + row * of_x.stride + at;
         float* of_tap = of_weight.data + tap * of_weight.stride + at;
         const Floats before = row == token ? Floats{} : load(of_row, used);
-        store(of_row, before + of_sum * load(c.weight.data + tap * c.weight.stride + at, used), used);
-        store(of_tap, load(of_tap, used) + of_sum * load(c.x.data + row * c.x.stride + at, used), used);
+        store(of_row, before + of_sum * load(c.weight.data + tap * c.weight.stride + at, used),
+              used);
+        store(of_tap, load(of_tap, used) + of_sum * load(c.x.data + row * c.x.stride + at, used),
+              used);
       });
     });
   }

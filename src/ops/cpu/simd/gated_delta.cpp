@@ -43,7 +43,9 @@ struct Buffer {
   }
 };
 
-float row_dot(const Buffer& x, const Buffer& y, int64_t row) { return dot(x[row], y[row], x.columns); }
+float row_dot(const Buffer& x, const Buffer& y, int64_t row) {
+  return dot(x[row], y[row], x.columns);
+}
 
 /// Hands out scratch memory, or without any only counts it.
 struct Arena {
@@ -112,7 +114,8 @@ class Chunk {
 
   void load_rows(const Buffer& to, ConstRows from, int64_t first) const {
     if (count < chunk) to.clear();
-    pack({to.data, to.columns}, {from.data + first * from.stride, from.stride}, count, shape_.value_width);
+    pack({to.data, to.columns}, {from.data + first * from.stride, from.stride}, count,
+         shape_.value_width);
   }
   void store_rows(Rows to, int64_t first, const Buffer& from) const {
     for (int64_t row = 0; row < count; ++row) {
@@ -248,7 +251,8 @@ class ChunkBackward {
       of_last -= of_total_[row];
     }
     of_total_[chunk - 1] += of_last;
-    of_written.set([&](int64_t row, int64_t at) { return c_.out_of[row] * of_written.at(row, at); });
+    of_written.set(
+        [&](int64_t row, int64_t at) { return c_.out_of[row] * of_written.at(row, at); });
     of_written.add(c_.scores.transposed(), of_output_);
     of_right_.assign(c_.inverse.transposed(), of_written);
     of_k_.assign(c_.written.plain(), flipped_.transpose(of_state_));
@@ -274,18 +278,21 @@ class ChunkBackward {
       }
       of_total_[row] += sum_of(sum);
     }
-    of_scores_.set([&](int64_t row, int64_t at) { return of_scores_.at(row, at) * c_.between.at(row, at); });
+    of_scores_.set(
+        [&](int64_t row, int64_t at) { return of_scores_.at(row, at) * c_.between.at(row, at); });
     of_system_.set([&](int64_t row, int64_t at) {
       const Floats of_product = -c_.beta[row] * of_system_.at(row, at) * c_.between.at(row, at);
       return lane_numbers() < static_cast<int>(row - at) ? of_product : Floats{};
     });
     square_.transpose(of_system_);
-    square_.set([&](int64_t row, int64_t at) { return square_.at(row, at) + of_system_.at(row, at); });
+    square_.set(
+        [&](int64_t row, int64_t at) { return square_.at(row, at) + of_system_.at(row, at); });
     of_k_.add(square_.plain(), c_.k);
     of_k_.add(of_scores_.transposed(), c_.q);
   }
 
-  /// Through what the queries and the keys read of the state. It leaves V's gradient in `of_right_`.
+  /// Through what the queries and the keys read of the state. It leaves V's gradient in
+  /// `of_right_`.
   void through_reads(const Buffer& before) {
     const Buffer& of_recalled = c_.spare;
     of_recalled.set([&](int64_t row, int64_t at) { return c_.surprise(row, at); });
@@ -314,10 +321,12 @@ class ChunkBackward {
       of.log_decay.data[token * of.log_decay.stride + head] = later;
       of.beta.data[token * of.beta.stride + head] = of_beta_[row];
       // The value heads of one key head add up.
-      const auto before_unit = [&](Rows to, const Buffer& unit, const Buffer& gradient, float factor, float length) {
+      const auto before_unit = [&](Rows to, const Buffer& unit, const Buffer& gradient,
+                                   float factor, float length) {
         float* out = to.data + token * to.stride;
         const float along = row_dot(unit, gradient, row) / length;
-        scale_and_add(out, gradient[row], factor * length, head > 0 ? out : nullptr, shape_.key_width);
+        scale_and_add(out, gradient[row], factor * length, head > 0 ? out : nullptr,
+                      shape_.key_width);
         scale_and_add(out, unit[row], -factor * along, out, shape_.key_width);
       };
       before_unit(of.query, c_.q, of_q_, c_.query_factor[row], c_.scale);

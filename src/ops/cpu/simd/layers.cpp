@@ -227,7 +227,8 @@ void scale_and_add(float* out, const float* x, float weight, const float* addend
 }
 
 float dot(const float* x, const float* y, int64_t count) {
-  return sum_over(count, [=](int64_t at, int used) { return load(x + at, used) * load(y + at, used); });
+  return sum_over(count,
+                  [=](int64_t at, int used) { return load(x + at, used) * load(y + at, used); });
 }
 
 }  // namespace actorpp::ops::cpu::ACTORPP_INSTRUCTION_SET

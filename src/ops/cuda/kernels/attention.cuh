@@ -65,7 +65,8 @@ struct Scores {
   }
   __device__ __forceinline__ float score(float product, int row, int column) const {
     const int ahead = distance(row, column);
-    if (row >= query_count() || column >= key_count() || (a.causal && ahead > 0) || (a.window > 0 && ahead <= -a.window)) {
+    if (row >= query_count() || column >= key_count() || (a.causal && ahead > 0) ||
+        (a.window > 0 && ahead <= -a.window)) {
       return -infinity();
     }
     if (a.bias.data == nullptr) return product * a.scale;

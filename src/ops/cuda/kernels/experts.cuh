@@ -62,9 +62,9 @@ __device__ __forceinline__ void run(const GroupedProduct& a) {
 
   Fragments sum = {};
   if (a.b_transposed) {
-    sum = tiles.multiply_transposed(
-        tile_rows<T>(a.a, first, count),
-        tile_rows<T>(a.b, group * a.output.columns + column, tile_count(a.output.columns - column)));
+    sum = tiles.multiply_transposed(tile_rows<T>(a.a, first, count),
+                                    tile_rows<T>(a.b, group * a.output.columns + column,
+                                                 tile_count(a.output.columns - column)));
   } else {
     for (Index depth = 0; depth < a.a.columns; depth += tile) {
       const int deep = tile_count(a.a.columns - depth);
@@ -103,7 +103,8 @@ __device__ __forceinline__ void run(const MixRows& a) {
   const Index token = own_row();
   const Index column = own_packet() * packet;
   if (token >= a.output.rows || column >= a.output.columns) return;
-  const Packet<T> addend = a.addend.data != nullptr ? load<T>(a.addend, token, column) : Packet<T>{};
+  const Packet<T> addend =
+      a.addend.data != nullptr ? load<T>(a.addend, token, column) : Packet<T>{};
   float sum[packet];
 #pragma unroll
   for (int i = 0; i < packet; ++i) sum[i] = addend[i];
