@@ -24,6 +24,7 @@ ROWS = {workload: races.race(workload) for workload in tables.WORKLOADS} | {
     "launch": races.launch,
     "overhead": limits.overhead,
     "growth": limits.growth,
+    "windows": limits.windows,
     "crowding": limits.crowding,
 }
 BEGIN, END = "<!-- results begin -->", "<!-- results end -->"

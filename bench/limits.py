@@ -21,6 +21,8 @@ OVERHEAD_BENCH = "bench/overhead-bench"
 CORES = 2
 GROWTH = 10
 RECORDS = 10_000
+# Sequences with their windows. The others are compared with the first.
+WINDOWS = [(4096, 256), (16384, 256), (16384, 1024)]
 
 
 def build_programs() -> None:
@@ -84,6 +86,18 @@ def growth(effort: Effort, record: Record) -> None:
             write_records(data, factor * RECORDS)
             run = run_actorpp("tiny", steps | {"data.train": str(data)})
             record(of="data", factor=factor, seconds=run.first_step_seconds)
+
+
+def windows(effort: Effort, record: Record) -> None:
+    """Attention's own time in two blocks of small, for the same tokens in a step."""
+    model = {"model_type": "mistral", "num_hidden_layers": 2}
+    for length, window in WINDOWS * effort.repeats:
+        settings: dict[str, object] = {f"model.config.{key}": value for key, value in model.items()}
+        settings |= {"model.config.sliding_window": window, "data.seq_len": length}
+        settings |= {"train.batch_size": 16384 // length, "pipeline.chunks": 1}
+        run = run_actorpp("small", settings | {"train.steps": 3, "output.profile": True})
+        seconds = sum(each["seconds"] for each in run.operators if "attention" in each["name"])
+        record(length=length, window=window, seconds=seconds)
 
 
 def crowding(effort: Effort, record: Record) -> None:

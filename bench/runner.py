@@ -38,6 +38,7 @@ class Run:
     events: list[Event]
     first_step_seconds: float  # from the launch
     resolved: dict[str, Any] = field(default_factory=dict)  # resolved.toml
+    operators: list[dict[str, Any]] = field(default_factory=list)  # with output.profile
 
     def of(self, kind: str) -> list[Event]:
         return [event for event in self.events if event["event"] == kind]
@@ -135,4 +136,6 @@ def run_actorpp(
             log.seek(0)
             sys.exit(f"{' '.join(program)} ended with status {job.returncode}:\n{log.read()}")
         resolved = tomllib.loads(metrics.with_name("resolved.toml").read_text())
-        return Run(read_events(metrics), first_step_seconds, resolved)
+        profile = metrics.with_name("operators.json")
+        operators = json.loads(profile.read_text())["operators"] if profile.exists() else []
+        return Run(read_events(metrics), first_step_seconds, resolved, operators)

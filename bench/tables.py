@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from layouts import LAUNCHES
-from limits import CORES, GROWTH
+from limits import CORES, GROWTH, WINDOWS
 
 WORKLOADS = ["tiny", "small", "base", "gpt2", "t5", "lora", "moe", "hybrid"]
 
@@ -96,6 +96,17 @@ def limit_rows(records: Records) -> Iterator[Row]:
         if grown := records.where(row="growth", of=what, factor=GROWTH):
             start = records.where(row="growth", of=what, factor=1).median(figure)
             yield [f"{GROWTH}x the {what}: {measure}", f"{short(grown.median(figure) / start)}x"]
+    for length, window in WINDOWS[1:]:
+        if grown := records.where(row="windows", length=length, window=window):
+            first_length, first_window = WINDOWS[0]
+            first = records.where(row="windows", length=first_length).median("seconds")
+            what = (
+                f"A window of {window} in {length} tokens, against {first_window} in {first_length}"
+            )
+            yield [
+                f"{what}: attention's time for a token",
+                f"{short(grown.median('seconds') / first)}x",
+            ]
     for stages, replicas in (4, 2), (8, 1):
         if eight := records.where(row="crowding", stages=stages):
             two = records.where(row="crowding", stages=2).median("step_seconds")

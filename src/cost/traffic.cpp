@@ -216,7 +216,12 @@ Costs with_traffic(Costs costs, const Topology& topology, const ModelSpec& part,
   for (int layer = 0; layer < std::ssize(part.layers); ++layer) {
     const auto bytes = static_cast<double>(part.layers[layer].load.sent_bytes);
     costs.layers[layer].transfer = costs.links.stages.seconds(samples * bytes);
-    if (sends) costs.traffic[layer] = counter.count(layer);
+    if (!sends) continue;
+    // A search prices thousands of layouts, and most blocks of a built-in model are alike.
+    const int twin = part.layers[layer].twin;
+    const bool repeats = part.architecture && twin < layer &&
+                         costs.sharded_weights[twin] == costs.sharded_weights[layer];
+    costs.traffic[layer] = repeats ? costs.traffic[twin] : counter.count(layer);
   }
   add_offloaded_update(costs, topology, part, hardware);
   return costs;

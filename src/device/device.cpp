@@ -83,4 +83,10 @@ at::Tensor download(const at::Tensor& tensor) {
   return tensor.contiguous().to(tensor.options().device(at::kCPU), /*non_blocking=*/true);
 }
 
+at::Tensor download_now(const at::Tensor& tensor) {
+  if (tensor.is_cpu()) return tensor;
+  return at::empty(tensor.sizes(), tensor.options().device(at::kCPU).pinned_memory(true))
+      .copy_(tensor);
+}
+
 }  // namespace actorpp

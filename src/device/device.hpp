@@ -88,5 +88,7 @@ Device& device_of(at::Device device);
 /// return the tensor itself. Read what `download` returns once the stream has got that far.
 at::Tensor upload(const at::Tensor& tensor, at::Device device);
 at::Tensor download(const at::Tensor& tensor);
+/// The same, and waits for the copy.
+at::Tensor download_now(const at::Tensor& tensor);
 
 }  // namespace actorpp

@@ -56,6 +56,10 @@ tensor = 2
 sequence = 3
 sequence_mode = "ring_attn"
 zero = 2
+expert = 5
+[moe]
+balance = "bias"
+coefficient = 0.5
 [train]
 epochs = 1.5
 batch_size = 6
@@ -111,7 +115,7 @@ TEST_CASE("an empty topology has the defaults") {
 
 TEST_CASE("each key reaches its own field") {
   const Topology topology = Topology::parse(no_defaults, "/in/side/t.toml");
-  const auto& [model, data, pipeline, parallel, train, fp8, optimizer, checkpoint, supervisor,
+  const auto& [model, data, pipeline, parallel, moe, train, fp8, optimizer, checkpoint, supervisor,
                output, file, origins] = topology;
   CHECK(model.source == "owner/name");
   CHECK(model.config_json.starts_with(R"({"hidden_size":64,"rope_scaling":{"factor":8.0,)"));

@@ -118,6 +118,11 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
       {cudaDevAttrComputeCapabilityMinor, p.minor},
       {cudaDevAttrMultiProcessorCount, p.multiProcessorCount},
       {cudaDevAttrMaxThreadsPerBlock, p.maxThreadsPerBlock},
+      {cudaDevAttrMaxThreadsPerMultiProcessor, p.maxThreadsPerMultiProcessor},
+      {cudaDevAttrWarpSize, p.warpSize},
+      {cudaDevAttrMaxRegistersPerBlock, p.regsPerBlock},
+      {cudaDevAttrMaxRegistersPerMultiprocessor, p.regsPerMultiprocessor},
+      {cudaDevAttrMaxBlocksPerMultiprocessor, p.maxBlocksPerMultiProcessor},
       {cudaDevAttrMaxGridDimX, p.maxGridSize[0]},
       {cudaDevAttrMaxSharedMemoryPerBlock, p.sharedMemPerBlock},
       {cudaDevAttrMaxSharedMemoryPerBlockOptin, p.sharedMemPerBlockOptin},
@@ -175,6 +180,9 @@ int cuDeviceGet(int* device, int ordinal) {
   *device = ordinal;
   return 0;
 }
+
+// CUTLASS describes its operands for a kernel that is dropped here.
+int cuTensorMapEncodeTiled() { return 0; }
 
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   *value = 0;

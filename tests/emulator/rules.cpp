@@ -5,6 +5,8 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include <ATen/ops/cat.h>
+#include <ATen/ops/stack.h>
 #include <map>
 #include <random>
 

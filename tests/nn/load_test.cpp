@@ -137,17 +137,12 @@ const AttentionSpec* attention_of(const ModelSpec& model, size_t layer) {
   return block != nullptr ? std::get_if<AttentionSpec>(&block->sublayers[0].branch) : nullptr;
 }
 
-/// A layer's load, plus the three things that a divided layer holds and does not declare.
+/// A layer's load, plus the two things that a divided layer holds and does not declare.
 LayerLoad expected_load(const ModelSpec& part, size_t layer, const Topology::Parallel& parallel) {
   LayerLoad load = part.layers[layer].load;
   const int64_t rows = part.seq_len / parallel.sequence;
   // A context worker passes on the other workers' targets too.
   if (layer + 1 < part.layers.size()) load.output_bytes += 8 * (part.seq_len - rows);
-  // After an all-to-all, the output projection saves its own copy of attention's result.
-  const AttentionSpec* attention = attention_of(part, layer);
-  if (attention != nullptr && parallel.sequence_mode == SequenceMode::AllToAll && !part.lora) {
-    load.saved_bytes += 4 * rows * attention->output.inputs;
-  }
   // The first tensor worker queues one gradient for the positions and one for its tokens.
   if (layer == 0 && parallel.tensor > 1 && part.max_positions) load.queued_bytes *= 2;
   return load;

@@ -48,8 +48,8 @@ TEST_CASE("fused attention matches the reference" * doctest::skip(without_gpu)) 
       {{3, 4}, {20, 9}, true, 0.2},
       {{0, 9, 0, 2, 3}, {1, 10, 0, 2, 0}, false, 0.2},  // a ring with short samples
       {{0, 0}, {1, 0}, false, 0.2},
-      {{200, 3}, {200, 3}, true, 0.2, {}, {}, /*window=*/70},
-      {{128}, {128}, true, 0.2, {}, {}, /*window=*/9},  // not for cuDNN
+      {{140, 3}, {140, 3}, true, 0.2, {}, {}, /*window=*/9},
+      {{128}, {128}, true, 0.2, {}, {}, /*window=*/70},  // not for cuDNN
       {{1, 4}, {90, 9}, true, 0.2, {}, {}, /*window=*/5},
   };
   for (int index = 0; index < std::ssize(shapes); ++index) {

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/tensor.h>
 
+#include <ATen/ops/repeat_interleave.h>
 #include <vector>
 
 #include "ops/experts.hpp"
@@ -16,7 +17,7 @@ void check_grouped_products(const std::vector<int64_t>& counts, int64_t depth, i
                             const Place& place, double limit) {
   INFO(counts.size(), " groups of ", depth, " x ", columns);
   const at::Tensor sizes = at::tensor(counts);
-  const at::Tensor groups = sizes.repeat_interleave();
+  const at::Tensor groups = at::repeat_interleave(sizes);
   const at::Tensor a = place(normal({groups.numel(), depth}, 1));
   const at::Tensor addend = place(normal({groups.numel(), columns}, 2));
   const at::Tensor ends = sizes.cumsum(0, at::kInt).to(a.device());

@@ -71,7 +71,8 @@ TEST_CASE("a heavy head is told from a slow worker") {
 
 TEST_CASE("a layer whose experts are unevenly loaded is told from a slow worker") {
   const Case given({two_stages, many_chunks, "pipeline.layers=[4,4]", "parallel.expert=4",
-                    "model.config.model_type=mixtral", "model.config.num_local_experts=4"});
+                    "model.config.model_type=mixtral", "model.config.num_local_experts=4",
+                    "model.config.num_key_value_heads=4"});
   const auto costs_with = [&](const std::vector<int64_t>& tokens) {
     Run run(given, 0, 0, plenty, 8);
     // One worker gets every token in two blocks.

@@ -65,10 +65,13 @@ def round_gradient(module, dtype, loss_scale=1):
     module.register_forward_hook(on_output)
 
 
+def straight_through(x, dtype):
+    return x + (rounded(x.detach(), dtype) - x.detach())
+
+
 def round_operands(module, dtype):
     def on_input(_, arguments):
-        x = arguments[0]
-        return x + (rounded(x.detach(), dtype) - x.detach())
+        return (straight_through(arguments[0], dtype), *arguments[1:])
 
     module.weight.data = rounded(module.weight.data, dtype)
     module.register_forward_pre_hook(on_input)
@@ -83,6 +86,12 @@ def with_rounding(model, settings):
     for parameter in model.parameters():
         parameter.data = rounded(parameter.data, dtype)
     for name, module in model.named_modules():
+        # The delta rule reads and writes 16-bit tensors, which no linear rounds.
+        if "linear_attn.in_proj" in name and isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(lambda _, __, y: straight_through(y, dtype))
+        if name.endswith("linear_attn.norm"):
+            round_operands(module, dtype)
+            round_gradient(module, dtype, loss_scale)
         if not isinstance(module, torch.nn.Linear | Conv1D):
             continue
         if precision != "fp8" or any(word in name for word in NEVER_IN_FP8):
@@ -132,7 +141,8 @@ def check_within_rounding(oracle, workspace, model, settings, *, ranks=None, nam
     # The lower limit shows that the run really was in its precision.
     assert 0.5 < ours.median() / typical < 2
     ratios = dict(zip(trained, (ours / expected.clamp_min(typical)).tolist(), strict=True))
-    assert {key: ratio for key, ratio in ratios.items() if not ratio < 3} == {}
+    beyond = {key: ratio for key, ratio in ratios.items() if not ratio < 3}
+    assert not beyond, beyond
     # A norm can be off by as much as the gradient is allowed to be.
     for key, share in [("loss", 0.25), ("grad_norm", 2)]:
         found, wanted = ([step[key] for step in each] for each in (run.steps, steps))

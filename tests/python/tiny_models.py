@@ -92,8 +92,9 @@ EVEN_EXPERTS = EVEN | {"moe_intermediate_size": 16, "num_experts_per_tok": 4}
 EVEN_GROUPS = EVEN_EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
 EVEN_LATENTS = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_nope_head_dim": 8, "v_head_dim": 8}
 EVEN_LATENTS |= {"qk_rope_head_dim": 16, "num_key_value_heads": 4}
-EVEN_LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-EVEN_LINEAR |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "rms_norm_eps": 0.03}
+# A vector with a value for each head must be long enough to have a typical error.
+EVEN_LINEAR = {"linear_num_key_heads": 4, "linear_num_value_heads": 16}
+EVEN_LINEAR |= {"linear_key_head_dim": 8, "linear_value_head_dim": 16, "rms_norm_eps": 0.03}
 
 
 def edit_config(folder, edit):

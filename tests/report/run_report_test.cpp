@@ -20,7 +20,7 @@ TEST_CASE_FIXTURE(StagedRun, "each event is in metrics.jsonl as soon as it is re
   report.record(CheckpointEvent{3, 0.01});
   CHECK(
       file("metrics.jsonl") ==
-      R"({"event":"start","ranks":2,"pids":[101,102],"stages":2,"replicas":1,"layers":[3,1],"tensor":1,"sequence":1}
+      R"({"event":"start","ranks":2,"pids":[101,102],"stages":2,"replicas":1,"layers":[3,1],"tensor":1,"sequence":1,"expert":1}
 {"event":"resume","step":1}
 {"event":"step","step":2,"loss":0.30000000000000004,"grad_norm":2.5,"lr":0.0003,"tokens":120,"seconds":0.5,"input_tokens":128}
 {"event":"step","step":3,"loss":null,"grad_norm":null,"lr":0.0003,"tokens":0,"seconds":0.5,"input_tokens":128,"skipped":true}

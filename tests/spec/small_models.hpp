@@ -28,6 +28,7 @@ inline const std::string small_gemma3 = small_model("gemma3_text", R"(head_dim =
 sliding_window = 3
 sliding_window_pattern = 2
 final_logit_softcapping = 2.0
+pad_token_id = 39
 )");
 inline const std::string small_gpt_oss = small_model("gpt_oss", R"(head_dim = 4
 sliding_window = 3

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "device/device.hpp"
 #include "nn/components/experts.hpp"
 #include "nn/components/linear.hpp"
 #include "nn/components/router.hpp"
@@ -27,7 +28,7 @@ struct ExpertTraffic {
     const at::Tensor arriving =
         at::cat(group.all_to_all(std::move(sends), receives, routing.counts.options()).wait_all());
     counts = arriving.view({members, experts}).sum(0);
-    const at::Tensor both = at::cat({routing.counts, arriving}).cpu();
+    const at::Tensor both = download_now(at::cat({routing.counts, arriving}));
     const std::span<const int64_t> numbers(both.const_data_ptr<int64_t>(), both.numel());
     for (int64_t part = 0; part < 2 * members; ++part) {
       const auto run = numbers.subspan(part * experts, experts);

@@ -16,7 +16,9 @@ using Parallel = Topology::Parallel;
 constexpr int any_size_up_to = 8;  // a larger process group must divide its work evenly
 constexpr int most_tensor = 128;
 constexpr int most_context = 64;
-constexpr int64_t least_rows = 16;  // of a sample, for each context-parallel worker
+// Of a sample, for each context-parallel worker. Fewer leave an expert's products almost no rows.
+constexpr int64_t least_rows = 16;
+constexpr int64_t least_rows_with_experts = 1024;
 
 template <class T>
 std::vector<T> choices(const Topology& topology, const std::string& name, T Parallel::* field,
@@ -54,7 +56,9 @@ std::vector<Parallel> group_settings(const Topology& topology, const ModelSpec& 
   const auto tensors = sizes_up_to(model.experts > 0 ? any_size_up_to : most_tensor,
                                    [&](int size) { return heads % size == 0; });
   const auto contexts =
-      sizes_up_to(std::min<int64_t>(most_context, topology.data.seq_len / least_rows),
+      sizes_up_to(std::min<int64_t>(most_context,
+                                    topology.data.seq_len /
+                                        (model.experts > 0 ? least_rows_with_experts : least_rows)),
                   [](unsigned size) { return std::has_single_bit(size); });
   const auto modes =
       choices(topology, "sequence_mode", &Parallel::sequence_mode,

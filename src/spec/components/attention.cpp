@@ -47,7 +47,8 @@ struct AttentionCore {
   int64_t window = 0;
   bool own_kernel = false;
 
-  void declare(Builder& builder, bool requires_grad) const {
+  /// Returns whether it saves its result. An all-to-all saves the one from before its exchange.
+  bool declare(Builder& builder, bool requires_grad) const {
     const int context = builder.parallel().sequence;
     const bool trades_heads =
         dsl::context_mode(builder.parallel().sequence_mode) == Topology::SequenceMode::AllToAll;
@@ -69,6 +70,7 @@ struct AttentionCore {
                     builder.fp32_bytes(queries / head_width));
     }
     builder.temporaries(attention_temporaries(builder, own_kernel, queries, held_keys));
+    return requires_grad && !trades_heads;
   }
 };
 
@@ -100,11 +102,11 @@ ValueSpec AttentionSpec::declare(Builder& builder, const ValueSpec& x) const {
     const Initializer initializer = Initializer::normal(output.parts.front().deviation);
     builder.parameter(ParameterRole::Weight, {sinks, {heads}, initializer}, columns(1).queries);
   }
-  AttentionCore{queries, keys, head_width, causal, window, dropout > 0 || relative_bias}.declare(
-      builder, requires_grad);
-  if (output_gate && requires_grad) builder.saves(builder.bytes(queries));
-  return output.declare(builder,
-                        {queries, requires_grad, own.queries, requires_grad && !output_gate});
+  const bool saved =
+      AttentionCore{queries, keys, head_width, causal, window, dropout > 0 || relative_bias}
+          .declare(builder, requires_grad);
+  if (output_gate && requires_grad) builder.saves(builder.bytes((saved ? 1 : 2) * queries));
+  return output.declare(builder, {queries, requires_grad, own.queries, saved && !output_gate});
 }
 
 ValueSpec LatentAttentionSpec::declare(Builder& builder, const ValueSpec& x) const {
@@ -117,7 +119,9 @@ ValueSpec LatentAttentionSpec::declare(Builder& builder, const ValueSpec& x) con
   };
   ValueSpec all = builder.enter_tensor_parallel(x);
   const bool latent_gradient = down.declare(builder, all).requires_grad;
-  all.saved = !spec.lora;
+  all = down.shared_input(builder, all);
+  // The latents' norms save views of a product that has the rotated key too.
+  if (latent_gradient) builder.saves(builder.bytes(rotary.width));
   const auto latent = [&](const NormSpec& norm) {
     return norm.declare(builder,
                         {.width = norm.width, .requires_grad = latent_gradient, .in_region = true});
@@ -131,10 +135,11 @@ ValueSpec LatentAttentionSpec::declare(Builder& builder, const ValueSpec& x) con
           .declare(builder, latent(key_norm), std::array{columns(unrotated_width + value_width)})
           .requires_grad;
   const int64_t padded = columns(head_width()).count();
-  AttentionCore{padded, padded, head_width(), true, 0, dropout > 0}.declare(builder, requires_grad);
+  const bool saved = AttentionCore{padded, padded, head_width(), true, 0, dropout > 0}.declare(
+      builder, requires_grad);
   const ShardedDimension values = columns(value_width);
-  return output.declare(builder, {values.count(), requires_grad, values,
-                                  requires_grad && value_width == head_width()});
+  return output.declare(
+      builder, {values.count(), requires_grad, values, saved && value_width == head_width()});
 }
 
 }  // namespace actorpp

@@ -25,6 +25,7 @@ struct ValueSpec {
   /// Within `Builder::enter_tensor_parallel`'s region: it has all rows, its gradient is a partial
   /// sum, and a linear on it has no collective.
   bool in_region = false;
+  bool queued = false;  // another linear on it keeps it for W already
 };
 
 /// One of transformers' linear modules.
@@ -48,6 +49,8 @@ struct LinearSpec {
   /// to end over the outputs, one or more for each projection.
   ValueSpec declare(Builder& builder, const ValueSpec& x,
                     std::span<const ShardedDimension> sections = {}) const;
+  /// `x` for a further linear on it, which need not keep what this one keeps.
+  ValueSpec shared_input(Builder& builder, ValueSpec x) const;
 };
 
 /// Normalizes each `width` columns of its input: a whole row, or one head.

@@ -19,7 +19,7 @@ ValueSpec GatedDeltaSpec::declare(Builder& builder, const ValueSpec& x) const {
   ValueSpec all = builder.enter_tensor_parallel(x);
   bool requires_grad =
       input.declare(builder, all, std::array{keys, keys, values, values}).requires_grad;
-  all.saved = !spec.lora;
+  all = input.shared_input(builder, all);
   requires_grad |= rates.declare(builder, all, std::array{heads, heads}).requires_grad;
 
   ShardedDimension channels;
@@ -55,6 +55,8 @@ ValueSpec GatedDeltaSpec::declare(Builder& builder, const ValueSpec& x) const {
     // result.
     builder.saves(builder.bytes(2 * mixed + 3 * values.count() + 2 * heads.count()) +
                   builder.fp32_bytes(2 * heads.count()));
+    // After an all-to-all the convolution's input is a copy.
+    if (builder.parallel().sequence > 1) builder.saves(builder.bytes(mixed));
   }
   // The backward computes each chunk's state again, and a GPU's holds all chunks at once.
   builder.temporaries(

@@ -83,7 +83,8 @@ void save_input(Builder& builder, const ValueSpec& x, int64_t outputs, int64_t a
   builder.saves(builder.bytes(low_rank));
   if (drops) builder.saves(builder.bytes(inputs));
   if (!drops && !x.saved) builder.saves(builder.local(x, builder.bytes(inputs)));
-  builder.load().queued_bytes += builder.bytes(inputs + 2 * low_rank + outputs);
+  builder.load().queued_bytes +=
+      builder.bytes((x.queued && !drops ? 0 : inputs) + 2 * low_rank + outputs);
 }
 
 }  // namespace
@@ -92,6 +93,15 @@ int64_t LinearSpec::outputs() const {
   int64_t total = 0;
   for (const Projection& part : parts) total += part.outputs;
   return total;
+}
+
+ValueSpec LinearSpec::shared_input(Builder& builder, ValueSpec x) const {
+  const auto& lora = builder.spec().lora;
+  const auto is_adapted = [&](const Projection& part) {
+    return adapts(*lora, builder.layer().prefix + part.module);
+  };
+  if (!lora || std::ranges::any_of(parts, is_adapted)) x.saved = x.queued = true;
+  return x;
 }
 
 ValueSpec LinearSpec::declare(Builder& builder, const ValueSpec& x,

@@ -123,8 +123,11 @@ ValueSpec MoeSpec::declare(Builder& builder, const ValueSpec& x) const {
   if (x.requires_grad) builder.saves(builder.bytes(routed));
   builder.temporaries(builder.bytes((builder.spec().expert_size > 1 ? 3 : 1) * routed));
 
-  all.saved = !builder.spec().lora;
-  if (shared) requires_grad |= shared->declare(builder, all).requires_grad;
+  all.saved = all.queued = !builder.spec().lora;  // by the router
+  if (shared) {
+    requires_grad |= shared->declare(builder, all).requires_grad;
+    all = shared->input.shared_input(builder, all);
+  }
   if (shared_gate) requires_grad |= shared_gate->declare(builder, all).requires_grad;
   if (shared_gate && requires_grad) builder.saves(builder.bytes(x.width + 1));
   builder.reduce_from_tensor_parallel(x.width);
