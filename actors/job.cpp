@@ -110,7 +110,7 @@ void Job::run_actors(const JobSetup& setup, Transport& transport, std::promise<v
 
 Job::Answer Job::call(protocol::Request request, const Meanwhile& meanwhile, std::string note) {
   tell(protocol::Call{rank_, std::move(request), meanwhile.on_event != nullptr, std::move(note),
-                      meanwhile.on_prediction != nullptr});
+                      meanwhile.on_prediction != nullptr, meanwhile.on_token != nullptr});
   bool interrupted = false;
   const auto pass_on_stop = [&] {
     if (meanwhile.stop == nullptr || !*meanwhile.stop || std::exchange(interrupted, true)) return;
@@ -133,7 +133,9 @@ Job::Answer Job::call(protocol::Request request, const Meanwhile& meanwhile, std
     const std::string failure = failure_in([&] {
       if (const auto* predictions = std::get_if<protocol::Predictions>(&message)) {
         std::ranges::for_each(predictions->samples, meanwhile.on_prediction);
-      } else if (meanwhile.on_event) {
+      } else if (const auto* generated = std::get_if<protocol::Generated>(&message)) {
+ meanwhile.on_token(generated->token);
+ } else if (meanwhile.on_event) {
         meanwhile.on_event(std::get<protocol::News>(message).event);
       }
     });

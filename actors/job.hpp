@@ -34,6 +34,7 @@ class Job {
     std::function<void(const Event&)> on_event;
     const std::atomic<bool>* stop = nullptr;
     std::function<void(const Prediction&)> on_prediction;
+    std::function<void(const int64_t&)> on_token;
   };
   struct Answer {
     protocol::Reply reply;

@@ -19,7 +19,8 @@ class SupervisorActor final : public caf::event_based_actor {
       : caf::event_based_actor(config),
         setup_(setup),
         directory_(directory),
-        machine_(setup->assignment.topology, setup->placement->layout(), setup->supervision.job) {}
+        machine_(setup->assignment.topology, setup->placement->layout(), setup->supervision.job),
+ export_sources_(setup->supervision.export_sources) {}
 
   caf::behavior make_behavior() override {
     return {[this](protocol::Envelope& envelope) { take(envelope); }};
@@ -68,8 +69,7 @@ class SupervisorActor final : public caf::event_based_actor {
             [&](Event& event) { supervision.on_event(event); },
             [&](protocol::BeginExport&) { begin_export(model_folder(), supervision.on_warning); },
             [&](protocol::FinishExport& finish) {
-              finish_export(model_folder(), setup_->placement->model(), supervision.export_sources,
-                            finish.step, supervision.on_warning);
+              finish_export(model_folder(), setup_->placement->model(), export_sources_, finish.step, supervision.on_warning);
             },
             [&](protocol::Abort& abort) {
               directory_->client().abort(abort.text, protocol::Stop::Reason::Stalled);
@@ -77,7 +77,8 @@ class SupervisorActor final : public caf::event_based_actor {
             [&](protocol::Publish& parts) {
               in_background([this, parts = std::move(parts)] { publish(parts); });
             },
-            [&](protocol::Retire& older) {
+            [&](protocol::KeepBest& best) { link_best_checkpoint(setup_->assignment.topology.output.dir, best.step); },
+ [&](protocol::Retire& older) {
               const int keep = setup_->assignment.topology.checkpoint.keep;
               in_background([this, older, keep] { retire(older.step, keep); });
             }},
@@ -93,7 +94,7 @@ class SupervisorActor final : public caf::event_based_actor {
         });
   }
 
-  void publish(const protocol::Publish& parts) const {
+  void publish(const protocol::Publish& parts) {
     CheckpointState state = setup_->supervision.checkpoint;
     state.step = parts.progress.step;
     state.updates = parts.progress.updates;
@@ -101,8 +102,17 @@ class SupervisorActor final : public caf::event_based_actor {
     if (const auto& scale = parts.progress.loss_scale) {
       state.loss_scale.emplace(scale->scale, scale->finite_steps);
     }
-    publish_checkpoint(setup_->assignment.topology.output.dir, state, parts.receipts,
-                       setup_->supervision.export_sources.companions);
+    state.best = parts.progress.best;
+    const std::filesystem::path& run_dir = setup_->assignment.topology.output.dir;
+    std::shared_ptr<const TensorSource>& frozen = export_sources_.frozen;
+    std::vector<std::string> receipts = parts.receipts;
+    if (frozen) receipts.push_back(write_frozen_part(run_dir, state, setup_->placement->model(), *frozen));
+    publish_checkpoint(run_dir, state, receipts, export_sources_.companions);
+    // The checkpoint that they came from may be deleted next.
+    if (frozen) {
+      frozen = first_of({open_checkpoint(checkpoint_folder(run_dir, state.step)).tensors,
+                         setup_->supervision.export_sources.frozen});
+    }
     retire(state.step, parts.keep);
     directory_->post({{protocol::Role::Supervisor}, protocol::Published{}});
   }
@@ -115,6 +125,7 @@ class SupervisorActor final : public caf::event_based_actor {
   const JobSetup* setup_;
   const Directory* directory_;
   protocol::SupervisorMachine machine_;
+  ExportSources export_sources_;  // the publisher's, while a checkpoint is under way
   std::set<std::string> noticed_;
   std::jthread publisher_;
 };

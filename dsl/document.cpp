@@ -135,6 +135,12 @@ Document::Document(std::string_view text, const std::filesystem::path& file,
   if (typed("train.epochs") != nullptr) drop_from_file("train", "steps");
   if (typed("pipeline.chunks") != nullptr) drop_from_file("pipeline", "microbatch_size");
   if (typed("pipeline.microbatch_size") != nullptr) drop_from_file("pipeline", "chunks");
+  if (typed("optimizer.warmup_steps") != nullptr) drop_from_file("optimizer", "warmup_ratio");
+  if (typed("optimizer.warmup_ratio") != nullptr) drop_from_file("optimizer", "warmup_steps");
+  if (typed("data.eval") != nullptr) drop_from_file("data", "eval_fraction");
+  if (typed("data.eval_fraction") != nullptr && root_["data"]["eval_fraction"].value_or(0.0) > 0) {
+    drop_from_file("data", "eval");
+  }
 }
 
 std::string Document::origin(const toml::node& node) const {

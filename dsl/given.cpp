@@ -122,6 +122,10 @@ std::vector<std::pair<std::string, Given>> Given::entries() const {
   return entries;
 }
 
+Given Given::within(const std::string& name, std::string expected) const {
+  return {*document_, *node_, key_ + "." + name, std::move(expected)};
+}
+
 void Given::refuse(const std::string& problem) const {
   throw InputError(fmt::format("{}: {}: {}", document_->origin(*node_), key_, problem));
 }

@@ -40,6 +40,8 @@ class Given {
 
   /// A list's items. Any other value is a list of one.
   std::vector<Given> items() const;
+  /// The same value, as that of the key `name` within this one.
+  Given within(const std::string& name, std::string expected) const;
   /// A table's values, by name.
   std::vector<std::pair<std::string, Given>> entries() const;
 

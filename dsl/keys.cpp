@@ -8,6 +8,7 @@
 #include "dsl/nearest.hpp"
 #include "dsl/parallel.hpp"
 #include "dsl/size.hpp"
+#include "dsl/lists.hpp"
 
 namespace actorpp::dsl {
 namespace {
@@ -99,6 +100,7 @@ void add_model_keys(std::vector<Key>& keys) {
   model.add_text("revision", &Model::revision, "a branch, a tag or a commit on the hub",
                  &Given::text);
   model.add("init", &Model::random_init, choice<bool>({"pretrained", "random"}));
+  model.add("quantize", &Model::quantize, choice<Topology::Quantize>({"none", "nf4"}));
 
   using Lora = Topology::Lora;
   const Table<Model> lora{keys, "model.lora", &Topology::model};
@@ -114,25 +116,27 @@ void add_model_keys(std::vector<Key>& keys) {
   add("alpha", &Lora::alpha, positive());
   add("dropout", &Lora::dropout, fraction());
   add("targets", &Lora::targets, list_of(R"(a list of names, such as ["q_proj"])", &Given::text));
+  add("rslora", &Lora::rslora, flag());
+  add("dora", &Lora::dora, flag());
+  add("modules_to_save", &Lora::modules_to_save,
+      list_of(R"(a list of names, such as ["lm_head"])", &Given::text));
+  lora.add(
+      "source", "the folder of a PEFT adapter", shape::text(),
+      [](const Given& given, Model& into) { into.lora.value().source = given.path(); },
+      [](const Model& from) {
+        return from.lora && !from.lora->source.empty() ? toml_text(from.lora->source) : Text();
+      });
 }
 
 void add_data_keys(std::vector<Key>& keys) {
   using Data = Topology::Data;
   const Table<Data> data{keys, "data", &Topology::data};
-  const auto files = list_of("a file or a list of files", &Given::path);
-  data.add(
-      "train", R"(a file, a list of files, or "random")",
-      shape::either({shape::text(), shape::list(shape::text(), 1)}),
-      [=](const Given& given, Data& into) {
-        into.random = given.is_word("random");
-        if (!into.random) into.train = files.read(given);
-        if (!into.random && into.train.empty()) given.mismatch();
-      },
-      [=](const Data& from) {
-        return from.random ? "\"random\"" : text_if(!from.train.empty(), files.write(from.train));
-      });
-  data.add("eval", &Data::eval, files);
+  keys.push_back(train_data_key());
+  keys.push_back(eval_data_key());
+  data.add("eval_fraction", &Data::eval_fraction, fraction());
   data.add("seq_len", &Data::seq_len, whole<int64_t>(1, max_size));
+  data.add("overlong", &Data::overlong, choice<Data::Overlong>({"cut", "drop"}));
+  data.add("pack", &Data::pack, flag());
   data.add("shuffle", &Data::shuffle, flag());
   data.add("tokenizer", &Data::tokenizer,
            {R"("auto", "bytes", a folder or a hub name)", shape::text(), [](const Given& given) {
@@ -140,6 +144,7 @@ void add_data_keys(std::vector<Key>& keys) {
               return word ? lower_case(given.text()) : given.folder_or_hub_name();
             }});
   data.add_text("chat_template", &Data::chat_template, "a Jinja file", &Given::path);
+  data.add("apply_chat_template", &Data::apply_chat_template, or_auto(flag()));
   const auto names = list_of(R"(a list of fields, such as ["weight"])", &Given::text);
   data.add(
       "ignore_fields", names.expected, names.shape,
@@ -155,7 +160,7 @@ void add_data_keys(std::vector<Key>& keys) {
       });
 
   const Table<Data> fields{keys, "data.fields", &Topology::data};
-  for (const char* name : {"text", "prompt", "completion", "messages", "input_ids", "labels"}) {
+  for (const char* name : {"text", "prompt", "completion", "messages", "input_ids", "labels", "chosen", "rejected", "instruction", "input", "output", "system"}) {
     fields.add(
         name, "the name of a field in the data", shape::text(),
         [=](const Given& given, Data& into) { into.fields[name] = given.text(); },
@@ -333,7 +338,12 @@ void add_train_keys(std::vector<Key>& keys) {
   train.add("loss_scale", &Train::loss_scale,
             number("a number from 1 to 2^64, such as 65536", {.low = 1, .high = 0x1p64}));
   train.add("eval_every", &Train::eval_every, whole<int64_t>(0, max_steps));
+  train.add("patience", &Train::patience, whole<int64_t>(0, max_steps));
   train.add("threads", &Train::threads, or_auto(whole<int>(1, 1024)));
+  train.add("objective", &Train::objective, choice<Topology::Objective>({"sft", "dpo"}));
+
+  const Table<Topology::Dpo> dpo{keys, "dpo", &Topology::dpo};
+  dpo.add("beta", &Topology::Dpo::beta, positive());
 }
 
 void add_fp8_keys(std::vector<Key>& keys) {
@@ -357,7 +367,7 @@ void add_fp8_keys(std::vector<Key>& keys) {
 void add_optimizer_keys(std::vector<Key>& keys) {
   using Optimizer = Topology::Optimizer;
   const Table<Optimizer> optimizer{keys, "optimizer", &Topology::optimizer};
-  optimizer.add("name", &Optimizer::algorithm, choice<Topology::Algorithm>({"adamw", "sgd"}));
+  optimizer.add("name", &Optimizer::algorithm, choice<Topology::Algorithm>({"adamw", "sgd", "muon"}));
   optimizer.add("lr", &Optimizer::lr, not_negative());
   optimizer.add(
       "betas", &Optimizer::betas,
@@ -368,17 +378,34 @@ void add_optimizer_keys(std::vector<Key>& keys) {
        },
        toml_list<std::array<double, 2>>});
   optimizer.add("eps", &Optimizer::eps, positive());
-  optimizer.add("momentum", &Optimizer::momentum, fraction());
+  keys.push_back({"optimizer", "momentum", fraction().expected, fraction().shape,
+                  [](const Given& given, Topology& into) { into.optimizer.momentum = fraction().read(given); },
+                  [](const Topology& from) {
+                    const Optimizer& own = from.optimizer;
+                    const bool is_default = own.algorithm == Topology::Algorithm::Muon && own.momentum == 0 &&
+                                       !from.origins.contains("optimizer.momentum");
+                    return text_if(!is_default, toml_text(own.momentum));
+                  }});
+  optimizer.add("adjust_lr", &Optimizer::adjust_lr,
+                choice<Topology::AdjustLr>({"original", "match_rms_adamw"}));
   optimizer.add("weight_decay", &Optimizer::weight_decay, not_negative());
   optimizer.add("decay_vectors", &Optimizer::decay_vectors, flag());
   optimizer.add("clip_norm", &Optimizer::clip_norm, not_negative());
   optimizer.add("schedule", &Optimizer::schedule,
                 choice<Topology::RateSchedule>({"constant", "linear", "cosine", "step", "wsd"}));
-  optimizer.add("warmup_steps", &Optimizer::warmup_steps, whole<int64_t>(0, max_steps));
+  const auto warmup = whole<int64_t>(0, max_steps);
+  optimizer.add(
+      "warmup_steps", warmup.expected, warmup.shape,
+      [=](const Given& given, Optimizer& into) { into.warmup_steps = warmup.read(given); },
+      [](const Optimizer& from) {
+        return text_if(!from.warmup_ratio || from.warmup_steps > 0, toml_text(from.warmup_steps));
+      });
+  optimizer.add_optional("warmup_ratio", &Optimizer::warmup_ratio, fraction());
   optimizer.add("min_lr", &Optimizer::min_lr, not_negative());
   optimizer.add_optional("decay_steps", &Optimizer::decay_steps, whole<int64_t>(1, max_steps));
   optimizer.add("step_size", &Optimizer::step_size, whole<int64_t>(0, max_steps));
   optimizer.add("gamma", &Optimizer::gamma, not_negative());
+  keys.push_back(parameter_groups_key());
 }
 
 void add_operation_keys(std::vector<Key>& keys) {
@@ -386,6 +413,7 @@ void add_operation_keys(std::vector<Key>& keys) {
   const Table<Checkpoint> checkpoint{keys, "checkpoint", &Topology::checkpoint};
   checkpoint.add("every", &Checkpoint::every, whole<int64_t>(0, max_steps));
   checkpoint.add("keep", &Checkpoint::keep, whole<int>(1, 1'000'000));
+  checkpoint.add("keep_best", &Checkpoint::keep_best, flag());
 
   using Supervisor = Topology::Supervisor;
   const Table<Supervisor> supervisor{keys, "supervisor", &Topology::supervisor};
@@ -399,6 +427,8 @@ void add_operation_keys(std::vector<Key>& keys) {
   const Table<Output> output{keys, "output", &Topology::output};
   output.add_text("dir", &Output::dir, "a folder", &Given::path);
   output.add("export", &Output::export_model, flag());
+  output.add("dtype", &Output::dtype,
+             choice<Topology::Dtype>({"float32", "bfloat16", "float16", "source"}));
   static constexpr std::array<int64_t, 2> every_step = {1, endless};
   output.add(
       "trace", "true, false, or [first_step, last_step] with 1 <= first_step <= last_step",

@@ -1,10 +1,12 @@
 sim_sources += files(
+  'adapter_config.cpp',
   'decimal.cpp',
   'device_map.cpp',
   'document.cpp',
   'flat_file.cpp',
   'given.cpp',
   'keys.cpp',
+  'lists.cpp',
   'meanings.cpp',
   'model_config.cpp',
   'nearest.cpp',

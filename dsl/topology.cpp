@@ -13,6 +13,7 @@
 #include "dsl/parallel.hpp"
 #include "dsl/toml_text.hpp"
 #include "dsl/unknown_key.hpp"
+#include "dsl/adapter_config.hpp"
 
 namespace actorpp {
 namespace {
@@ -73,6 +74,57 @@ void check_decay(const Topology& topology) {
   }
 }
 
+void check_fine_tuning(const Topology& topology) {
+  const auto refuse_if = [&](bool wrong, const char* key, const char* problem) {
+    if (wrong) topology.refuse(key, problem);
+  };
+  const Topology::Data& data = topology.data;
+  const Topology::Optimizer& optimizer = topology.optimizer;
+  const bool muon = optimizer.algorithm == Topology::Algorithm::Muon;
+  refuse_if(topology.model.quantize != Topology::Quantize::None && !topology.model.lora,
+            "model.quantize", "quantized weights are frozen; add [model.lora] to train adapters on them");
+  refuse_if(data.eval_fraction > 0 && !data.eval.empty(), "data.eval_fraction",
+            "data.eval is given too; remove one of them");
+  refuse_if(data.eval_fraction > 0 && data.train.empty(), "data.eval_fraction",
+            "holds out a part of data.train; name files there");
+  refuse_if(optimizer.warmup_ratio && optimizer.warmup_steps > 0, "optimizer.warmup_ratio",
+            "optimizer.warmup_steps is given too; remove one of them");
+  refuse_if(!muon && optimizer.adjust_lr != Topology::AdjustLr::Original, "optimizer.adjust_lr",
+            R"(only Muon has it; set name = "muon", or remove it)");
+  refuse_if(topology.train.objective != Topology::Objective::Dpo &&
+                topology.dpo.beta != Topology::Dpo().beta,
+            "dpo.beta", R"(has no use; set train.objective = "dpo", or remove it)");
+  refuse_if(topology.train.patience > 0 && topology.train.eval_every == 0, "train.patience",
+            "counts evaluations; set train.eval_every");
+  refuse_if(topology.checkpoint.keep_best && topology.checkpoint.every == 0, "checkpoint.keep_best",
+            "checkpoint.every = 0 writes no checkpoint; raise that");
+}
+
+/// The keys that the file leaves out are those of the adapter that it starts from.
+void complete_from_adapter(Topology& topology) {
+  Topology::Model& model = topology.model;
+  if (!model.lora || model.lora->source.empty()) return;
+  std::optional<Topology::Model> stored;
+  const auto adapter = [&]() -> const Topology::Model& {
+    if (!stored) stored = dsl::read_adapter_config(model.lora->source);
+    return *stored;
+  };
+  const auto complete = [&](const std::string& name, auto field) {
+    if (!topology.origins.contains("model.lora." + name)) *model.lora.*field = *adapter().lora.*field;
+  };
+  using Lora = Topology::Lora;
+  complete("rank", &Lora::rank);
+  complete("alpha", &Lora::alpha);
+  complete("dropout", &Lora::dropout);
+  complete("targets", &Lora::targets);
+  complete("rslora", &Lora::rslora);
+  complete("dora", &Lora::dora);
+  complete("modules_to_save", &Lora::modules_to_save);
+  if (!model.source.empty() || model.config_json != "{}") return;
+  model.source = adapter().source;
+  if (!topology.origins.contains("model.revision")) model.revision = adapter().revision;
+}
+
 void check_combinations(const Topology& topology) {
   const auto given = [&](const char* key) { return topology.origins.contains(key); };
   if (given("train.steps") && given("train.epochs")) {
@@ -122,7 +174,13 @@ Topology Topology::parse(std::string_view text, const std::filesystem::path& fil
       key.read(dsl::Given(document, *node, key.dotted(), key.expected), topology);
     }
   }
+  complete_from_adapter(topology);
+  if (topology.optimizer.algorithm == Algorithm::Muon &&
+      !topology.origins.contains("optimizer.momentum")) {
+    topology.optimizer.momentum = 0.95;  // torch.optim.Muon's
+  }
   check_combinations(topology);
+  check_fine_tuning(topology);
   dsl::check_parallel(topology);
   topology.model.random_init |= topology.model.source.empty();
   return topology;

@@ -14,3 +14,4 @@
 #include "actorpp/simulate.hpp"
 #include "actorpp/topology.hpp"
 #include "actorpp/values.hpp"
+#include "actorpp/objective.hpp"

@@ -17,7 +17,7 @@ namespace actorpp::commands {
 
 struct Output {
   std::ostream& stream;  // gets what the program prints on standard output
-  bool json = false;     // one JSON object in place of text, from check, simulate and plan
+  bool json = false;     // one JSON object in place of text, from check, data, simulate and plan
   Notify on_warning;     // gets what the program prints on standard error
 };
 
@@ -47,6 +47,16 @@ struct CheckOptions {
 /// Refuses what a run would refuse, and says whether the layout fits in memory.
 void check(const CheckOptions& options, const Output& output);
 
+struct DataOptions {
+  TopologyOptions topology;
+  int samples = 3;    // to print
+  bool eval = false;  // the evaluation's data, in place of the training's
+};
+
+/// Prints samples with their scored tokens marked, the records' lengths, and how many are cut or
+/// have nothing to score.
+void show_data(const DataOptions& options, const Output& output);
+
 struct SimulateOptions {
   TopologyOptions topology;  // with no file, the bare costs below are used
   std::optional<std::string> schedule;
@@ -71,6 +81,7 @@ struct ExportOptions {
   std::filesystem::path checkpoint;  // or a run's folder
   std::filesystem::path out;
   bool merge_lora = false;
+  std::optional<std::string> dtype;  // empty: the run's output.dtype
 };
 /// Writes trained weights as a Hugging Face model or a PEFT adapter.
 void export_weights(const ExportOptions& options, const Output& output);

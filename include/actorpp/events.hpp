@@ -69,6 +69,12 @@ struct ResumeEvent {
   int64_t step = 0;
 };
 
+/// One of an Objective's figures, averaged as its loss is.
+struct Metric {
+  std::string name;
+  double value = 0;
+};
+
 struct StepEvent {
   int64_t step = 0;
   double loss = 0;  // NaN if no token was scored
@@ -82,14 +88,16 @@ struct StepEvent {
   std::optional<double> loss_scale;  // in fp16: the one that this step used
   std::vector<ExpertLoad> expert_load;
   std::optional<double> balance_loss;  // moe.balance = "sample": before the coefficient
+  std::vector<Metric> metrics;
 };
 
 struct EvalEvent {
   int64_t step = 0;
   double loss = 0;
-  double perplexity = 0;
+  double perplexity = 0;  // NaN under an Objective
   double accuracy = 0;
   int64_t tokens = 0;
+  std::vector<Metric> metrics;
 };
 
 /// What the model made of one sample in an evaluation.
@@ -119,6 +127,7 @@ struct EndEvent {
   bool interrupted = false;                // by a signal
   std::vector<int64_t> peak_memory_bytes;  // by rank
   std::vector<HeldBytes> held;             // by worker
+  bool stopped_early = false;  // by train.patience
 };
 
 using Event = std::variant<StartEvent, ResumeEvent, StepEvent, EvalEvent, RebalanceEvent,

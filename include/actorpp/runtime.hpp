@@ -20,6 +20,7 @@
 #include "actorpp/optimizer.hpp"
 #include "actorpp/sampling.hpp"
 #include "actorpp/topology.hpp"
+#include "actorpp/objective.hpp"
 
 namespace actorpp {
 
@@ -67,6 +68,9 @@ struct RuntimeOptions {
 
   /// Start again in a folder that holds a run. Only what that run wrote is removed.
   bool overwrite = false;
+
+  /// In place of the loss of train.objective, which still says what the records are.
+  std::optional<Objective> objective;
 };
 
 struct Generation {
@@ -134,6 +138,10 @@ class Runtime {
   void on_event(Callback callback);
   /// Likewise, for each sample of every evaluation, once and in order. For a built-in model.
   void on_prediction(std::function<void(const Prediction&)> callback);
+  /// Likewise, for each token as it is generated.
+  void on_token(std::function<void(int64_t token)> callback);
+  /// Likewise on the first rank, for the parts of a Generation's text as they come.
+  void on_text(std::function<void(const std::string& more)> callback);
 
   std::vector<std::string> parameter_names() const;
   /// Your own modules' buffers, which `parameter` reads too.

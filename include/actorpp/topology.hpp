@@ -25,15 +25,33 @@ struct Topology {
     double alpha = 16;
     double dropout = 0;
     std::vector<std::string> targets;  // empty: PEFT's default for the family
+    bool rslora = false;
+    bool dora = false;
+    std::vector<std::string> modules_to_save;
+    std::filesystem::path source;  // a PEFT adapter to start from
   };
+  enum class Quantize { None, Nf4 };
   struct Model {
     std::string source;              // an absolute folder, a hub name, or empty
     bool random_init = false;        // true as well when there is no source
     std::string config_json = "{}";  // [model.config]
     std::optional<Lora> lora;
     std::string revision = "main";  // of a hub name: a branch, a tag or a commit
+    Quantize quantize = Quantize::None;
   };
   struct Data {
+    /// What an entry of `train` or `eval` says beside its path. With a split, a relative path is a
+    /// dataset on the hub.
+    struct Source {
+      double weight = 0;  // 0: the entries are not mixed by weight
+      std::string split;
+      std::string name;  // of a dataset's configuration
+      std::string revision;
+
+      bool operator==(const Source&) const = default;
+    };
+    enum class Overlong { Cut, Drop };
+
     bool random = false;  // train = "random"
     std::vector<std::filesystem::path> train;
     std::vector<std::filesystem::path> eval;
@@ -42,6 +60,12 @@ struct Topology {
     std::string tokenizer = "auto";             // or "bytes", an absolute folder, a hub name
     std::map<std::string, std::string> fields;  // our name -> the file's name
     std::filesystem::path chat_template;        // empty: the tokenizer's
+    std::vector<Source> train_sources;  // by place in `train`; it may be shorter
+    std::vector<Source> eval_sources;
+    double eval_fraction = 0;
+    bool pack = false;
+    Overlong overlong = Overlong::Cut;
+    std::optional<bool> apply_chat_template;
   };
   enum class Split { ByCost, Even };
   struct Pipeline {
@@ -101,6 +125,7 @@ struct Topology {
     std::optional<double> coefficient;  // empty: the config's
   };
   enum class Precision { Fp32, Bf16, Fp8, Fp16 };
+  enum class Objective { Sft, Dpo };
   struct Train {
     int64_t steps = 100;
     std::optional<double> epochs;  // if given, it decides the steps
@@ -110,6 +135,11 @@ struct Topology {
     int64_t eval_every = 0;
     std::optional<int> threads;
     double loss_scale = 65536;  // where it starts, in fp16
+    Objective objective = Objective::Sft;
+    int64_t patience = 0;  // evaluations without a better loss that end the run; 0: none do
+  };
+  struct Dpo {
+    double beta = 0.1;
   };
   struct Fp8 {
     enum class Recipe { Delayed, Current, Blockwise };
@@ -120,14 +150,22 @@ struct Topology {
     bool communication = false;  // between stages
     bool collectives = false;    // communication = "all"
   };
-  enum class Algorithm { AdamW, Sgd };
+  enum class Algorithm { AdamW, Sgd, Muon };
+  enum class AdjustLr { Original, MatchRmsAdamW };
+  struct ParameterGroup {
+    std::string match;  // a glob
+    double lr_scale = 1;
+    std::optional<double> weight_decay;  // empty: the optimizer's
+    bool frozen = false;
+    bool muon = true;  // false leaves its matrices to AdamW
+  };
   enum class RateSchedule { Constant, Linear, Cosine, Step, Wsd };
   struct Optimizer {
     Algorithm algorithm = Algorithm::AdamW;
     double lr = 3e-4;
     std::array<double, 2> betas = {0.9, 0.999};
     double eps = 1e-8;
-    double momentum = 0;
+    double momentum = 0;  // Muon takes 0.95 for a 0 that no file gave
     double weight_decay = 0;
     bool decay_vectors = false;
     double clip_norm = 1;
@@ -137,16 +175,21 @@ struct Topology {
     double gamma = 0.1;
     double min_lr = 0;
     std::optional<int64_t> decay_steps;  // required by the wsd schedule
+    std::optional<double> warmup_ratio;  // in place of `warmup_steps`
+    AdjustLr adjust_lr = AdjustLr::Original;
+    std::vector<ParameterGroup> groups;
   };
   struct Checkpoint {
     int64_t every = 100;
     int keep = 2;
+    bool keep_best = false;
   };
   struct Supervisor {
     std::optional<bool> rebalance;
     double timeout_seconds = 60;
     std::optional<double> stall_timeout_seconds;
   };
+  enum class Dtype { Float32, Bfloat16, Float16, Source };
   struct Output {
     std::filesystem::path dir;
     bool export_model = true;
@@ -154,6 +197,7 @@ struct Topology {
     int64_t ignore_steps = 1;
     bool tensorboard = false;
     bool profile = false;
+    Dtype dtype = Dtype::Float32;
   };
 
   Model model;
@@ -170,6 +214,8 @@ struct Topology {
 
   std::filesystem::path file;                  // as the user named it
   std::map<std::string, std::string> origins;  // "pipeline.stages" -> "a.toml:12" or "--set"
+
+  Dpo dpo;
 
   /// `overrides` are "table.key=VALUE". Both throw InputError.
   static Topology load(const std::filesystem::path& file,

@@ -178,6 +178,13 @@ class CommandLine {
     add_json(check);
     add_config_only(check, check_.config_only);
 
+    CLI::App* data = add("data", "Show samples with their scored tokens, and the records' lengths",
+                         [this] { commands::show_data(data_, output_); });
+    add_topology(data, data_.topology)->required();
+    add_json(data);
+    data->add_option("--samples", data_.samples, "How many to print")->check(CLI::Range(0, 1 << 20))->capture_default_str();
+    data->add_flag("--eval", data_.eval, "Show the evaluation's data");
+
     CLI::App* simulate = add("simulate", "Predict a step from a topology or from bare costs",
                              [this] { commands::simulate(simulate_, output_); });
     add_topology(simulate, simulate_.topology);
@@ -232,6 +239,7 @@ class CommandLine {
         ->required();
     command->add_option("out", export_.out, "The folder to make")->required();
     command->add_flag("--merge-lora", export_.merge_lora, "Fold the adapters into the weights");
+ command->add_option("--dtype", export_.dtype, "float32, bfloat16, float16 or source; else the run's output.dtype");
   }
 
   void add_editing_commands() {
@@ -281,6 +289,7 @@ class CommandLine {
   TopologyOptions topology_;
   LaunchOptions launch_;
   commands::CheckOptions check_;
+  commands::DataOptions data_;
   commands::SimulateOptions simulate_;
   commands::PlanOptions plan_;
   EvalOptions eval_;

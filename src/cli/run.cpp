@@ -31,6 +31,11 @@ std::string as_json(const Generation& generation) {
 }
 
 std::string describe(const EvalEvent& result) {
+  if (!result.metrics.empty()) {
+    std::string line = fmt::format("loss {:.4f}", result.loss);
+    for (const auto& [name, value] : result.metrics) line += fmt::format(", {} {:.4g}", name, value);
+    return line;
+  }
   return fmt::format("loss {:.4f}, perplexity {:.3f}, accuracy {:.2f}% over {} tokens", result.loss,
                      result.perplexity, 100 * result.accuracy, result.tokens);
 }
@@ -64,8 +69,7 @@ int run_command(const LaunchOptions& options) {
 
 int eval_command(const EvalOptions& options, bool json) {
   const auto prepare = [&](const Topology& topology) {
-    if (topology.data.eval.empty())
-      topology.refuse("data.eval", "is not set; name a file to score");
+    if (topology.data.eval.empty() && topology.data.eval_fraction == 0) topology.refuse("data.eval", "is not set; name a file to score");
     if (options.predictions) PredictionsFile::check(*options.predictions);
   };
   return infer(options.topology, prepare, [&](Runtime& runtime) {
@@ -83,11 +87,15 @@ int generate_command(const GenerateOptions& options, bool json) {
   const Sampling sampling{options.temperature.value_or(options.top_p ? 1 : 0),
                           options.top_p.value_or(1), options.seed, options.max_new_tokens};
   // Generating must not need the evaluation files.
-  const auto prepare = [](Topology& topology) { topology.data.eval.clear(); };
+  const auto prepare = [](Topology& topology) {
+ topology.data.eval.clear();
+ topology.data.eval_fraction = 0;
+ };
   return infer(options.topology, prepare, [&](Runtime& runtime) {
+    if (!json) runtime.on_text([](const std::string& more) { std::cout << more << std::flush; });
     const Generation generation = options.chat ? runtime.chat(options.prompt, sampling)
                                                : runtime.generate(options.prompt, sampling);
-    return json ? as_json(generation) : generation.text;
+    return json ? as_json(generation) : "";
   });
 }
 

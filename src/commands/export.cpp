@@ -13,6 +13,9 @@
 #include "store/checkpoint.hpp"
 #include "store/lora_merge.hpp"
 #include "store/model_folder.hpp"
+#include "dsl/toml_text.hpp"
+#include "store/starting_weights.hpp"
+#include "spec/lora.hpp"
 
 namespace actorpp::commands {
 namespace {
@@ -26,8 +29,16 @@ struct Trained {
   ModelSpec model;
   ExportSources sources;
   std::shared_ptr<const TensorSource> weights;  // those that were trained
-  std::shared_ptr<const TensorSource> base;     // under the adapters, if it is needed
 };
+
+Topology::Dtype dtype_named(const std::string& name) {
+  try {
+    return Topology::parse("", {}, {"output.dtype=" + dsl::toml_text(name)}).output.dtype;
+  } catch (const InputError& error) {
+    const std::string text = error.what();
+    throw InputError("--dtype: " + text.substr(text.find("must be")));
+  }
+}
 
 ModelSpec describe_config(Topology topology, const std::string& config_json) {
   topology.model.config_json = config_json;
@@ -37,13 +48,7 @@ ModelSpec describe_config(Topology topology, const std::string& config_json) {
 /// The folder with the config of an exported model, or of an adapter's base.
 fs::path find_whole_model(Trained& trained, Fetch what) {
   if (const auto whole = trained.stored.whole_model()) return *whole;
-  Topology& topology = trained.topology;
-  const fs::path run_dir = fs::absolute(trained.stored.folder / "..").lexically_normal();
-  if (const fs::path moved = moved_with_run(topology.model.source, topology, run_dir);
-      !fs::exists(topology.model.source) && fs::exists(moved)) {
-    topology.model.source = moved;
-  }
-  return fetch_model(topology, what, trained.notify);
+  return fetch_base(trained.topology, trained.stored, what, trained.notify);
 }
 
 void open_exported(Trained& trained, bool merges) {
@@ -68,21 +73,29 @@ void open_exported(Trained& trained, bool merges) {
   trained.sources.inputs.own_base &= has_base;
   if (!merges && !trained.sources.inputs.own_base) return;
   whole = find_whole_model(trained, Fetch::Everything);
-  trained.base = open_source(topology, whole, trained.model, trained.notify);
+  trained.sources.frozen = open_source(topology, whole, trained.model, trained.notify);
 }
 
-Trained find_trained(const fs::path& from, bool merges, const Notify& notify) {
-  Trained trained{notify, require_stored_run(from, notify)};
+void open_saved(Trained& trained, bool merges) {
   const StoredRun& stored = trained.stored;
-  const Topology& topology = trained.topology = topology_of(stored);
-  if (stored.is_checkpoint) {
-    trained.model = describe_config(topology, stored.config_json);
-    trained.weights = trained.base = open_checkpoint(stored.folder).tensors;
-    trained.sources = RunInputs(topology, trained.model, {}, stored, false, trained.notify)
-                          .export_sources(topology, trained.model);
-  } else {
-    open_exported(trained, merges);
+  Topology& topology = trained.topology;
+  trained.model = describe_config(topology, stored.config_json);
+  const bool needs_source = stored.omits_base && (merges || stored.inputs.own_base);
+  const fs::path source = needs_source ? fetch_base(topology, stored, Fetch::Everything, trained.notify) : "";
+  trained.sources = RunInputs(topology, trained.model, {}, stored, false, trained.notify).export_sources(topology, trained.model);
+  trained.weights = trained.sources.frozen = open_checkpoint(stored.folder).tensors;
+  if (needs_source) trained.sources.frozen = first_of({trained.weights, open_source(topology, source, trained.model, {})});
+}
+
+Trained find_trained(const ExportOptions& options, const Notify& notify) {
+  Trained trained{notify, require_stored_run(options.checkpoint, notify)};
+  const StoredRun& stored = trained.stored;
+  trained.topology = topology_of(stored);
+  if (options.dtype) {
+    trained.topology.output.dtype = dtype_named(*options.dtype);
+    trained.topology.origins["output.dtype"] = "--dtype";
   }
+  (stored.is_checkpoint ? open_saved : open_exported)(trained, options.merge_lora);
   trained.sources.inputs.revision = stored.inputs.revision;
   return trained;
 }
@@ -95,26 +108,28 @@ void merge(Trained& trained) {
   auto config = nlohmann::json::parse(trained.model.config_json);
   double head_scale = 1;
   // A head with an adapter merged in is no longer the embedding.
-  if (std::ranges::count(trained.model.lora->targets, "lm_head") > 0) {
+  if (adapts(*trained.model.lora, "lm_head")) {
     config["tie_word_embeddings"] = false;
     // transformers 4 scales a T5's output only for a tied head, so the scale goes into the weight.
     head_scale = trained.model.architecture->head().input_scale;
     if (head_scale != 1) config["scale_decoder_outputs"] = false;
   }
-  trained.weights = merge_adapters(trained.model, trained.base, trained.weights, head_scale);
+  trained.weights = merge_adapters(trained.model, trained.sources.frozen, trained.weights, head_scale);
   trained.topology.model.lora.reset();
-  trained.sources.inputs.own_base = false;
+  trained.topology.model.quantize = Topology::Quantize::None;
+  trained.topology.optimizer.groups.clear();
+  trained.sources.inputs.own_base = trained.sources.inputs.nf4 = false;
   trained.model = describe_config(trained.topology, config.dump());
 }
 
 }  // namespace
 
 void export_weights(const ExportOptions& options, const Output& output) {
-  const auto& [from, to, merge_lora] = options;
+  const fs::path& to = options.out;
   require_empty_folder(to);
-  Trained trained = find_trained(from, merge_lora, warnings_of(output));
-  if (merge_lora) merge(trained);
-  export_model(to, trained.model, *trained.weights, trained.base.get(), trained.sources,
+  Trained trained = find_trained(options, warnings_of(output));
+  if (options.merge_lora) merge(trained);
+  export_model(to, trained.model, *trained.weights, trained.sources,
                trained.stored.step);
   output.stream << fmt::format("exported {} to {}, as {}\n", trained.stored.folder.string(),
                                to.string(),

@@ -16,6 +16,7 @@ namespace {
 /// hub's weights are not downloaded.
 bool check_weights(const Study& study) {
   const Topology::Model& model = study.topology.model;
+  if (model.lora && !model.lora->source.empty()) open_adapter_folder(model.lora->source, study.model);
   if (model.random_init || !model.source.starts_with('/')) return true;
   const std::optional<bool> separate_head = has_separate_head(study.model_folder);
   if (!separate_head) return false;
@@ -40,7 +41,8 @@ std::optional<int64_t> check_data(const Study& study) {
   } else {
     study.notify("data.train is not set, so this topology serves every command but `run`");
   }
-  if (!topology.data.eval.empty()) samples_for(DataUse::Eval, study);
+  require_evaluation(topology, has_data(topology.data, DataUse::Eval));
+  if (has_data(topology.data, DataUse::Eval)) samples_for(DataUse::Eval, study);
   return samples;
 }
 

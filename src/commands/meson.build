@@ -1,5 +1,5 @@
-runtime_sources += files('check.cpp', 'export.cpp', 'front_end.cpp', 'init.cpp', 'inputs.cpp',
-  'plan.cpp', 'plan_search.cpp', 'run_folders.cpp', 'simulate.cpp', 'study.cpp')
+runtime_sources += files('check.cpp', 'data.cpp', 'export.cpp', 'front_end.cpp', 'init.cpp',
+  'inputs.cpp', 'plan.cpp', 'plan_search.cpp', 'run_folders.cpp', 'simulate.cpp', 'study.cpp')
 
 cpp = meson.get_compiler('cpp')
 versions = configuration_data()

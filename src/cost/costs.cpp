@@ -31,7 +31,9 @@ LayerCost estimate_layer(const ModelSpec& model, int index, const Hardware& hard
     return hardware.layer_overhead_seconds + samples * (flops - fp8_flops) / rate +
            samples * fp8_seconds + bytes / hardware.memory_bytes_per_second;
   };
-  const int64_t weight_bytes = held.weights * activation_bytes(model) - load.fp8_weights;
+  // Quantized weights are read, and their copy is written and read.
+  const int64_t read_bytes = held.weights * activation_bytes(model);
+  const int64_t weight_bytes = read_bytes - load.fp8_weights + (load.dequantized_bytes > 0 ? held.weight_bytes + read_bytes : 0);
   const int64_t gradient_bytes = held.gradients * element_bytes;
   const double touched_bytes = activation_passes * (load.saved_bytes + load.output_bytes);
   return {.forward = seconds(load.forward_flops, touched_bytes, weight_bytes),
@@ -73,9 +75,9 @@ LayerCost Costs::paid(int layer, BackwardKind kind, ByAxis<Exchange>* exposed) c
   return cost;
 }
 
-int optimizer_copies(const Topology::Optimizer& optimizer) {
-  if (optimizer.algorithm == Topology::Algorithm::AdamW) return 2;
-  return optimizer.momentum != 0 ? 1 : 0;
+int optimizer_copies(const Topology::Optimizer& optimizer, const BucketSpec& bucket) {
+  if (optimizer.algorithm == Topology::Algorithm::Sgd) return optimizer.momentum != 0 ? 1 : 0;
+  return bucket.uses_muon() ? 1 : 2;
 }
 
 bool fuses_backward(const Schedule& schedule) {
@@ -125,6 +127,7 @@ Costs estimate_costs(const Topology& topology, const ModelSpec& model, const Har
               .samples = samples,
               .reduction_overlaps = hardware.accelerator,
               .batch_size = topology.train.batch_size};
+  costs.muon_seconds_per_flop = 1 / hardware.bf16_flops_per_second;
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
     costs.layers.push_back(estimate_layer(model, layer, hardware, samples));
   }
@@ -191,19 +194,21 @@ std::vector<std::vector<int>> stage_layers(const ModelSpec& model, const Layout&
   return layers;
 }
 
-int64_t sharded_elements(const ModelSpec& model, const std::vector<int>& layers,
+int64_t sharded_bytes(const ModelSpec& model, const std::vector<int>& layers,
                          const std::vector<bool>& sharded, bool of_experts) {
-  int64_t elements = 0;
+  int64_t bytes = 0;
   std::set<int> shared;
   for (const int layer : layers) {
     for (const int index : model.layers[layer].buckets) {
       const BucketSpec& bucket = model.buckets[index];
       if (bucket.of_experts != of_experts) continue;
       if (bucket.is_statistics() || !sharded[bucket.layers.front()]) continue;
-      if (bucket.layers.size() == 1 || shared.insert(index).second) elements += bucket.elements;
+      if (bucket.layers.size() == 1 || shared.insert(index).second) {
+ bytes += bucket.stored_elements() * stored_element_bytes(model, bucket);
+}
     }
   }
-  return elements;
+  return bytes;
 }
 
 double updated_elements(const ModelSpec& model, const std::vector<int>& layers,
@@ -228,6 +233,9 @@ HeldElements held_elements(const ModelSpec& model, const std::vector<int>& layer
       if (bucket.trainable) held.gradients += bucket.elements;
       if (bucket.layers.size() > 1 && !shared.insert(index).second) continue;
       held.weights += bucket.elements;
+      held.weight_bytes += bucket.stored_elements() * stored_element_bytes(model, bucket);
+      if (bucket.has_master_weights()) held.masters += bucket.elements;
+      if (bucket.uses_muon()) held.by_muon += bucket.elements;
       if (bucket.trainable) held.trained += bucket.elements;
     }
   }

@@ -85,6 +85,7 @@ struct Costs {
   std::vector<double> slowdown;       // by stage; empty: all alike
   double concurrent_workers = std::numeric_limits<double>::infinity();  // that the cores can serve
   int64_t batch_size = 0;  // says which microbatches are uneven or empty; 0: none are
+  double muon_seconds_per_flop = 0;
 
   double slowdown_of(int stage) const { return slowdown.empty() ? 1 : slowdown[stage]; }
 
@@ -93,8 +94,8 @@ struct Costs {
   LayerCost paid(int layer, BackwardKind kind, ByAxis<Exchange>* exposed = nullptr) const;
 };
 
-/// The state tensors that the optimizer keeps for each parameter.
-int optimizer_copies(const Topology::Optimizer& optimizer);
+/// The state tensors that the optimizer keeps for each element of a trained bucket.
+int optimizer_copies(const Topology::Optimizer& optimizer, const BucketSpec& bucket = {});
 
 /// Whether B and W run as one action. False for a schedule with no actions as yet.
 bool fuses_backward(const Schedule& schedule);
@@ -155,6 +156,9 @@ struct HeldElements {
   int64_t weights = 0;
   int64_t trained = 0;
   int64_t gradients = 0;
+  int64_t masters = 0;       // that have fp32 values, whatever the precision
+  int64_t by_muon = 0;       // of the trained ones
+  int64_t weight_bytes = 0;  // as layers read them
 };
 
 /// With `of_experts`, only the experts' buckets, or only the others.
@@ -164,8 +168,8 @@ HeldElements held_elements(const ModelSpec& model, const std::vector<int>& layer
 double updated_elements(const ModelSpec& model, const std::vector<int>& layers,
                         const Layout& frame);
 
-/// Those of its weights that ZeRO 3 shards. `sharded` is from `layers_with_sharded_weights`.
-int64_t sharded_elements(const ModelSpec& model, const std::vector<int>& layers,
+/// The bytes of its weights that ZeRO 3 shards. `sharded` is from `layers_with_sharded_weights`.
+int64_t sharded_bytes(const ModelSpec& model, const std::vector<int>& layers,
                          const std::vector<bool>& sharded, bool of_experts);
 
 }  // namespace actorpp

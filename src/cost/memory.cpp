@@ -61,6 +61,24 @@ double arriving_bytes(const ModelSpec& part, const Layout& layout, const PieceLa
   return (1 - 1.0 / layout.data_parallel()) * element_bytes * largest;
 }
 
+/// What Muon takes for its largest matrix, when no activations are left: the update's parts, the
+/// whole, two iterates and two Gram matrices, all in bf16.
+double muon_bytes(const ModelSpec& part, const std::vector<int>& layers) {
+  double most = 0;
+  if (part.optimizer.algorithm != Topology::Algorithm::Muon) return most;
+  for (const int layer : layers) {
+    for (const int index : part.layers[layer].buckets) {
+      if (!part.buckets[index].uses_muon()) continue;
+      for (const ParameterSpec& parameter : part.buckets[index].parameters) {
+        const std::vector<int64_t>& whole = parameter.whole_shape();
+        const auto [narrow, wide] = std::minmax(whole.back(), whole[whole.size() - 2]);
+        most = std::max(most, 2.0 * narrow * (4 * wide + 2 * narrow));
+      }
+    }
+  }
+  return most;
+}
+
 /// One for each of a worker's groups.
 int communicators(const Layout& frame, int stages) {
   const std::array sizes = {frame.tensor,
@@ -90,7 +108,7 @@ MemoryModel::MemoryModel(const Topology& topology, WorkerParts parts, bool accel
     for (const bool of_experts : {false, true}) {
       const HeldElements held = held_elements(part, {layer}, of_experts);
       HeldElements& largest = largest_block_[of_experts ? 1 : 0];
-      largest.weights = std::max(largest.weights, held.weights);
+      largest.weight_bytes = std::max(largest.weight_bytes, held.weight_bytes);
       largest.gradients = std::max(largest.gradients, held.gradients);
     }
   }
@@ -109,26 +127,26 @@ WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& l
       return parallel_.zero >= zero ? 1.0 / shards(data_parallel, of_experts) : 1;
     };
     const int64_t sharded = parallel_.zero_parameters < 1
-                                ? sharded_elements(part, layers, sharded_weights_, of_experts)
-                                : held.weights;
-    const double readable =
-        (kept_from(3) * sharded + (held.weights - sharded)) * activation_bytes(part);
-    const double masters = casts ? kept_from(1) * bytes * held.weights : 0;
-    const double moments = kept_from(1) * bytes * held.trained * optimizer_slots_;
+                                ? sharded_bytes(part, layers, sharded_weights_, of_experts) : held.weight_bytes;
+    const double readable = kept_from(3) * sharded + (held.weight_bytes - sharded);
+    const double masters = casts ? kept_from(1) * bytes * held.masters : 0;
+    const double moments = kept_from(1) * bytes * (held.trained * optimizer_slots_ - held.by_muon);
     memory.weights += (1 - offload.parameters) * readable + (1 - offload.optimizer) * masters;
     memory.gradients += kept_from(2) * bytes * held.gradients;
     memory.optimizer += (1 - offload.optimizer) * moments;
     memory.offloaded += offload.parameters * readable + offload.optimizer * (masters + moments);
   }
   for (const int layer : layers) {
-    // Each fp8 matrix, in both of its layouts. Resharded weights keep theirs for one product only.
-    if (!reshards_weights(data_parallel, sharded_weights_[layer]))
-      memory.weights += 2.0 * part.layers[layer].load.fp8_weights;
+    // Each fp8 matrix, in both of its layouts. Resharded or quantized ones keep theirs for one product.
+    const LayerLoad& load = part.layers[layer].load;
+    if (!reshards_weights(data_parallel, sharded_weights_[layer]) && load.dequantized_bytes == 0) {
+      memory.weights += 2.0 * load.fp8_weights;
+    }
     for (const int index : part.layers[layer].buckets) {
       const BucketSpec& bucket = part.buckets[index];
       // A tied bucket is saved by its first layer, and each worker that replicates it saves a part.
-      if (!saves_checkpoints_ || bucket.layers.front() != layer) continue;
-      memory.checkpoint += bytes * bucket.elements * (bucket.trainable ? 1 + optimizer_slots_ : 1) /
+      if (!saves_checkpoints_ || bucket.layers.front() != layer || !bucket.has_master_weights()) continue;
+      memory.checkpoint += bytes * bucket.elements * (bucket.trainable ? 1 + optimizer_slots_ - (bucket.uses_muon() ? 1 : 0) : 1) /
                            data_parallel * (bucket.of_experts ? parallel_.expert : 1) /
                            bucket.sharers.count;
     }
@@ -153,9 +171,9 @@ double MemoryModel::queued_bytes(const ModelSpec& part, int layer, double sample
 }
 
 double MemoryModel::working_bytes(const ModelSpec& part, int layer, double samples) const {
-  if (!accelerator_) return samples * backward_bytes(part, layer);
   const LayerLoad& load = part.layers[layer].load;
-  double most = saved_bytes(part, layer, false, samples) + samples * load.temporary_bytes;
+  if (!accelerator_) return samples * backward_bytes(part, layer) + load.dequantized_bytes;
+  double most = saved_bytes(part, layer, false, samples) + samples * load.temporary_bytes + load.dequantized_bytes;
   if (chunks_logits_ && load.logits.columns > 0) {
     const auto tokens = static_cast<int64_t>(std::min(samples * load.logits.rows, 1e15));
     most += 1.0 * load.logits.copies * loss_chunk_rows(tokens, load.logits.columns) *
@@ -189,7 +207,7 @@ WorkerMemory MemoryModel::in_transit(int data_parallel) const {
             : std::min(zero, 1);
     // One more for the shards that arrive.
     const double gradient_blocks = zero >= 2 ? 1 + gradient_buffers(shards(data_parallel)) : zero;
-    memory.weights += weight_blocks * block.weights * activation_bytes(parts_.busiest());
+    memory.weights += weight_blocks * block.weight_bytes;
     memory.gradients += gradient_blocks * block.gradients * element_bytes;
   }
   return memory;
@@ -218,6 +236,7 @@ WorkerMemory MemoryModel::worker(const ModelSpec& part, const Layout& layout,
   memory.weights += transient.weights;
   memory.gradients += transient.gradients;
 
+  memory.activations = muon_bytes(part, layers);
   const bool ordered = parallel_.collectives == Topology::Collectives::Ordered;
   double held = 0;
   for (const Action& action : layout.schedule.actions[stage]) {

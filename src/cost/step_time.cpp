@@ -47,6 +47,7 @@ void share_cores(Timing& timing, int pipeline_groups, double concurrent_workers)
 struct StepEnd {
   Exchange reduction;
   Exchange refresh;
+  Exchange muon;
 };
 
 std::vector<StepEnd> step_ends(const ModelSpec& model, const Layout& layout,
@@ -67,6 +68,7 @@ std::vector<StepEnd> step_ends(const ModelSpec& model, const Layout& layout,
     const Exchange sent = final_reduction(bucket, static_cast<int>(stages.size()), layout, costs);
     for (const int layer : bucket.layers) ends[stage_of_layer[layer]].reduction.add(sent);
     for (const int stage : stages) ends[stage].refresh.add(refresh(model, bucket, layout, costs));
+    ends[stages.front()].muon.add(muon_exchange(bucket, layout, costs));
   }
   // The reduction overlaps the stage's last action, and the all-gather its first.
   const auto hide = [&](Exchange& exchange, const Action& action) {
@@ -123,7 +125,7 @@ StepTime predict_step(const ModelSpec& model, const Layout& layout, const Costs&
                                                                 costs.norm_seconds_per_element *
                                                                 gradients / layout.data_parallel();
     const double updating =
-        ends[stage].refresh.seconds + slowdown * costs.update_seconds_per_element *
+        ends[stage].refresh.seconds + slowdown * ends[stage].muon.seconds + slowdown * costs.update_seconds_per_element *
                                           updated_elements(model, layers[stage], layout);
     step.reduce_seconds = std::max(step.reduce_seconds, reducing);
     step.update_seconds = std::max(step.update_seconds, updating);
@@ -167,6 +169,7 @@ std::vector<ByAxis<Exchange>> stage_traffic(const ModelSpec& model, const Layout
   for (int stage = 0; stage < layout.stages(); ++stage) {
     stages[stage][axis].add(ends[stage].reduction);
     stages[stage][axis].add(ends[stage].refresh);
+    stages[stage][axis].add(ends[stage].muon);
     stages[stage][TrafficAxis::Offload].add(costs.offload_per_element,
                                             updated_elements(model, layers[stage], layout));
   }

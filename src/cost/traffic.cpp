@@ -6,6 +6,7 @@
 #include "dsl/parallel.hpp"
 #include "program/shard_layout.hpp"
 #include "spec/precision.hpp"
+#include "spec/parameter_groups.hpp"
 
 namespace actorpp {
 namespace {
@@ -56,7 +57,7 @@ class TrafficCounter {
         links_(costs.links),
         sharded_(costs.sharded_weights),
         offload_(topology.parallel.offload),
-        rows_(costs.samples * static_cast<double>(topology.data.seq_len) / frame.context),
+        rows_(costs.samples * static_cast<double>(part.sequences * topology.data.seq_len) / frame.context),
         value_bytes_(static_cast<double>(activation_bytes(part))) {}
 
   LayerTraffic count(int layer) const {
@@ -74,7 +75,7 @@ class TrafficCounter {
       const Holders holders(frame_, links_, of_experts);
       const HeldElements held = held_elements(part_, {layer}, of_experts);
       const int64_t sharded =
-          frame_.zero == 3 ? sharded_elements(part_, {layer}, sharded_, of_experts) : 0;
+          frame_.zero == 3 ? sharded_bytes(part_, {layer}, sharded_, of_experts) : 0;
       const bool reads_again = spec.kind == LayerKind::Block || spec.kind == LayerKind::Head;
       add_cost(traffic[TrafficAxis::Replicas], zero_cost(holders, held, sharded, reads_again));
       add_cost(traffic[TrafficAxis::Offload], upload_cost(holders, held, sharded, reads_again));
@@ -134,11 +135,11 @@ class TrafficCounter {
     return result;
   }
 
-  /// `reads_again`: the backward needs the weights, as a look-up's does not.
+  /// `sharded` is in bytes. `reads_again`: the backward needs the weights, as a look-up's does not.
   AxisCommCost zero_cost(const Holders& holders, const HeldElements& held, int64_t sharded,
                          bool reads_again) const {
     const double remote = others(holders.shards);
-    const double gathered = remote * sent_bytes(part_, value_bytes_) * sharded;
+    const double gathered = remote * sent_bytes(part_, value_bytes_) / value_bytes_ * sharded;
     const double scattered = frame_.zero >= 2 ? remote * element_bytes * held.gradients : 0;
     const double again = reads_again ? gathered : 0;
     const bool one_buffer = has_one_gradient_buffer();
@@ -148,7 +149,7 @@ class TrafficCounter {
     if (result.backward.bytes == 0) return result;
     if (!hardware_.accelerator) {
       // The cores also zero each gradient and add up its shards, and copy gathered ones into place.
-      const double copying = 2 * value_bytes_ * sharded / hardware_.memory_bytes_per_second;
+      const double copying = 2.0 * sharded / hardware_.memory_bytes_per_second;
       result.forward.seconds += copying;
       result.backward.seconds +=
           (reads_again ? copying : 0) +
@@ -165,7 +166,7 @@ class TrafficCounter {
     const GroupLink link{hardware_.local_link_latency_seconds,
                          1 / hardware_.offload_bytes_per_second};
     const double bytes =
-        offload_.parameters * value_bytes_ * (held.weights - others(holders.shards) * sharded);
+        offload_.parameters * (held.weight_bytes - others(holders.shards) * sharded);
     return {cost(link, bytes, 1, prefetched()),
             cost(link, reads_again ? bytes : 0, 1, prefetched(), prefetched())};
   }
@@ -264,6 +265,25 @@ Exchange refresh(const ModelSpec& part, const BucketSpec& bucket, const Layout& 
   const double sent = others(holders.shards) * static_cast<double>(bucket.elements) *
                       sent_bytes(part, static_cast<double>(activation_bytes(part)));
   return {sent, holders.link.seconds(sent)};
+}
+
+Exchange muon_exchange(const BucketSpec& bucket, const Layout& frame, const Costs& costs) {
+  if (!bucket.uses_muon()) return {};
+  double flops = 0;
+  for (const ParameterSpec& parameter : bucket.parameters) {
+    const std::vector<int64_t>& whole = parameter.whole_shape();
+    const auto [narrow, wide] = std::minmax<double>({1.0 * whole.back(), 1.0 * whole[whole.size() - 2]});
+    const double matrices = whole.size() == 3 ? parameter.shape.front() : 1;
+    flops += matrices * newton_schulz_steps * 2 * narrow * narrow * (2 * wide + narrow);
+  }
+  const Holders holders(frame, costs.links, bucket.of_experts);
+  const double bytes = 2.0 * bucket.elements;  // in bf16
+  // Without ZeRO each has the whole update already, and needs the whole result.
+  const double to_replicas = others(holders.shards) * (frame.zero > 0 ? 2 * bytes / holders.shards : bytes);
+  const double to_tensor = others(frame.tensor) * 2 * bytes / holders.shards;
+  return {to_replicas + to_tensor,
+          holders.link.seconds(to_replicas) + costs.links.tensor.seconds(to_tensor) +
+              costs.muon_seconds_per_flop * flops / (holders.shards * frame.tensor)};
 }
 
 }  // namespace actorpp

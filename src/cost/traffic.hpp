@@ -36,4 +36,7 @@ Exchange final_reduction(const BucketSpec& bucket, int stages, const Layout& fra
 Exchange refresh(const ModelSpec& part, const BucketSpec& bucket, const Layout& frame,
                  const Costs& costs);
 
+/// One worker's share of orthogonalizing a bucket's updates, and of moving them there and back.
+Exchange muon_exchange(const BucketSpec& bucket, const Layout& frame, const Costs& costs);
+
 }  // namespace actorpp

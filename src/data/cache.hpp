@@ -6,9 +6,11 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "data/part.hpp"
 #include "store/files.hpp"
+#include "actorpp/events.hpp"
 
 namespace actorpp::data {
 
@@ -40,6 +42,15 @@ class Draft {
   std::string pending_;
   int64_t size_ = 0;
 };
+
+/// What `compute` finds by reading all of `files`. The cache keeps it for as long as their sizes
+/// and times stay the same, so that a start does not read a corpus again. `what` names the rules.
+std::string remembered(const std::vector<std::filesystem::path>& files, std::string_view what,
+                       const Notify& notify, const std::function<std::string()>& compute);
+
+/// The same for a part, which is made again if its file is gone.
+Part remembered_part(const std::vector<std::filesystem::path>& files, std::string_view what,
+                     const Notify& notify, const std::function<Part()>& compute);
 
 /// The token file for `key`. `convert` is called only if the cache has no whole one.
 Part cached_part(uint64_t key, const std::function<Contents(Draft&)>& convert);

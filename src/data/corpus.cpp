@@ -18,6 +18,8 @@ void read_tokens(const InputFile& file, int64_t first, int64_t count, std::vecto
   out.insert(out.end(), stored.begin(), stored.end());
 }
 
+}  // namespace
+
 void check_visible(const Part& part) {
   std::error_code error;
   if (std::cmp_equal(std::filesystem::file_size(part.file, error), part.file_bytes)) return;
@@ -27,8 +29,6 @@ void check_visible(const Part& part) {
               error ? error.message() : "its size differs", part.cached ? "the cache" : "the data",
               part.cached ? ", so set ACTORPP_CACHE to one" : "");
 }
-
-}  // namespace
 
 std::vector<Section> sections_of(const std::vector<Part>& parts, int64_t seq_len) {
   std::vector<Section> sections;
@@ -91,6 +91,13 @@ int64_t Corpus::scored_tokens(int64_t index) const {
   const Section& section = section_of(index);
   if (parts_[section.first_part].contents.is_stream()) return seq_len_ - 1;
   return entry(section, index).scored;
+}
+
+int64_t Corpus::length(int64_t index) const {
+  const Section& section = section_of(index);
+  if (parts_[section.first_part].contents.is_stream()) return seq_len_;
+  const IndexEntry place = entry(section, index);
+  return std::max(place.tokens, place.labels);
 }
 
 void Corpus::read_window(const Section& section, int64_t index,

@@ -18,6 +18,9 @@ struct Section {
   int64_t tokens = 0;  // of streams only
 };
 
+/// Throws InputError if this process cannot see the part as it was prepared.
+void check_visible(const Part& part);
+
 std::vector<Section> sections_of(const std::vector<Part>& parts, int64_t seq_len);
 
 /// The samples of a list of parts, by their place in file order. The files are never mapped, so
@@ -30,6 +33,8 @@ class Corpus {
   int64_t samples() const;
   uint64_t fingerprint() const;
   int64_t scored_tokens(int64_t index) const;
+  /// Of its longer side.
+  int64_t length(int64_t index) const;
   void read(int64_t index, Sample& sample) const;
 
  private:

@@ -17,7 +17,7 @@ namespace {
 /// The file as the parser reads it, which knows its line and bounds a record's size and depth.
 class RecordBuffer : public std::streambuf {
  public:
-  explicit RecordBuffer(const InputFile& file) : file_(file), block_(1 << 16) {}
+  RecordBuffer(const InputFile& file, const Origin& origin) : file_(file), origin_(origin), block_(1 << 16) {}
 
   int64_t line() {
     line_ += std::count(counted_, gptr(), '\n');
@@ -57,11 +57,11 @@ class RecordBuffer : public std::streambuf {
 
   int underflow() override {
     if (depth_ > max_record_depth) {
-      refuse_line(file_.path(), record_line_,
+      origin_.refuse(record_line_,
                   fmt::format("the record is nested over {} deep; flatten it", max_record_depth));
     }
     if (record_line_ > 0 && offset_ - record_offset_ > max_record_bytes) {
-      refuse_line(file_.path(), record_line_,
+      origin_.refuse(record_line_,
                   fmt::format("the record is over {} MB; split it", max_record_bytes >> 20));
     }
     line();
@@ -76,6 +76,7 @@ class RecordBuffer : public std::streambuf {
   }
 
   const InputFile& file_;
+  const Origin& origin_;
   std::vector<char> block_;
   char* counted_ = nullptr;
   int64_t offset_ = 0;
@@ -104,12 +105,8 @@ std::string reason(const nlohmann::json::exception& error) {
 
 }  // namespace
 
-void refuse_line(const std::filesystem::path& file, int64_t line, const std::string& problem) {
-  throw InputError(fmt::format("{}:{}: {}", file.string(), line, problem));
-}
-
-void for_each_json_record(const InputFile& file, const std::function<void(JsonRecord&)>& visit) {
-  RecordBuffer buffer(file);
+void for_each_json_record(const InputFile& file, const Origin& origin, const std::function<void(JsonRecord&)>& visit) {
+  RecordBuffer buffer(file, origin);
   std::istream stream(&buffer);
   bool in_array = false;
   int64_t line = 1;
@@ -121,7 +118,7 @@ void for_each_json_record(const InputFile& file, const std::function<void(JsonRe
       continue;
     }
     if (next != '{') {
-      refuse_line(file.path(), line,
+      origin.refuse(line,
                   R"(expected a JSON object in UTF-8, such as {"text": "..."}, one to a line)");
     }
     const int64_t first = buffer.position();
@@ -131,19 +128,19 @@ void for_each_json_record(const InputFile& file, const std::function<void(JsonRe
       stream >> record.object;
     } catch (const nlohmann::json::exception& error) {
       if (buffer.at_end()) {
-        refuse_line(file.path(), line,
+        origin.refuse(line,
                     "the file is cut off inside this record; complete it or remove it");
       }
       const int64_t seen = buffer.line();
-      refuse_line(
-          file.path(), line,
+      origin.refuse(line,
           fmt::format("the record is not valid JSON{}: {}",
                       seen > line + 1 ? fmt::format(" near line {}", seen) : "", reason(error)));
     }
+    record.end_byte = buffer.position();
     visit(record);
   }
   if (in_array) {
-    refuse_line(file.path(), line, "the file is cut off: its array has no closing ]");
+    origin.refuse(line, "the file is cut off: its array has no closing ]");
   }
 }
 

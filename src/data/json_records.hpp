@@ -6,6 +6,7 @@
 #include <string>
 
 #include "store/files.hpp"
+#include "data/origin.hpp"
 
 namespace actorpp::data {
 
@@ -16,14 +17,11 @@ struct JsonRecord {
   nlohmann::json object;              // with its keys sorted
   int64_t line = 0;                   // that it starts on
   std::function<std::string()> text;  // as it is in the file
+  int64_t end_byte = 0;
 };
 
 /// Visits each object of a JSONL file or of a JSON array, holding only one at a time.
 /// Throws InputError.
-void for_each_json_record(const InputFile& file, const std::function<void(JsonRecord&)>& visit);
-
-/// Throws an InputError "FILE:LINE: problem".
-[[noreturn]] void refuse_line(const std::filesystem::path& file, int64_t line,
-                              const std::string& problem);
+void for_each_json_record(const InputFile& file, const Origin& origin, const std::function<void(JsonRecord&)>& visit);
 
 }  // namespace actorpp::data

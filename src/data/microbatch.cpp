@@ -3,7 +3,6 @@
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
-#include <numeric>
 #include <vector>
 
 #include "base/value_names.hpp"
@@ -16,20 +15,17 @@ std::optional<DecoderTokens> decoder_tokens_of(const ModelSpec& model) {
 }
 
 Values pack_samples(SampleRange range, const std::optional<DecoderTokens>& decoder,
-                    const std::function<void(int64_t place, Sample&)>& read) {
+                    const std::function<void(int64_t place, std::vector<Sample>&)>& read) {
   Values values;
   if (range.count == 0) return values;
-  std::vector<int64_t> places(range.count);
-  std::iota(places.begin(), places.end(), range.first);
+  std::vector<int64_t> ids;
 
   std::vector<int64_t> tokens;
   std::vector<int64_t> lengths;
   std::vector<int64_t> targets;
   std::vector<int64_t> decoder_tokens;
   std::vector<int64_t> decoder_lengths;
-  Sample sample;
-  for (const int64_t place : places) {
-    read(place, sample);
+  const auto append = [&](const Sample& sample) {
     const std::vector<int32_t>& labels = sample.labels;
     tokens.insert(tokens.end(), sample.tokens.begin(), sample.tokens.end());
     lengths.push_back(std::ssize(sample.tokens));
@@ -42,6 +38,14 @@ Values pack_samples(SampleRange range, const std::optional<DecoderTokens>& decod
       targets.insert(targets.end(), labels.begin() + 1, labels.end());
       targets.push_back(value_names::unscored);
     }
+  };
+  std::vector<Sample> sequences;
+  for (int64_t place = range.first; place < range.first + range.count; ++place) {
+    read(place, sequences);
+    for (int64_t index = 0; index < std::ssize(sequences); ++index) {
+      append(sequences[index]);
+      ids.push_back(value_names::sequence_id(place, index));
+    }
   }
 
   values.set(value_names::tokens, at::tensor(tokens, at::kLong));
@@ -52,7 +56,7 @@ Values pack_samples(SampleRange range, const std::optional<DecoderTokens>& decod
     values.set(value_names::decoder_lengths, at::tensor(decoder_lengths, at::kLong));
   }
   values.set(value_names::targets, at::tensor(targets, at::kLong));
-  values.set(value_names::samples, at::tensor(places, at::kLong));
+  values.set(value_names::samples, at::tensor(ids, at::kLong));
   return values;
 }
 

@@ -18,8 +18,8 @@ struct DecoderTokens {
 /// Empty for a model without an encoder.
 std::optional<DecoderTokens> decoder_tokens_of(const ModelSpec& model);
 
-/// The samples that `read` gives for these places, end to end, as base/value_names.hpp has them.
+/// The sequences that `read` gives for these places, end to end, as base/value_names.hpp has them.
 Values pack_samples(SampleRange range, const std::optional<DecoderTokens>& decoder,
-                    const std::function<void(int64_t place, Sample&)>& read);
+                    const std::function<void(int64_t place, std::vector<Sample>&)>& read);
 
 }  // namespace actorpp::data

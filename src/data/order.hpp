@@ -6,6 +6,9 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <span>
+#include <cmath>
+#include <utility>
 
 namespace actorpp::data {
 
@@ -33,6 +36,19 @@ inline int64_t shuffled(uint64_t index, uint64_t count, uint64_t seed, uint64_t 
 /// Which of `count` samples stands at a place of the global order. Each epoch has its own shuffle.
 inline int64_t sample_at(int64_t place, int64_t count, bool shuffle, uint64_t seed) {
   return shuffle ? shuffled(place % count, count, seed, place / count) : place % count;
+}
+
+/// Which source a place of the global order draws from, and how many places have drawn from it
+/// before. Each source takes its share of the places that those before it leave, evenly spaced, so
+/// every stretch of the order has the mixture. `shares` are those shares, and the last is 1.
+inline std::pair<size_t, int64_t> source_at(int64_t place, std::span<const double> shares) {
+  size_t source = 0;
+  for (; source + 1 < shares.size(); ++source) {
+    const auto taken = [&](int64_t places) { return std::llround(static_cast<double>(places) * shares[source]); };
+    if (taken(place + 1) > taken(place)) return {source, taken(place)};
+    place -= taken(place);
+  }
+  return {source, place};
 }
 
 }  // namespace actorpp::data

@@ -51,8 +51,31 @@ std::string_view bytes_of(const Plain* first, size_t count = 1) {
   return {reinterpret_cast<const char*>(first), count * sizeof(Plain)};
 }
 
+/// What the user is told of a use's files of records. A preference pair counts once.
+struct RecordCounts {
+  int64_t records = 0;
+  int64_t cut = 0;
+  int64_t dropped = 0;
+  int64_t unscored = 0;
+};
+
+/// Parts that are one sequence of samples.
+struct PreparedSource {
+  std::vector<Part> parts;
+  double weight = 0;
+  Part packs;  // with data.pack, for training
+};
+
 /// What `prepare_data` hands to the other ranks.
-std::string parts_to_text(const std::vector<Part>& parts);
-std::vector<Part> parts_from_text(const std::string& text);
+struct Prepared {
+  std::vector<PreparedSource> sources;  // one, unless they are mixed by weight; none if random
+  RecordCounts counts;
+};
+
+std::string to_text(const Prepared& prepared);
+Prepared prepared_from_text(const std::string& text);
+
+std::string to_text(const Part& part);
+Part part_from_text(const std::string& text);
 
 }  // namespace actorpp::data

@@ -1,141 +1,186 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
-#include <nlohmann/json.hpp>
-#include <string_view>
 
-#include "actorpp/error.hpp"
 #include "data/batches.hpp"
-#include "data/corpus.hpp"
+#include "data/cache.hpp"
 #include "data/formats.hpp"
 #include "data/hub.hpp"
-#include "dsl/nearest.hpp"
+#include "store/companions.hpp"
 
 namespace actorpp {
 namespace data {
-
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Contents, count, token_bytes, index_offset, hash)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Part, file, file_bytes, cached, contents, end_of_turn_tokens)
-
-std::string parts_to_text(const std::vector<Part>& parts) { return nlohmann::json(parts).dump(); }
-
-std::vector<Part> parts_from_text(const std::string& text) { return nlohmann::json::parse(text); }
-
 namespace {
 
-namespace fs = std::filesystem;
-
-constexpr auto record_extensions =
-    std::to_array<std::string_view>({".jsonl", ".json", ".ndjson", ".jsonlines"});
-
-/// Formats that are refused, since they would otherwise be trained on silently as plain text.
-constexpr auto foreign_extensions = std::to_array<std::string_view>(
-    {".gz", ".zst", ".zip", ".bz2", ".xz", ".tar", ".parquet", ".arrow", ".npy", ".npz", ".pt",
-     ".pkl", ".csv", ".tsv", ".xlsx", ".docx", ".pdf"});
-
-void check_start(const InputFile& file) {
-  const std::string name = file.path().string();
-  if (file.size() == 0) throw InputError(name + ": is empty; name a file that holds samples");
-  const int mark = file.size() >= 2 ? file.read<uint16_t>(0) : 0;
-  if (mark == 0xFEFF || mark == 0xFFFE) throw InputError(name + ":1: is UTF-16; save it as UTF-8");
+SampleRules rules_of(const Topology& topology, const ModelSpec& model, const Tokenization& tokenization) {
+  const Topology::Data& data = topology.data;
+  const bool asked = data.apply_chat_template.value_or(false);
+  if (asked && model.encoder_decoder) {
+    topology.refuse("data.apply_chat_template", "T5 takes no conversations; remove this key");
+  }
+  const auto has_template = [&] {
+    return !model.encoder_decoder && has_chat_template(read_companions(tokenization.folder));
+  };
+  return {.seq_len = data.seq_len,
+          .vocab_size = model.vocab_size,
+          .encoder_decoder = model.encoder_decoder,
+          .fields = data.fields,
+          .conversion = tokenization.conversion,
+          .pairs = model.sequences == 2,
+          .drops_overlong = data.overlong == Topology::Data::Overlong::Drop,
+          .templates_pairs = asked,
+          .templates_alpaca = data.apply_chat_template ? asked : has_template()};
 }
 
-Part prepare_file(const fs::path& path, const SampleRules& rules, Tokenizer& tokenizer,
-                  const Notify& notify) {
-  const std::string extension = lower_case(path.extension().string());
-  if (std::ranges::count(foreign_extensions, extension) > 0) {
-    refuse_path(
-        path, "{} files are not read; unpack or convert it to JSONL (.jsonl) or plain text (.txt)",
-        extension);
+/// Checks and converts the entries of one key.
+class Preparation {
+ public:
+  Preparation(const Topology& topology, SampleRules rules, const Tokenization& tokenization, const Notify& notify)
+      : rules_(std::move(rules)), notify_(notify), tokenizer_(topology, rules_, tokenization, notify) {}
+
+  /// Adds a part for each of the entry's inputs.
+  void add(const Entry& entry, std::vector<Part>& parts, RecordCounts& counts) {
+    Summary summary;
+    RecordCounts own;
+    int64_t empty = 0;
+    for (const Input& input : entry.inputs) {
+      const Contents& contents = parts.emplace_back(prepare(input, summary)).contents;
+      if (input.format == Format::Text || input.format == Format::Megatron) continue;
+      own.records += contents.count / (rules_.pairs ? 2 : 1);
+      own.cut += contents.truncated;
+      own.unscored += contents.unscored;
+      empty += contents.left_out;
+    }
+    own.dropped = summary.dropped;
+    tell(entry.path, summary, own, empty);
+    for (const auto count : {&RecordCounts::records, &RecordCounts::cut, &RecordCounts::dropped, &RecordCounts::unscored}) {
+      counts.*count += own.*count;
+    }
   }
-  const bool records = std::ranges::count(record_extensions, extension) > 0;
-  if (!records && rules.encoder_decoder) {
-    refuse_path(path, R"(T5 takes only pairs; use a .jsonl file of "prompt" and )"
-                      R"("completion", or of "input_ids" and "labels")");
+
+ private:
+  Part prepare(const Input& input, Summary& summary) {
+    const bool is_stream = input.format == Format::Text || input.format == Format::Megatron;
+    if (is_stream && rules_.encoder_decoder) {
+      refuse_path(input.path, R"(T5 takes only pairs; use a .jsonl file of "prompt" and )"
+                              R"("completion", or of "input_ids" and "labels")");
+    }
+    if (is_stream && rules_.pairs) {
+      refuse_path(input.path, R"(train.objective = "dpo" takes records of "prompt", "chosen" and )"
+                              R"("rejected"; use a .jsonl or .parquet file of those)");
+    }
+    if (input.format == Format::Megatron) {
+      const auto prefix = std::filesystem::path(input.path).replace_extension();
+      return remembered_part({megatron_file(prefix, ".bin", ".BIN"), megatron_file(prefix, ".idx", ".IDX")},
+                             fmt::format("megatron {}", rules_.vocab_size), notify_,
+                             [&] { return prepare_megatron(prefix, rules_.vocab_size); });
+    }
+    DataFile file(input, reader_, notify_);
+    if (is_stream) return prepare_text(file, rules_, tokenizer_, notify_);
+    return prepare_records(file, rules_, tokenizer_, notify_, summary);
   }
-  if (extension == ".bin" || extension == ".idx") {
-    return prepare_megatron(fs::path(path).replace_extension(), rules.vocab_size);
+
+  void tell(const std::string& name, const Summary& summary, const RecordCounts& counts, int64_t empty) const {
+    for (const std::string& note : summary.notes()) notify_(fmt::format("{}: {}", name, note));
+    const auto count = [&](int64_t some, int64_t total, const std::string& what) {
+      if (some > 0) notify_(fmt::format("{}: {} of {} {}", name, some, total, what));
+    };
+    const int64_t all = counts.records + counts.dropped + empty;
+    const std::string longer = fmt::format("are longer than data.seq_len = {}", rules_.seq_len);
+    count(empty, all, "records are empty, and left out");
+    count(counts.dropped, all, fmt::format("records {}, and dropped", longer));
+    count(counts.cut, counts.records, fmt::format("samples {}, and cut at the right", longer));
+    count(counts.unscored, counts.records, "samples have no scored token");
+    if (counts.dropped > 0 && counts.records == 0) {
+      refuse_path(name, "all of its records {}; raise that", longer);
+    }
   }
-  if (!fs::exists(path)) return prepare_megatron(path, rules.vocab_size);
-  if (fs::is_directory(path)) {
-    refuse_path(path, "it is a folder; name a file in it, or a list of them");
+
+  SampleRules rules_;
+  Notify notify_;
+  Tokenizer tokenizer_;
+  std::unique_ptr<Python> reader_;
+};
+
+/// `inputs` are those of the parts.
+void require_windows(const std::vector<Part>& parts, const std::vector<Input>& inputs, int64_t seq_len) {
+  for (const Section& section : sections_of(parts, seq_len)) {
+    const Format format = inputs[section.first_part].format;
+    if (section.samples > 0 || (format != Format::Text && format != Format::Megatron)) continue;
+    const bool several = section.end_part - section.first_part > 1;
+    refuse_path(inputs[section.first_part].path,
+                "has {} tokens{}, fewer than one window of data.seq_len = {}; lower that, or add text",
+                section.tokens, several ? " with the files that follow it" : "", seq_len);
   }
-  const InputFile file(path);
-  check_start(file);
-  if (!records && file.size() >= 2 && file.read<std::array<char, 2>>(0) == std::array{'{', '"'}) {
-    notify(path.string() + ": is read as plain text; if it holds JSON records, name it .jsonl");
+}
+
+void require_scored(const Topology& topology, const Prepared& prepared) {
+  const int64_t seq_len = topology.data.seq_len;
+  const auto scores = [&](const Part& part) {
+    const Contents& contents = part.contents;
+    return contents.is_stream() ? seq_len > 1 : contents.unscored < contents.count;
+  };
+  for (const PreparedSource& source : prepared.sources) {
+    if (std::ranges::any_of(source.parts, scores)) return;
   }
-  return (records ? prepare_records : prepare_text)(file, rules, tokenizer, notify);
+  topology.refuse("data.train", fmt::format("no sample has a scored token within data.seq_len = {}, so nothing "
+                                            "would be learnt; raise that, or check the labels", seq_len));
 }
 
 }  // namespace
 }  // namespace data
 
-std::vector<std::filesystem::path> require_data_files(const Topology& topology, DataUse use) {
-  const bool training = use == DataUse::Train;
-  const std::string key = training ? "data.train" : "data.eval";
-  const auto& files = training ? topology.data.train : topology.data.eval;
-  if (files.empty()) topology.refuse(key, "is not set; name a file, or a list of files");
-  for (const auto& file : files) {
-    std::error_code error;
-    if (exists(file, error) || exists(data::megatron_file(file, ".bin", ".BIN"), error)) continue;
-    const bool typed = topology.origins.contains(key) && topology.origins.at(key) == "--set";
-    topology.refuse(
-        key,
-        fmt::format("{} does not exist or cannot be reached; a relative path starts at {}",
-                    file.string(), typed ? "the working directory" : "the topology file's folder"));
-  }
-  return files;
+bool has_data(const Topology::Data& data, DataUse use) {
+  return use == DataUse::Train ? data.random || !data.train.empty() : !data.eval.empty() || data.eval_fraction > 0;
+}
+
+void require_data_files(const Topology& topology, DataUse use) {
+  data::find_entries(topology, use, [](const std::string&) {});
 }
 
 std::string prepare_data(const Topology& topology, DataUse use, const ModelSpec& model,
                          const std::filesystem::path& model_folder, const Notify& notify) {
-  if (use == DataUse::Train && topology.data.random) return data::parts_to_text({});
+  if (use == DataUse::Train && topology.data.random) return data::to_text(data::Prepared());
   const std::filesystem::path source = fetch_tokenizer(topology, model_folder, notify);
-  return prepare_samples(topology, use, model,
-                         {.folder = save_tokenizer(topology, source, model.family).folder}, notify);
+  return prepare_samples(topology, use, model, {.folder = save_tokenizer(topology, source, model.family).folder}, notify);
 }
 
 std::vector<int64_t> end_of_turn_tokens(const std::string& prepared) {
   std::vector<int64_t> tokens;
-  for (const data::Part& part : data::parts_from_text(prepared)) {
-    tokens.insert(tokens.end(), part.end_of_turn_tokens.begin(), part.end_of_turn_tokens.end());
+  for (const data::PreparedSource& source : data::prepared_from_text(prepared).sources) {
+    for (const data::Part& part : source.parts) {
+      tokens.insert(tokens.end(), part.end_of_turn_tokens.begin(), part.end_of_turn_tokens.end());
+    }
   }
   return tokens;
 }
 
 std::string prepare_samples(const Topology& topology, DataUse use, const ModelSpec& model,
                             const Tokenization& tokenization, const Notify& notify) {
-  if (use == DataUse::Train && topology.data.random) return data::parts_to_text({});
-  const auto files = require_data_files(topology, use);
-  const Notify tell = notify ? notify : [](const std::string&) {};
-  const data::SampleRules rules{topology.data.seq_len, model.vocab_size, model.encoder_decoder,
-                                topology.data.fields, tokenization.conversion};
-  data::Tokenizer tokenizer(topology, rules, tokenization, tell);
-  std::vector<data::Part> parts;
-  parts.reserve(files.size());
-  for (const auto& file : files) parts.push_back(data::prepare_file(file, rules, tokenizer, tell));
-
-  for (const data::Section& section : data::sections_of(parts, rules.seq_len)) {
-    if (section.samples > 0) continue;
-    const bool several = section.end_part - section.first_part > 1;
-    refuse_path(
-        files[section.first_part],
-        "has {} tokens{}, fewer than one window of data.seq_len = {}; lower that, or add text",
-        section.tokens, several ? " with the files that follow it" : "", rules.seq_len);
+  data::Prepared prepared;
+  if (use == DataUse::Train && topology.data.random) return data::to_text(prepared);
+  // What is held out comes from the training's files, of which the user has heard.
+  const bool held_out = use == DataUse::Eval && topology.data.eval_fraction > 0;
+  const Notify tell = notify && !held_out ? notify : [](const std::string&) {};
+  const std::vector<data::Entry> entries = data::find_entries(topology, use, tell);
+  data::Preparation preparation(topology, data::rules_of(topology, model, tokenization), tokenization, tell);
+  for (auto entry = entries.begin(); entry != entries.end();) {
+    data::PreparedSource& source = prepared.sources.emplace_back(data::PreparedSource{.weight = entry->weight});
+    std::vector<data::Input> inputs;
+    for (const auto end = source.weight > 0 ? entry + 1 : entries.end(); entry != end; ++entry) {
+      preparation.add(*entry, source.parts, prepared.counts);
+      inputs.insert(inputs.end(), entry->inputs.begin(), entry->inputs.end());
+    }
+    data::require_windows(source.parts, inputs, topology.data.seq_len);
+    const data::SampleSource samples(source, topology.data, use, model.sequences);
+    if (samples.records() == 0) {
+      topology.refuse("data.eval_fraction", fmt::format("{} has only one sample, so none can be held out; "
+                                                        "give data.eval", inputs.front().path.string()));
+    }
+    if (topology.data.pack && use == DataUse::Train) source.packs = samples.pack(topology.data.seq_len);
   }
-  const auto scores = [&](const data::Part& part) {
-    const data::Contents& contents = part.contents;
-    return contents.is_stream() ? rules.seq_len > 1 : contents.unscored < contents.count;
-  };
-  if (use == DataUse::Train && std::ranges::none_of(parts, scores)) {
-    topology.refuse("data.train",
-                    fmt::format("no sample has a scored token within data.seq_len = {}, so nothing "
-                                "would be learnt; raise that, or check the labels",
-                                rules.seq_len));
-  }
-  return data::parts_to_text(parts);
+  if (use == DataUse::Train) data::require_scored(topology, prepared);
+  return data::to_text(prepared);
 }
 
 }  // namespace actorpp

@@ -87,18 +87,26 @@ Python::~Python() {
 }
 
 nlohmann::json Python::call(const nlohmann::json& request,
-                            const std::function<void(const std::vector<int32_t>&)>& on_piece) {
+                            const OnPiece& on_piece) {
+  ask(request);
+  return answer(on_piece);
+}
+
+void Python::ask(const nlohmann::json& request) {
   try {
     send(request.dump() + "\n");
   } catch (const nlohmann::json::type_error&) {
     throw InputError("a prompt or a file's name is not UTF-8; write it in UTF-8");
   }
+}
+
+nlohmann::json Python::answer(const OnPiece& on_piece) {
   while (true) {
     nlohmann::json reply = receive();
     if (reply.contains("note")) {
       if (notify_) notify_(reply["note"]);
     } else if (reply.contains("piece")) {
-      on_piece(reply["piece"]);
+      on_piece(reply);
     } else if (reply.contains("failure")) {
       throw RunError(reply["failure"]);
     } else {

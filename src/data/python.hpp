@@ -17,6 +17,8 @@ namespace actorpp::data {
 /// cannot be started, or ends early.
 class Python {
  public:
+  using OnPiece = std::function<void(const nlohmann::json& reply)>;
+
   explicit Python(Notify notify = {});
   Python(const Python&) = delete;
   Python& operator=(const Python&) = delete;
@@ -25,7 +27,11 @@ class Python {
   /// The request's last reply, which has an "error" if the input was bad. Throws RunError for a
   /// failure that may pass.
   nlohmann::json call(const nlohmann::json& request,
-                      const std::function<void(const std::vector<int32_t>&)>& on_piece = {});
+                      const OnPiece& on_piece = {});
+
+  /// The two halves of `call`, between which the script works.
+  void ask(const nlohmann::json& request);
+  nlohmann::json answer(const OnPiece& on_piece = {});
 
  private:
   using Stream = std::unique_ptr<FILE, int (*)(FILE*)>;

@@ -13,14 +13,13 @@
 #include "base/value_names.hpp"
 #include "data/json_records.hpp"
 #include "dsl/nearest.hpp"
+#include "data/record_fields.hpp"
+#include "data/record_forms.hpp"
 
 namespace actorpp::data {
 namespace {
 
 using nlohmann::json;
-
-/// The field that marks each form of record. A record that has several is read as the first.
-constexpr std::array<const char*, 4> forms = {"input_ids", "messages", "completion", "text"};
 
 /// Each gives a 0 or a 1 for every label.
 constexpr std::array masks = {"completion_mask", "assistant_masks", "loss_mask"};
@@ -40,19 +39,14 @@ bool is_blank(const json& value) {
   return value.is_string() ? value.get_ref<const std::string&>().empty() : value.empty();
 }
 
-std::string shown(const json& value) {
-  if (value.is_structured()) return value.is_array() ? "a list" : "an object";
-  const std::string text = value.dump();
-  return text.size() <= 40 ? text : "a string";
-}
-
-class RecordReader {
+class RecordReader : RecordFields {
  public:
-  RecordReader(JsonRecord& record, const SampleRules& rules, const std::filesystem::path& file)
-      : record_(record), object_(record.object), rules_(rules), file_(file) {}
+  using RecordFields::RecordFields;
 
   Record read() {
-    const std::string kind = form();
+    std::string kind = form();
+    if (kind.empty() && find("prompt") != nullptr) kind = "completion";
+    if (kind.empty()) refuse_missing(R"("text", "prompt" and "completion", "messages" or "input_ids")");
     Record result{.line = record_.line};
     if (kind == "input_ids") {
       result.content = sample();
@@ -75,36 +69,6 @@ class RecordReader {
   }
 
  private:
-  template <class... Arguments>
-  [[noreturn]] void refuse(fmt::format_string<Arguments...> problem,
-                           Arguments&&... arguments) const {
-    refuse_line(file_, record_.line, fmt::format(problem, std::forward<Arguments>(arguments)...));
-  }
-
-  [[noreturn]] void refuse_missing(const std::string& wanted) const {
-    std::vector<std::string> present;
-    for (auto field = object_.begin(); field != object_.end() && present.size() < 12; ++field) {
-      if (!field->is_null()) present.push_back(shown(field.key()));
-    }
-    refuse(
-        "the record has no {}; its fields are [{}]. Where a file's names differ, give them in "
-        R"(data.fields, as in {{ prompt = "question", completion = "answer" }})",
-        wanted, fmt::join(present, ", "));
-  }
-
-  std::string name(const std::string& field) const {
-    const auto renamed = rules_.fields.find(field);
-    return renamed == rules_.fields.end() ? field : renamed->second;
-  }
-
-  /// Tables written as JSON have null where a row lacks a field.
-  json* find(const std::string& field) const {
-    const auto found = object_.find(name(field));
-    return found == object_.end() || ignored(field) || found->is_null() ? nullptr : &*found;
-  }
-
-  bool ignored(const std::string& field) const { return !field.empty() && name(field).empty(); }
-
   /// As `find`, for a field that is then applied.
   json* take(const std::string& field) {
     json* value = find(field);
@@ -177,28 +141,6 @@ class RecordReader {
     }
     if (value == nullptr) refuse_missing('"' + name(field) + '"');
     return *value;
-  }
-
-  /// The record's form. One that data.fields renames wins over one that a stray field suggests.
-  std::string form() const {
-    const auto renamed = [&](const std::string& field) {
-      return rules_.fields.contains(field) && !ignored(field);
-    };
-    const auto named = [&](const std::string& kind) {
-      return renamed(kind) || (kind == "completion" && renamed("prompt")) ||
-             (kind == "input_ids" && renamed("labels"));
-    };
-    for (const char* kind : forms) {
-      if (named(kind) && find(kind) != nullptr) return kind;
-    }
-    for (const char* kind : forms) {
-      if (find(kind) != nullptr) return kind;
-    }
-    for (const char* kind : forms) {
-      if (named(kind)) return kind;
-    }
-    if (find("prompt") != nullptr) return "completion";
-    refuse_missing(R"("text", "prompt" and "completion", "messages" or "input_ids")");
   }
 
   json text(const std::string& field) {
@@ -348,8 +290,9 @@ class RecordReader {
 
   void check_length(const std::string& field, int64_t length) const {
     if (length == 0) refuse(R"("{}" is empty; remove the record)", name(field));
-    if (length > rules_.seq_len) {
-      refuse(R"("{}" has {} tokens, more than data.seq_len = {}; raise that, or cut the sample)",
+    if (length > rules_.seq_len && !rules_.drops_overlong) {
+      refuse(R"("{}" has {} tokens, more than data.seq_len = {}; raise that, cut the sample, or set )"
+ R"(data.overlong = "drop")",
              name(field), length, rules_.seq_len);
     }
   }
@@ -372,18 +315,33 @@ class RecordReader {
     return result;
   }
 
-  const JsonRecord& record_;
-  json& object_;
-  const SampleRules& rules_;
-  const std::filesystem::path& file_;
   std::vector<std::string> used_;  // by the file's names
 };
 
 }  // namespace
 
-Record read_record(JsonRecord& record, const SampleRules& rules,
-                   const std::filesystem::path& file) {
-  return RecordReader(record, rules, file).read();
+std::vector<Record> read_record(JsonRecord& record, const SampleRules& rules, const Origin& origin) {
+  std::vector<Record> records;
+  std::vector<Rewritten> rewritten = rewrite_record(record, rules, origin);
+  if (rewritten.empty()) {
+    records.push_back(RecordReader(record, rules, origin).read());
+    return records;
+  }
+  // They have our own names.
+  SampleRules plain = rules;
+  for (const char* field : {"prompt", "completion", "messages"}) plain.fields.erase(field);
+  std::erase_if(plain.fields, [](const auto& field) { return !field.second.empty(); });
+  for (const Rewritten& each : rewritten) {
+    JsonRecord standard{json(each.object), record.line, [&] { return each.object.dump(); }};
+    Record& read = records.emplace_back(RecordReader(standard, plain, origin).read());
+    read.form = fmt::format(R"("{}")", fmt::join(each.used, R"(" and ")"));
+    read.left_out.insert(read.left_out.end(), each.left_out.begin(), each.left_out.end());
+    json& content = std::get<json>(read.content);
+    if (each.prompt_messages == 0) continue;
+    content["prompt_messages"] = each.prompt_messages;
+    for (size_t index = 0; index < each.prompt_messages; ++index) content["scored"][index] = false;
+  }
+  return records;
 }
 
 }  // namespace actorpp::data

@@ -21,6 +21,10 @@ struct SampleRules {
   bool encoder_decoder = false;
   std::map<std::string, std::string> fields;  // our name -> the file's; empty to leave it out
   int conversion = newest_conversion;
+  bool pairs = false;  // each record is a chosen sequence and a rejected one
+  bool drops_overlong = false;
+  bool templates_pairs = false;  // a prompt and a completion become a conversation
+  bool templates_alpaca = false;
 };
 
 /// A checked record. One that is still to be tokenized is {"text"}, {"prompt", "completion"} or
@@ -32,7 +36,7 @@ struct Record {
   std::vector<std::string> left_out;  // the others
 };
 
-/// Throws InputError, by file and line.
-Record read_record(JsonRecord& record, const SampleRules& rules, const std::filesystem::path& file);
+/// One, or with `rules.pairs` two. Throws InputError, by file and line.
+std::vector<Record> read_record(JsonRecord& record, const SampleRules& rules, const Origin& origin);
 
 }  // namespace actorpp::data

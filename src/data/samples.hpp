@@ -28,6 +28,9 @@ class Samples {
 
   /// The loss's denominator.
   virtual int64_t scored_tokens(SampleRange range) const = 0;
+  /// More than the samples, if those are packs or pairs.
+  virtual int64_t sequences(SampleRange range) const { return range.count; }
+
   /// The first layer's inputs, except `loss_scale`. Empty for an empty range.
   virtual Values microbatch(SampleRange range) const = 0;
 };

@@ -5,6 +5,7 @@
 
 #include "data/cache.hpp"
 #include "data/formats.hpp"
+#include "data/progress_bar.hpp"
 
 namespace actorpp::data {
 namespace {
@@ -31,7 +32,7 @@ void for_each_clean_run(const InputFile& file, const std::function<void(std::str
   });
 }
 
-Part prepare_bytes(const InputFile& file) {
+Part prepare_bytes(const InputFile& file, bool lasts) {
   Contents contents{.token_bytes = 1};
   RunningDigest hash;
   for_each_clean_run(file, [&](std::string_view run) {
@@ -40,7 +41,7 @@ Part prepare_bytes(const InputFile& file) {
   });
   contents.hash = hash.value();
   // A clean file is its own token file.
-  if (contents.count == file.size()) return {file.path(), file.size(), false, contents};
+  if (lasts && contents.count == file.size()) return {file.path(), file.size(), false, contents};
 
   hash.add(fmt::format("bytes {}", text_conversion));
   return cached_part(hash.value(), [&](Draft& draft) {
@@ -51,21 +52,26 @@ Part prepare_bytes(const InputFile& file) {
 
 }  // namespace
 
-Part prepare_text(const InputFile& file, const SampleRules& rules, Tokenizer& tokenizer,
-                  const Notify& notify) {
+Part prepare_text(DataFile& file, const SampleRules& rules, Tokenizer& tokenizer, const Notify& notify) {
+  const std::string& name = file.origin().name;
+  if (file.is_plain()) file.content();  // which checks its start
   if (tokenizer.is_bytes()) {
-    tokenizer.require_for(file.path());
-    return prepare_bytes(file);
+    tokenizer.require_for(name);
+    return remembered_part({name}, fmt::format("bytes {}", text_conversion), notify,
+                           [&] { return prepare_bytes(file.content(), file.is_plain()); });
   }
   RunningDigest key;
-  key.add(digest_file(file.path()).xxh3);
+  key.add(file.digest());
   key.add(fmt::format("text {} {} {}", text_conversion, tokenizer.identity(), rules.vocab_size));
   return cached_part(key.value(), [&](Draft& draft) {
-    tokenizer.require_for(file.path());
-    notify("Tokenizing " + file.path().string());
+    const InputFile& content = file.content();
+    tokenizer.require_for(name);
+    notify("Tokenizing " + name);
+    ProgressBar bar(std::filesystem::path(name).filename(), notify);
     Contents contents;
     RunningDigest hash;
-    tokenizer.encode_text_file(file.path(), [&](const std::vector<int32_t>& tokens) {
+    tokenizer.encode_text_file(content.path(), name, [&](const std::vector<int32_t>& tokens, double done) {
+ bar.show(done);
       const std::string_view bytes = bytes_of(tokens.data(), tokens.size());
       draft.append(bytes);
       hash.add(bytes);

@@ -21,17 +21,16 @@ using nlohmann::json;
 
 constexpr const char* special_tokens_file = "special-tokens.json";
 
-json ask_tokenizer(json load, const json& request) {
-  data::Python python;
-  load["do"] = "load";
-  json reply = python.call(load);
-  if (!reply.contains("error")) reply = python.call(request);
+json checked(json reply) {
   if (reply.contains("error")) throw InputError(reply["error"]);
   return reply;
 }
 
-json load_request(const Tokenization& tokenization) {
-  return {{"folder", tokenization.folder.string()}, {"date", tokenization.template_date}};
+json ask_tokenizer(json load, const json& request) {
+  data::Python python;
+  load["do"] = "load";
+  checked(python.call(load));
+  return checked(python.call(request));
 }
 
 fs::path save_to_cache(const fs::path& folder, const fs::path& chat_template,
@@ -101,12 +100,14 @@ SavedTokenizer save_tokenizer(const Topology& topology, const fs::path& folder,
   }
 }
 
-std::vector<int64_t> encode_prompt(const Tokenization& tokenization, const std::string& text,
-                                   bool as_message) {
-  if (!tokenization.folder.empty()) {
-    return ask_tokenizer(load_request(tokenization),
-                         {{"do", "encode"}, {"text", text}, {"as_message", as_message}})["tokens"];
-  }
+TextCodec::TextCodec(const Tokenization& tokenization) {
+  if (tokenization.folder.empty()) return;
+  python_ = std::make_shared<data::Python>();
+  checked(python_->call({{"do", "load"}, {"folder", tokenization.folder.string()}, {"date", tokenization.template_date}}));
+}
+
+std::vector<int64_t> TextCodec::encode(const std::string& text, bool as_message) const {
+  if (python_) return checked(python_->call({{"do", "encode"}, {"text", text}, {"as_message", as_message}}))["tokens"];
   if (as_message) {
     throw InputError("the bytes tokenizer has no chat template, which Runtime::chat needs");
   }
@@ -114,10 +115,9 @@ std::vector<int64_t> encode_prompt(const Tokenization& tokenization, const std::
   return {first, first + text.size()};
 }
 
-std::string decode_tokens(const Tokenization& tokenization, const std::vector<int64_t>& tokens) {
-  if (!tokenization.folder.empty()) {
-    return ask_tokenizer(load_request(tokenization),
-                         {{"do", "decode"}, {"tokens", tokens}})["text"];
+std::string TextCodec::decode(const std::vector<int64_t>& tokens, bool with_special_tokens) const {
+  if (python_) {
+    return checked(python_->call({{"do", "decode"}, {"tokens", tokens}, {"special", with_special_tokens}}))["text"];
   }
   // A model may emit any byte, and ids beyond them; both become U+FFFD where they are not UTF-8.
   std::string bytes;

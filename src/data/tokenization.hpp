@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <string>
 #include <vector>
+#include <memory>
 
 #include "actorpp/topology.hpp"
 
@@ -42,9 +43,21 @@ SavedTokenizer save_tokenizer(const Topology& topology, const std::filesystem::p
 uint64_t tokenizer_identity(const std::filesystem::path& folder,
                             const std::filesystem::path& config);
 
-/// With `as_message`, the text is a user's message and goes through the chat template.
-std::vector<int64_t> encode_prompt(const Tokenization& tokenization, const std::string& text,
-                                   bool as_message = false);
-std::string decode_tokens(const Tokenization& tokenization, const std::vector<int64_t>& tokens);
+namespace data {
+class Python;
+}
+
+/// Turns texts into tokens and back, with a Python that stays for as long as it does.
+class TextCodec {
+ public:
+  explicit TextCodec(const Tokenization& tokenization);
+
+  /// With `as_message`, the text is a user's message and goes through the chat template.
+  std::vector<int64_t> encode(const std::string& text, bool as_message = false) const;
+  std::string decode(const std::vector<int64_t>& tokens, bool with_special_tokens = false) const;
+
+ private:
+  std::shared_ptr<data::Python> python_;  // null for bytes
+};
 
 }  // namespace actorpp

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <utility>
+#include <algorithm>
 
 #include "actorpp/error.hpp"
 #include "base/value_names.hpp"
@@ -11,6 +12,7 @@
 #include "store/companions.hpp"
 #include "store/files.hpp"
 #include "store/folder_names.hpp"
+#include "cost/hardware.hpp"
 
 namespace actorpp::data {
 namespace {
@@ -19,6 +21,9 @@ namespace fs = std::filesystem;
 using nlohmann::json;
 
 constexpr int64_t byte_tokens = 256;
+/// Starting a Python takes about as long as this many batches, and some hundred megabytes.
+constexpr int64_t batches_for_one_python = 16;
+constexpr int64_t python_bytes = 1 << 30;
 
 std::vector<int32_t> bytes_of_field(const json& texts, const char* field) {
   const std::string text = texts.value(field, "");
@@ -55,8 +60,28 @@ uint64_t Tokenizer::identity() {
   return identity_.emplace(hash.value());
 }
 
-void Tokenizer::require_for(const fs::path& file) {
-  if (python_) return;
+/// Returns the size of the vocabulary.
+int64_t Tokenizer::start_pythons(size_t count) {
+  const size_t before = pythons_.size();
+  while (pythons_.size() < count) {
+    pythons_.emplace_back(std::make_unique<Python>(notify_))
+        ->ask({{"do", "load"},
+               {"folder", tokenization_.folder.string()},
+               {"date", tokenization_.template_date},
+               {"threads", before == 0}});
+  }
+  int64_t size = 0;
+  for (size_t index = before; index < count; ++index) {
+    const json reply = pythons_[index]->answer();
+    if (reply.contains("error")) topology_.refuse("data.tokenizer", reply["error"]);
+    size = reply["size"];
+    idle_.push_back(pythons_[index].get());
+  }
+  return size;
+}
+
+void Tokenizer::require_for(const std::string& file) {
+  if (!pythons_.empty()) return;
   const fs::path& folder = tokenization_.folder;
   int64_t size = byte_tokens;
   if (!is_bytes()) {
@@ -65,13 +90,9 @@ void Tokenizer::require_for(const fs::path& file) {
           "data.tokenizer",
           fmt::format(R"({} holds text, but {} has no tokenizer; set this to "bytes", )"
                       "or to a tokenizer's folder or hub name",
-                      file.string(), topology_.model.source));
+                      file, topology_.model.source));
     }
-    python_ = std::make_unique<Python>(notify_);
-    const json reply = python_->call(
-        {{"do", "load"}, {"folder", folder.string()}, {"date", tokenization_.template_date}});
-    if (reply.contains("error")) topology_.refuse("data.tokenizer", reply["error"]);
-    size = reply["size"];
+    size = start_pythons(1);
   }
   if (size > rules_.vocab_size) {
     topology_.refuse(
@@ -80,14 +101,14 @@ void Tokenizer::require_for(const fs::path& file) {
             "the tokenizer for {0} has {1} tokens, more than the model's vocabulary of {2}; "
             "use the model's own tokenizer, or set model.config.vocab_size = {1}, which "
             "grows pretrained embeddings as resize_token_embeddings does",
-            file.string(), size, rules_.vocab_size));
+            file, size, rules_.vocab_size));
   }
 }
 
-Sample Tokenizer::encode_bytes(const Record& record, const fs::path& file) const {
+Sample Tokenizer::encode_bytes(const Record& record, const Origin& origin) const {
   const json& texts = std::get<json>(record.content);
   if (texts.contains("messages")) {
-    refuse_line(file, record.line,
+    origin.refuse(record.line,
                 "messages need a chat template, and the bytes tokenizer has none; set "
                 "data.tokenizer to a chat model's");
   }
@@ -101,45 +122,66 @@ Sample Tokenizer::encode_bytes(const Record& record, const fs::path& file) const
   return sample;
 }
 
-void Tokenizer::encode_records(std::vector<Record>& records, const fs::path& file,
-                               Findings& findings) {
-  std::vector<Record*> pending;
-  for (Record& record : records) {
-    if (std::holds_alternative<json>(record.content)) pending.push_back(&record);
-  }
-  if (pending.empty()) return;
-  require_for(file);
-  if (is_bytes()) {
-    for (Record* record : pending) record->content = encode_bytes(*record, file);
-    return;
-  }
-
+void Tokenizer::encode_records(std::vector<Record> records, const Receiver& receiver) {
   // One token past seq_len is enough to tell that a sample was cut.
   json request = {{"do", "records"},
                   {"conversion", rules_.conversion},
                   {"encoder_decoder", rules_.encoder_decoder},
                   {"keep", rules_.seq_len + 1}};
-  for (Record* record : pending) {
-    request["records"].push_back(std::move(std::get<json>(record->content)));
+  for (Record& record : records) {
+    if (!std::holds_alternative<json>(record.content)) continue;
+    require_for(receiver.origin.name);
+    if (is_bytes()) {
+      record.content = encode_bytes(record, receiver.origin);
+    } else {
+      request["records"].push_back(std::move(std::get<json>(record.content)));
+    }
   }
-  const json reply = python_->call(request);
-  if (reply.contains("error")) {
-    refuse_line(file, pending.at(reply.value("record", 0))->line, reply["error"]);
+  if (!request.contains("records")) {
+    under_way_.push_back({std::move(records)});
+    return finish_records(receiver);
   }
-  for (const auto& [remark, count] : reply["remarks"].items()) {
-    findings.remarks[remark] += count.get<int64_t>();
+  if (++batches_ == batches_for_one_python) {
+    start_pythons(std::min<int64_t>(node_cores(), host_memory_bytes() / python_bytes));
   }
-  findings.end_of_turn_tokens.merge(reply["end_of_turn_tokens"].get<std::set<int64_t>>());
-  for (size_t index = 0; index < pending.size(); ++index) {
-    const json& sample = reply["samples"].at(index);
-    pending[index]->content = Sample{sample[0], sample[1]};
-  }
+  while (idle_.empty()) finish_oldest(receiver);
+  idle_.back()->ask(request);
+  under_way_.push_back({std::move(records), idle_.back()});
+  idle_.pop_back();
 }
 
-void Tokenizer::encode_text_file(const fs::path& file,
-                                 const std::function<void(const std::vector<int32_t>&)>& on_piece) {
-  require_for(file);
-  const json reply = python_->call({{"do", "text_file"}, {"file", file.string()}}, on_piece);
+void Tokenizer::finish_records(const Receiver& receiver) {
+  while (!under_way_.empty()) finish_oldest(receiver);
+}
+
+void Tokenizer::finish_oldest(const Receiver& receiver) {
+  auto [records, python] = std::move(under_way_.front());
+  under_way_.pop_front();
+  if (python != nullptr) {
+    std::vector<Record*> texts;
+    for (Record& record : records) {
+      if (std::holds_alternative<json>(record.content)) texts.push_back(&record);
+    }
+    const json reply = python->answer();
+    idle_.push_back(python);
+    if (reply.contains("error")) receiver.origin.refuse(texts.at(reply.value("record", 0))->line, reply["error"]);
+    receiver.summary.add(Summary{.remarks = reply["remarks"], .end_of_turn_tokens = reply["end_of_turn_tokens"]});
+    for (size_t index = 0; index < texts.size(); ++index) {
+      const json& sample = reply["samples"].at(index);
+      texts[index]->content = Sample{sample[0], sample[1]};
+    }
+  }
+  std::vector<Sample> samples;
+  samples.reserve(records.size());
+  for (Record& record : records) samples.push_back(std::move(std::get<Sample>(record.content)));
+  receiver.take(std::move(samples));
+}
+
+void Tokenizer::encode_text_file(const fs::path& file, const std::string& name,
+                                 const std::function<void(const std::vector<int32_t>&, double)>& on_piece) {
+  require_for(name);
+  const json reply = pythons_.front()->call({{"do", "text_file"}, {"file", file.string()}, {"name", name}},
+                                            [&](const json& each) { on_piece(each["piece"], each["done"]); });
   if (reply.contains("error")) throw InputError(reply["error"]);
 }
 

@@ -12,6 +12,8 @@
 #include "data/samples.hpp"
 #include "nn/layer.hpp"
 #include "store/tensor_source.hpp"
+#include "actorpp/objective.hpp"
+#include "store/starting_weights.hpp"
 
 namespace actorpp {
 
@@ -19,14 +21,16 @@ namespace actorpp {
 struct Assignment {
   Topology topology;
   bool training = true;       // without it there are no gradients and no optimizer state
-  bool exports_base = false;  // the frozen weights under the adapters
+  at::ScalarType export_type = at::kFloat;
 
   /// The first that has a tensor gives it. A weight that none has is initialized.
-  std::vector<std::shared_ptr<const TensorSource>> sources;
+  TensorSources sources;
+  TensorSources reference_sources;  // likewise, of the model that an Objective refers to
 
   std::shared_ptr<const Samples> train_data;  // only on ranks that hold the first piece
   std::shared_ptr<const Samples> eval_data;
   std::optional<Optimizer> optimizer;  // in place of the topology's
+  std::optional<Objective> objective;  // in place of the cross-entropy
 
   Backend backend = Backend::Messages;
   MpiGroups mpi_groups;

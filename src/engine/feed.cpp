@@ -51,22 +51,30 @@ Feed::Feed(const Assignment& assignment, const Placement& placement, int worker,
       context_index_(layout_->index(worker, Axis::Context)),
       first_part_(int64_t{layout_->index(worker, replica_axes)} * layout_->schedule.chunks),
       parts_(int64_t{layout_->replicas} * layout_->schedule.chunks) {
+  const ModelSpec& model = placement.model();
+  const auto count_terms = [&] {
+    if (assignment.objective->mean == Objective::Mean::OverTokens) return data_->scored_tokens(samples_);
+    return data_->sequences(samples_) / model.sequences;
+  };
   if (const auto* train = std::get_if<protocol::Train>(&order)) {
     data_ = assignment.train_data.get();
     samples_ = {train->first_sample, train->samples};
     // The mean is over the whole step, so gradients need no scaling after the loss.
     // It is counted by microbatch, since a user's source may draw at random for each.
-    int64_t scored = 0;
-    for (int64_t part = 0; part < parts_; ++part) {
+    int64_t terms = terms_ = assignment.objective ? count_terms() : 0;
+    for (int64_t part = 0; part < parts_ && !assignment.objective; ++part) {
       const Range range = split_range(samples_.count, part, parts_);
-      scored += data_->scored_tokens({samples_.first + range.first, range.count});
+      terms += data_->scored_tokens({samples_.first + range.first, range.count});
     }
-    loss_scale_ = at::scalar_tensor(train->loss_scale / std::max(1.0, static_cast<double>(scored)),
-                                    at::kDouble);
+    loss_scale_ = at::scalar_tensor(train->loss_scale / std::max(1.0, static_cast<double>(terms)), at::kDouble);
+    if (model.balance == Topology::Moe::Balance::Sample) {
+      step_sequences_ = at::scalar_tensor(data_->sequences(samples_), at::kLong);
+    }
   } else if (const auto* evaluate = std::get_if<protocol::Evaluate>(&order)) {
     data_ = assignment.eval_data.get();
     samples_ = {evaluate->first_sample, evaluate->samples};
     loss_scale_ = at::scalar_tensor(1.0, at::kDouble);
+    if (assignment.objective && !evaluate->of_reference) terms_ = count_terms();
   } else if (layout_->index(worker, expert_data_parallel_axes) == 0) {
     // A whole expert-parallel group decodes the text, so that every expert is at hand.
     prompt_ = decode_inputs(placement.model(), std::get<protocol::Decode>(order));
@@ -85,6 +93,7 @@ Values Feed::microbatch(int index) const {
     }
   }
   values.set(names::loss_scale, loss_scale_);
+  if (step_sequences_.defined()) values.set(names::step_sequences, step_sequences_);
   if (layout_->context > 1) values.set(names::tokens, own_tokens(values, *layout_, context_index_));
   return values;
 }

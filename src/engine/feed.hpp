@@ -16,6 +16,9 @@ class Feed {
 
   Values microbatch(int index) const;
 
+  /// What the order's loss is a mean over, if it has an Objective; else 0.
+  int64_t terms() const { return terms_; }
+
  private:
   const Samples* data_ = nullptr;
   SampleRange samples_;
@@ -24,6 +27,8 @@ class Feed {
   int64_t first_part_;
   int64_t parts_;
   at::Tensor loss_scale_;
+  at::Tensor step_sequences_;  // only for the balancing loss
+  int64_t terms_ = 0;
   Values prompt_;
 };
 

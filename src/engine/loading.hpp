@@ -1,11 +1,10 @@
 #pragma once
 
-#include "engine/assignment.hpp"
+#include "store/tensor_source.hpp"
 
 namespace actorpp {
 
-/// Fills a slice's values from the first source that has them. Failing that, a weight gets its
-/// initial values and any other slot zeros.
-void load_slice(const Assignment& assignment, const TensorSlice& slice);
+/// Fills a slice of a worker's shard from the whole tensor.
+void load_slice(const TensorSource& source, const TensorSlice& slice);
 
 }  // namespace actorpp

@@ -16,6 +16,7 @@
 #include "spec/loss_chunks.hpp"
 #include "store/checkpoint.hpp"
 #include "store/model_export.hpp"
+#include "zero/distributed_muon.hpp"
 
 namespace actorpp {
 namespace {
@@ -159,28 +160,20 @@ void Worker::run_until(const std::function<bool()>& done) {
 void Worker::begin() {
   done_ = {.worker = index_};
   idle_since_ = context_.now();
-  std::visit(Overloaded{[&](const Prepare&) {
-                          backend_->open();
-                          engine_.place(machine_.placement());
-                          for (auto& [index, bucket] : engine_.buckets()) {
-                            bucket.load([&](const auto& slice) { load_slice(assignment_, slice); });
-                          }
-                          engine_.settle();
-                          // A trial snapshot leaves its pages in the pool. Faulting them in at the
-                          // first checkpoint would stall training far longer than the copy does.
-                          const bool saves = assignment_.topology.checkpoint.every > 0;
-                          if (assignment_.training && saves) engine_.snapshot();
-                        },
-                        [&](const Train& train) {
+  std::visit(Overloaded{[&](const Prepare& each) { prepare(each); },
+[&](const Train& train) {
                           follow_trace(train.step);
                           if (train.with_operators) profiler_.emplace(timer_);
                           done_.notice = engine_.begin_step(train.step);
                           begin_passes(Mode::Train, train.step);
                           pass_context_.loss_scale = train.loss_scale;
-                          pass_context_.step_samples = train.samples;
+                          
                           pass_context_.expert_counter = &expert_counter_;
                         },
-                        [&](const Evaluate&) { begin_passes(Mode::Evaluate, 0); },
+                        [&](const Evaluate& evaluate) {
+                          begin_passes(Mode::Evaluate, 0);
+                          if (evaluate.of_reference) pass_context_.objective = nullptr;
+                        },
                         [&](const Decode& decode) {
                           if (decode.restarts) engine_.forget_decoding();
                           begin_passes(Mode::Decode, 0);
@@ -200,6 +193,26 @@ void Worker::begin() {
              machine_.order());
 }
 
+void Worker::prepare(const Prepare& order) {
+  const bool again = std::exchange(prepared_, true);
+  if (!again) backend_->open();
+  engine_.place(machine_.placement());
+  const ModelSpec& model = machine_.placement()->model();
+  const auto weights = starting_weights(
+      model, order.reference ? assignment_.reference_sources : assignment_.sources, assignment_.topology.train.seed);
+  for (auto& [index, bucket] : engine_.buckets()) {
+    // The base under an adapter is the reference's too.
+    const BucketSpec& spec = bucket.spec();
+    const bool is_base = model.lora && !spec.has_master_weights() &&
+                         std::ranges::none_of(spec.parameters, &ParameterSpec::in_adapter_file);
+    if (!again || !is_base) bucket.load([&](const auto& slice) { load_slice(*weights, slice); });
+  }
+  engine_.settle();
+  // A trial snapshot leaves its pages in the pool. Faulting them in at the first checkpoint would
+  // stall training far longer than the copy does.
+  if (assignment_.training && assignment_.topology.checkpoint.every > 0) engine_.snapshot();
+}
+
 void Worker::begin_passes(Mode mode, int64_t step) {
   pass_context_ = {
       .mode = mode,
@@ -212,9 +225,12 @@ void Worker::begin_passes(Mode mode, int64_t step) {
       .last_replica = layout().index(index_, replica_axes) + 1 == layout().replicas,
       .chunk_logits = stream_->device().is_cpu() ? 0 : loss_chunk_logits,
       .predicts = mode == Mode::Evaluate && order<Evaluate>()->predicts,
-      .expert_group = mode == Mode::Decode ? expert_group_.exact.get() : expert_group_.get()};
+      .expert_group = mode == Mode::Decode ? expert_group_.exact.get() : expert_group_.get(),
+      .objective = assignment_.objective ? &*assignment_.objective : nullptr,
+      .pairs = assignment_.topology.train.objective == Topology::Objective::Dpo};
   if (layout().schedule.stage_of_piece.front() == stage_) {
     feed_.emplace(assignment_, *machine_.placement(), index_, machine_.order());
+    done_.tally.terms = layout().pipeline_group_of(index_) == 0 ? feed_->terms() : 0;
   }
 }
 
@@ -248,6 +264,7 @@ void Worker::end_action(const Action& action) {
       if (const Value* balance = outputs.find(names::balance_loss)) {
         balance_losses_.push_back(download(balance->tensor));
       }
+      if (const Value* metrics = outputs.find(names::metrics)) metrics_.push_back(download(metrics->tensor));
       done_.tally.scored += outputs.at(names::scored).item<int64_t>();
       if (order<Evaluate>() != nullptr) corrects_.push_back(download(outputs.at(names::correct)));
       if (layout().index(index_, Axis::Tensor) == 0) predictions_.add(outputs);
@@ -268,6 +285,9 @@ void Worker::end_action(const Action& action) {
 void Worker::step_optimizer() {
   const Device::ProfilerRange range = device_.name_range("update");
   const StreamTimer::Stamp begin = timer_.stamp();
+  const DistributedMuon muon{*machine_.placement(), index_, data_parallel_groups_,
+                             tensor_group_.exact.get(), assignment_.topology.optimizer.momentum};
+  muon(engine_.buckets(), *order<Update>());
   for (auto& [index, bucket] : engine_.buckets()) bucket.update(*order<Update>());
   timer_.note(begin, [this](double from, double to) { update_seconds_ = to - from; });
   done_.profile.update_seconds = update_seconds_;
@@ -285,6 +305,9 @@ void Worker::finish() {
   for (const at::Tensor& each : std::exchange(corrects_, {})) tally.correct += each.item<int64_t>();
   for (const at::Tensor& loss : std::exchange(balance_losses_, {})) {
     tally.balance_loss += loss.item<double>();
+  }
+  for (const at::Tensor& sums : std::exchange(metrics_, {})) {
+    tally.add_metrics({sums.const_data_ptr<double>(), static_cast<size_t>(sums.numel())});
   }
   done_.expert_load = expert_counter_.take();
   for (const NormShard& shard : std::exchange(norm_shards_, {})) {
@@ -316,9 +339,8 @@ Payload Worker::read_local_shards(const Read& read) {
   Values values;
   for (const TensorSlice& slice : engine_.owned(read.gradient ? gradient_slot : weight_slot)) {
     if (slice.parameter->name != read.name || slice.values.numel() == 0) continue;
-    values.set(std::to_string(slice.offset),
-               slice.values.to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true)
-                   .mul_(read.scale));
+    const at::Tensor copy = slice.values.to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+    values.set(std::to_string(slice.offset), read.gradient ? copy.mul_(read.scale) : copy);
   }
   return to_payload(std::move(values), nullptr);
 }
@@ -352,15 +374,10 @@ void Worker::save(int64_t step) {
 }
 
 void Worker::export_weights() {
-  const bool lora = machine_.placement()->model().lora.has_value();
-  std::vector<TensorSlice> trained;
-  std::vector<TensorSlice> base;
-  for (TensorSlice& slice : engine_.owned(weight_slot)) {
-    (slice.parameter->adapter == lora ? trained : base).push_back(std::move(slice));
-  }
-  const std::filesystem::path folder = assignment_.topology.output.dir / "model";
-  write_export_part(folder, index_, trained);
-  if (assignment_.exports_base) write_export_part(folder, index_, base, /*base=*/true);
+  std::vector<TensorSlice> slices = engine_.owned(weight_slot);
+  std::erase_if(slices, [](const TensorSlice& slice) { return slice.parameter->frozen; });
+  write_export_part(assignment_.topology.output.dir / "model", index_, machine_.placement()->model(), slices,
+                    assignment_.export_type);
 }
 
 void Worker::report(const std::string& doing, const std::exception& error, bool bad_input) const {

@@ -35,6 +35,7 @@ class Worker {
   void run(protocol::Task task);
   void run_until(const std::function<bool()>& done);
   void begin();
+  void prepare(const protocol::Prepare& order);
   void begin_passes(Mode mode, int64_t step);
   void begin_action(const Action& action);
   void end_action(const Action& action);
@@ -79,6 +80,7 @@ class Worker {
   std::optional<OperatorProfiler> profiler_;  // in a profiled step
   Engine engine_;
   bool failed_ = false;
+  bool prepared_ = false;
 
   Context pass_context_;
   std::optional<Feed> feed_;
@@ -87,9 +89,10 @@ class Worker {
   Values values_;  // on their way through an action, and then its result
 
   protocol::Done done_;
-  std::vector<at::Tensor> losses_;  // by microbatch; these four are on their way to the host
+  std::vector<at::Tensor> losses_;  // by microbatch; these five are on their way to the host
   std::vector<at::Tensor> corrects_;
   std::vector<at::Tensor> balance_losses_;
+  std::vector<at::Tensor> metrics_;
   at::Tensor squares_;
   PredictionCollector predictions_;
   ExpertCounter expert_counter_;

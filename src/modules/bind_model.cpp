@@ -17,6 +17,7 @@
 #include "modules/layers.hpp"
 #include "modules/probe.hpp"
 #include "modules/seeded_draws.hpp"
+#include "spec/parameter_groups.hpp"
 
 namespace actorpp {
 namespace {
@@ -34,6 +35,8 @@ void refuse_built_in_features(const Topology& topology) {
   refuse_if(topology.model.lora.has_value(), "model.lora", "freeze parameters in your modules");
   refuse_if(topology.data.random || !topology.data.train.empty(), "data.train", "use Data::train");
   refuse_if(!topology.data.eval.empty(), "data.eval", "use Data::eval");
+  refuse_if(topology.data.pack, "data.pack", "pack the samples of Data::train");
+  refuse_if(topology.train.objective != Topology::Objective::Sft, "train.objective", "use Model::loss");
   if (topology.train.precision == Topology::Precision::Fp8) {
     topology.refuse("train.precision",
                     R"("fp8" is only for the built-in models; use "bf16", "fp16" or "fp32")");
@@ -84,6 +87,7 @@ class Survey {
         example_(example_of(model, topology, data)) {
     spec.family = "modules";
     spec.precision = topology.train.precision;
+    spec.optimizer = topology.optimizer;
     const auto pass_on = [](const Values& inputs) { return ForwardResult{inputs}; };
     add_layer("input", LayerKind::Embedding, pass_example({pass_on}));
     for (const Layer& layer : model.layers) survey(layer);
@@ -95,6 +99,7 @@ class Survey {
     if (spec.parameters() == 0) {
       throw InputError("Model::layers: none has a parameter; register the modules' submodules");
     }
+    check_groups(topology, spec);
     const bool scored = !example_.empty() && example_.at(value_names::scored).item<int64_t>() > 0;
     if (scored && !differentiable_ && std::ranges::any_of(spec.buckets, &BucketSpec::trainable)) {
       throw InputError("Model::loss: depends on no trained parameter; look for a detached value");

@@ -10,6 +10,7 @@
 #include "actorpp/error.hpp"
 #include "dsl/nearest.hpp"
 #include "modules/buffers.hpp"
+#include "spec/parameter_groups.hpp"
 
 namespace actorpp::modules {
 
@@ -89,7 +90,7 @@ void Inventory::lay_out(const std::map<std::string, std::string>& tied, ModelSpe
     uses[owner[index]].push_back(&entries_[index]);
   }
 
-  std::map<std::pair<std::set<int>, Role>, size_t> bucket_of;
+  std::map<std::tuple<std::set<int>, Role, bool>, size_t> bucket_of;
   for (size_t index = 0; index < entries_.size(); ++index) {
     if (owner[index] != index) continue;
     const Entry& entry = entries_[index];
@@ -99,11 +100,17 @@ void Inventory::lay_out(const std::map<std::string, std::string>& tied, ModelSpe
       layers.insert(use->layer);
       std::ranges::remove_copy(use->names, std::back_inserter(tensor.aliases), tensor.name);
     }
-    const auto [found, is_new] = bucket_of.try_emplace({layers, entry.role}, spec.buckets.size());
+    std::vector<std::string> names = tensor.aliases;
+    names.push_back(tensor.name);
+    const Topology::ParameterGroup group = group_of(spec.optimizer, names);
+    const Role role = entry.role == Role::Trained && group.frozen ? Role::Frozen : entry.role;
+    tensor.update = update_settings(spec.optimizer, group,
+                                    role == Role::Trained && entry.shape.size() == 2 && layers.size() == 1);
+    const auto [found, is_new] = bucket_of.try_emplace({layers, role, tensor.update.muon}, spec.buckets.size());
     if (is_new) {
       for (const int layer : layers) spec.layers[layer].buckets.push_back(found->second);
       spec.buckets.push_back({.layers = {layers.begin(), layers.end()},
-                              .trainable = entry.role == Role::Trained,
+                              .trainable = role == Role::Trained,
                               .observed = BucketSpec::Observed::PartialSums});
     }
     BucketSpec& bucket = spec.buckets[found->second];

@@ -56,6 +56,7 @@ class ModuleLayer final : public LayerInstance {
         buffers_.add(held.names.front(), held.tensor, view.value, view.gradient);
         continue;
       }
+      if (!view.gradient.defined()) held.tensor.requires_grad_(false);  // a group may freeze it
       parameters_.add(held, view);
       if (view.resharded) traced_.state_lasts = false;
       if (!view.gradient.defined()) continue;

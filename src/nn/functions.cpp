@@ -64,6 +64,11 @@ Variable record_sum(Pass& pass, const Variable& left, const Variable& right, at:
   return result;
 }
 
+Variable require_gradient(Pass& pass, Variable x) {
+  if (!x.requires_grad()) pass.tape().record(x, [](Tape&, const at::Tensor&) {});
+  return x;
+}
+
 Variable scale(Pass& pass, const Variable& x, double factor) {
   if (factor == 1) return x;
   return self_adjoint(pass, x, [factor](const at::Tensor& value) { return value.mul(factor); });

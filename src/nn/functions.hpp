@@ -21,6 +21,8 @@ Variable record_sum(Pass& pass, const Variable& left, const Variable& right, at:
 Variable record_function(Pass& pass, const Variable& x, at::Tensor y,
                          std::function<at::Tensor(const at::Tensor&)> backward);
 
+/// x with a slot, in which its gradient ends if it had none.
+Variable require_gradient(Pass& pass, Variable x);
 Variable scale(Pass& pass, const Variable& x, double factor);
 Variable transpose(Pass& pass, const Variable& x);
 /// A dense matrix of `width` columns with the elements of x.

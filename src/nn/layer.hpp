@@ -14,6 +14,8 @@
 
 namespace actorpp {
 
+struct Objective;
+
 /// Shows `visit` a matrix, some rows at a time and in order. The rows last only for that call.
 using RowBlocks = std::function<void(
     const std::function<void(int64_t first_row, const at::Tensor& rows)>& visit)>;
@@ -68,7 +70,8 @@ struct Context {
   bool predicts = false;  // an evaluation returns value_names::predictions too
   ProcessGroup* expert_group = nullptr;
   ExpertCounter* expert_counter = nullptr;
-  int64_t step_samples = 1;  // over all replicas
+  const Objective* objective = nullptr;  // in place of the cross-entropy
+  bool pairs = false;  // of a chosen and a rejected sequence; nothing drops out then, as in TRL
 };
 
 /// Work that adds to weights' gradients, and owns the tensors that it needs.

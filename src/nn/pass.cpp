@@ -54,7 +54,7 @@ void Pass::drop_all() {
 }
 
 ops::Dropout Pass::dropout(double probability, Rows rows, int64_t first_column) {
-  if (probability == 0 || mode() != Mode::Train) return {};
+  if (probability == 0 || mode() != Mode::Train || context_.pairs) return {};
   ops::Dropout result{probability};
   const std::span<const int64_t> samples = integers(value_names::samples);
   for (const Segment& segment : rows) {

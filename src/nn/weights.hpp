@@ -4,9 +4,11 @@
 
 #include <string>
 #include <vector>
+#include <optional>
 
 #include "nn/layer.hpp"
 #include "spec/architecture.hpp"
+#include "ops/nf4.hpp"
 
 namespace actorpp::nn {
 
@@ -19,7 +21,16 @@ struct Weight {
   bool resharded = false;
   RowBlocks value_blocks;
   RowBlocks gradient_blocks;
+
+  /// If set, `value` gives only the shape, the type and the device.
+  std::optional<ops::Nf4Values> quantized;
+
+  /// The values; of quantized ones a new copy, which should serve one product.
+  at::Tensor dense() const;
 };
+
+/// The elements of a quantized bucket, whose buffer is `words`, from `first` on.
+ops::Nf4Values nf4_values(const BucketSpec& bucket, const at::Tensor& words, int64_t first);
 
 /// The same in another shape.
 inline Weight viewed(Weight weight, at::IntArrayRef sizes) {
@@ -53,6 +64,7 @@ class LayerWeights {
   struct Located {
     const ParameterSpec* parameter = nullptr;
     const BucketView* bucket = nullptr;
+    const BucketSpec* bucket_spec = nullptr;
   };
   Located locate(const std::string& name) const;
   Located require(const std::string& name) const;

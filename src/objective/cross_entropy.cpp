@@ -3,8 +3,7 @@
 #include <optional>
 #include <utility>
 
-#include "base/value_names.hpp"
-#include "objective/objective.hpp"
+#include "objective/cross_entropy.hpp"
 #include "ops/indices.hpp"
 #include "ops/ops.hpp"
 #include "ops/softmax.hpp"
@@ -45,7 +44,8 @@ at::Tensor vocab_parallel_cross_entropy(const ScoredLogits& scored, std::optiona
   return log_sums.sub(of_targets);
 }
 
-/// Each token's likeliest id, and of equals the lowest.
+}  // namespace
+
 at::Tensor likeliest_ids(const ScoredLogits& scored) {
   if (scored.tensor_group == nullptr) return scored.logits.argmax(1);
   const auto [largest, columns] = scored.logits.max(1);
@@ -55,43 +55,17 @@ at::Tensor likeliest_ids(const ScoredLogits& scored) {
   return all_ids.gather(0, all_largest.argmax(0, /*keepdim=*/true)).flatten().to(at::kLong);
 }
 
-class CrossEntropy final : public Objective {
- public:
-  Values train(const ScoredLogits& scored, double scale) const override {
-    Values results;
-    results.set(value_names::loss, loss(scored, scale));
-    return results;
-  }
+at::Tensor token_losses(const ScoredLogits& scored) {
+  if (scored.tensor_group != nullptr) return vocab_parallel_cross_entropy(scored, std::nullopt);
+  const at::Tensor targets = index_tensor(scored.targets, scored.logits.device());
+  return ops::log_sum_exp(scored.logits)
+      .sub(scored.logits.gather(1, targets.unsqueeze(1)).flatten().to(at::kDouble));
+}
 
-  Values evaluate(const ScoredLogits& scored) const override {
-    const at::Tensor targets = index_tensor(scored.targets, scored.logits.device());
-    Values results;
-    results.set(value_names::correct, likeliest_ids(scored).eq(targets).sum());
-    results.set(value_names::loss, loss(scored, std::nullopt));
-    return results;
-  }
-
-  at::Tensor predict(const ScoredLogits& scored) const override {
-    return at::stack({likeliest_ids(scored).to(at::kDouble), token_losses(scored)}, 1);
-  }
-
- private:
-  static at::Tensor token_losses(const ScoredLogits& scored) {
-    if (scored.tensor_group != nullptr) return vocab_parallel_cross_entropy(scored, std::nullopt);
-    const at::Tensor targets = index_tensor(scored.targets, scored.logits.device());
-    return ops::log_sum_exp(scored.logits)
-        .sub(scored.logits.gather(1, targets.unsqueeze(1)).flatten().to(at::kDouble));
-  }
-
-  static at::Tensor loss(const ScoredLogits& scored, std::optional<double> scale) {
-    if (scored.tensor_group != nullptr) return vocab_parallel_cross_entropy(scored, scale).sum();
-    const at::Tensor targets = index_tensor(scored.targets, scored.logits.device());
-    return ops::cross_entropy(scored.logits, targets, scale.value_or(1));
-  }
-};
-
-}  // namespace
-
-std::unique_ptr<Objective> make_cross_entropy() { return std::make_unique<CrossEntropy>(); }
+at::Tensor cross_entropy(const ScoredLogits& scored, std::optional<double> scale) {
+  if (scored.tensor_group != nullptr) return vocab_parallel_cross_entropy(scored, scale).sum();
+  const at::Tensor targets = index_tensor(scored.targets, scored.logits.device());
+  return ops::cross_entropy(scored.logits, targets, scale.value_or(1));
+}
 
 }  // namespace actorpp

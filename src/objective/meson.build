@@ -1,1 +1,1 @@
-runtime_sources += files('cross_entropy.cpp')
+runtime_sources += files('cross_entropy.cpp', 'dpo.cpp', 'objective.cpp')

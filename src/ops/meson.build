@@ -20,6 +20,7 @@ runtime_sources += files(
   'experts.cpp',
   'fp8.cpp',
   'linear_attention.cpp',
+  'nf4.cpp',
   'ops.cpp',
   'random_key.cpp',
   'reference/attention.cpp',
@@ -27,6 +28,7 @@ runtime_sources += files(
   'reference/fp8.cpp',
   'reference/layers.cpp',
   'reference/linear_attention.cpp',
+  'reference/nf4.cpp',
   'reference/optimizers.cpp',
   'reference/random.cpp',
 )
@@ -34,7 +36,7 @@ runtime_sources += files(
 # What NVRTC reads.
 kernel_sources = files('activation.hpp', 'random_bits.hpp', 'cuda/kernels/all.cu',
   'cuda/kernels/arguments.hpp')
-foreach name : ['attention', 'elementwise', 'experts', 'flat', 'fp8', 'memory', 'norm', 'ptx', 'random',
+foreach name : ['attention', 'elementwise', 'experts', 'flat', 'fp8', 'memory', 'nf4', 'norm', 'ptx', 'random',
                 'reduce', 'softmax', 'tiles']
   kernel_sources += files(f'cuda/kernels/@name@.cuh')
 endforeach

@@ -1,1 +1,1 @@
-runtime_sources += files('optimizer.cpp')
+runtime_sources += files('muon.cpp', 'optimizer.cpp')

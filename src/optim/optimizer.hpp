@@ -23,13 +23,16 @@ struct ShardUpdate {
   at::Tensor rounded;             // if defined, takes the new weights in bf16 or fp16
 };
 
-/// The optimizer of a parameter group. It works element by element, so any shard will do.
+/// An optimizer's work on each element by itself, so that any shard will do.
 class GroupOptimizer {
  public:
   virtual ~GroupOptimizer() = default;
 
   /// The names of what it keeps for each element, which live as long as it does.
-  virtual std::vector<std::string_view> state() const = 0;
+  virtual std::vector<std::string_view> state(const BucketSpec& bucket) const = 0;
+
+  /// Whether Muon's step comes before `update`, and leaves its direction in the bucket's gradient.
+  virtual bool orthogonalizes(const BucketSpec& /*bucket*/) const { return false; }
   /// The shards are in order, and lie in the same flat buffers. Leaves the gradients zeroed.
   virtual void update(const protocol::Update& step, std::vector<ShardUpdate> shards) const = 0;
 };

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t max_row_units = 64;
 
-int64_t largest_block(const ModelSpec& model, bool only_trained, int expert = 1) {
+int64_t largest_block(const ModelSpec& model, bool only_trained, int expert = 1, bool stored = true) {
   int64_t largest = 1;
   for (const LayerSpec& layer : model.layers) {
     if (layer.kind != LayerKind::Block) continue;
@@ -16,7 +16,7 @@ int64_t largest_block(const ModelSpec& model, bool only_trained, int expert = 1)
     for (const int index : layer.buckets) {
       const BucketSpec& bucket = model.buckets[index];
       if (bucket.is_statistics() || (only_trained && !bucket.trainable)) continue;
-      elements += bucket.elements / (bucket.of_experts ? expert : 1);
+      elements += (stored ? bucket.stored_elements() : bucket.elements) / (bucket.of_experts ? expert : 1);
     }
     largest = std::max(largest, elements);
   }
@@ -54,7 +54,8 @@ void split_into_units(ShardLayout& layout, const ModelSpec& model, int bucket,
       layout.units.push_back({rows.first * shape[1], rows.count * shape[1]});
     }
   }
-  if (end == 0 || end < spec.elements) layout.units.push_back({end, spec.elements - end});
+  const int64_t all = spec.stored_elements();
+  if (end == 0 || end < all) layout.units.push_back({end, all - end});
 }
 
 /// Those on which workers hold the same values of `bucket`, but for the tensor axis.
@@ -105,7 +106,7 @@ Sharding::Sharding(const Placement& placement, int worker, Topology::Offload off
   const std::vector<bool> sharded = layers_with_sharded_weights(model, layout.zero_parameters);
   // From the whole model, because the sharers of a bucket must split it alike.
   const int64_t unit_elements =
-      (largest_block(placement.model(), false, layout.expert) + layout.tensor - 1) / layout.tensor;
+      (largest_block(placement.model(), false, layout.expert, /*stored=*/false) + layout.tensor - 1) / layout.tensor;
   layouts_.resize(model.buckets.size());
   for (int bucket = 0; bucket < std::ssize(layouts_); ++bucket) {
     if (model.buckets[bucket].is_statistics()) continue;

@@ -10,7 +10,7 @@ namespace actorpp::protocol {
 std::string call_name(Request::Kind kind) {
   constexpr std::array names = {"train()",    "step()",     "backward()", "update()",
                                 "evaluate()", "generate()", "generate()", "parameter()",
-                                "gradient()", "save()",     "finish()"};
+                                "gradient()", "save()",     "finish()", "Runtime()"};
   return names.at(static_cast<size_t>(kind));
 }
 
@@ -20,9 +20,11 @@ bool Callers::add(Call call) {
   if (++called_ < std::ssize(calls_)) return false;
   listeners_.clear();
   predicted_for_.clear();
+  streamed_to_.clear();
   for (const std::optional<Call>& each : calls_) {
     if (each->listens) listeners_.push_back(each->rank);
     if (each->wants_predictions) predicted_for_.push_back(each->rank);
+    if (each->wants_tokens) streamed_to_.push_back(each->rank);
   }
   return true;
 }

@@ -30,6 +30,7 @@ class Callers {
   std::vector<Envelope> tell(const Event& event);
   bool want_predictions() const { return !predicted_for_.empty(); }
   std::vector<Envelope> tell(const Predictions& predictions);
+  std::vector<Envelope> tell(const Generated& token) { return tell(streamed_to_, token); }
   void heard() { --unheard_; }
   bool all_heard() const { return unheard_ == 0; }
   /// Steps may run one event ahead of the listeners, so that none waits for a round trip.
@@ -42,6 +43,7 @@ class Callers {
   int called_ = 0;
   std::vector<int> listeners_;
   std::vector<int> predicted_for_;
+  std::vector<int> streamed_to_;
   int64_t unheard_ = 0;
 };
 

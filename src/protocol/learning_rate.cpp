@@ -6,9 +6,14 @@
 
 namespace actorpp {
 
+int64_t warmup_steps(const Topology::Optimizer& optimizer, int64_t steps) {
+  if (!optimizer.warmup_ratio) return optimizer.warmup_steps;
+  return static_cast<int64_t>(std::ceil(*optimizer.warmup_ratio * static_cast<double>(steps)));
+}
+
 double learning_rate(const Topology::Optimizer& optimizer, int64_t step, int64_t steps) {
   const int64_t taken = step - 1;
-  const int64_t warmup = optimizer.warmup_steps;
+  const int64_t warmup = warmup_steps(optimizer, steps);
   if (taken < warmup) {
     return optimizer.lr * (static_cast<double>(taken) / static_cast<double>(warmup));
   }

@@ -7,6 +7,7 @@
 #include <string>
 #include <variant>
 #include <vector>
+#include <span>
 
 #include "actorpp/events.hpp"
 #include "actorpp/sampling.hpp"
@@ -38,7 +39,9 @@ inline int rank_of(Address address, const Layout& layout) {
 
 // Orders, from the supervisor to every stage.
 
-struct Prepare {};
+struct Prepare {
+  bool reference = false;  // load the weights that an Objective refers to, until the next Prepare
+};
 struct Train {
   int64_t step = 0;
   int64_t first_sample = 0;
@@ -57,6 +60,7 @@ struct Evaluate {
   int64_t first_sample = 0;
   int64_t samples = 0;
   bool predicts = false;
+  bool of_reference = false;  // under the cross-entropy, whatever the Objective
 };
 struct Decode {
   std::vector<int64_t> tokens;  // the prompt, and after that the token last chosen
@@ -135,7 +139,14 @@ struct Tally {
   int64_t correct = 0;
   int64_t input_tokens = 0;
   int64_t next_token = -1;  // from the worker that chose one
-  double balance_loss = 0;  // summed over samples
+  double balance_loss = 0;  // a part of the mean
+  int64_t terms = 0;        // what an Objective's sums are divided by
+  std::vector<double> metrics;
+
+  void add_metrics(std::span<const double> sums) {
+    if (metrics.size() < sums.size()) metrics.resize(sums.size());
+    for (size_t index = 0; index < sums.size(); ++index) metrics[index] += sums[index];
+  }
 };
 struct ShardSquares {
   NormShard shard;
@@ -200,6 +211,7 @@ struct Request {
     Gradient,
     Save,
     Finish,  // the export, the last checkpoint and the last evaluation
+    Reference,  // the Predictions of an Objective's reference for a handed batch
   };
   Kind kind = Kind::Train;
   std::optional<int64_t> handed;  // the samples of a batch that stands in for the data
@@ -216,6 +228,7 @@ struct Call {
   bool listens = false;  // it wants News, and answers each with Heard
   std::string note;
   bool wants_predictions = false;  // it answers each Predictions with Heard too
+  bool wants_tokens = false;  // likewise each Generated
 };
 struct Heard {};
 /// Ends a Train after the step that is under way.
@@ -237,6 +250,9 @@ struct Predictions {
   std::vector<Prediction> samples;
 };
 
+struct Generated {
+  int64_t token = 0;
+};
 struct Reply {
   int64_t step = 0;  // steps taken
   Event result;
@@ -253,7 +269,7 @@ struct Stop {
 
 using Message = std::variant<Order, StageInput, Handover, Awaited, StartCollective, ShardRequest,
                              Shard, Done, Heartbeat, Saved, Published, Failure, Call, Heard,
-                             Interrupt, Leave, News, Predictions, Reply, Stop>;
+                             Interrupt, Leave, News, Predictions, Generated, Reply, Stop>;
 
 struct Envelope {
   Address to;

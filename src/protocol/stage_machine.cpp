@@ -46,7 +46,8 @@ void StageMachine::accept(Order order) {
                           stale_ = Stale::All;
                           passes_.clear();
                         },
-                        [&](const SetOffload& set) {
+                        [&](const Prepare&) { stale_ = Stale::All; },
+ [&](const SetOffload& set) {
                           sharding_ = Sharding(*placement_, sharding_.worker(), set.offload);
                           stale_ = Stale::All;
                           passes_.clear();

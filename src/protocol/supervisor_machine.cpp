@@ -25,6 +25,8 @@ bool due(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
 void add(Tally& to, const Tally& tally) {
   to.loss += tally.loss;
   to.balance_loss += tally.balance_loss;
+  to.terms += tally.terms;
+  to.add_metrics(tally.metrics);
   to.scored += tally.scored;
   to.correct += tally.correct;
   to.input_tokens += tally.input_tokens;
@@ -101,7 +103,8 @@ std::vector<Command> SupervisorMachine::receive(Message message, double now) {
                    announce(CheckpointEvent{checkpoint_.value().publish.progress.step,
                                             *checkpoint_->stall_seconds});
                    checkpoint_.reset();
-                   retire_if_sound();
+ keep_best_if_published();
+ retire_if_sound();
                    advance();
                  },
                  [&](Call& call) { take(std::move(call)); },
@@ -156,7 +159,7 @@ void SupervisorMachine::conclude(const Train& train) {
   const double norm = norm_of(answers_) / train.loss_scale;
   stalls_.note_step(now_ - order_given_at_);
   step_ = {.step = train.step,
-           .loss = per_token(tally.loss, tally.scored),
+           .loss = mean_of(tally.loss, tally),
            .grad_norm = norm,
            .lr = request_->lr.value_or(
                learning_rate(topology_.optimizer, train.step, topology_.train.steps)),
@@ -166,8 +169,9 @@ void SupervisorMachine::conclude(const Train& train) {
   for (Done& answer : answers_) step_.workers.push_back(std::move(answer.profile));
   step_.expert_load = expert_load_of(answers_);
   if (topology_.moe.balance == Topology::Moe::Balance::Sample) {
-    step_.balance_loss = tally.balance_loss / static_cast<double>(train.samples);
-  }
+ step_.balance_loss = tally.balance_loss;
+ }
+ step_.metrics = metrics_of(tally);
   if (progress_.loss_scale) step_.loss_scale = train.loss_scale;
   // An overflow that a lower loss scale may cure is no sign of divergence.
   const bool curable = step_.skipped && train.loss_scale > 1 && std::isfinite(step_.loss);
@@ -194,7 +198,7 @@ void SupervisorMachine::plan_update() {
 
 void SupervisorMachine::conclude(const Update& update) {
   progress_ = {step_.step, progress_.updates + (update.skip ? 0 : 1),
-               progress_.cursor + samples_taken_, progress_.loss_scale};
+               progress_.cursor + samples_taken_, progress_.loss_scale, progress_.best};
   if (progress_.loss_scale && step_.tokens > 0) progress_.loss_scale->update(update.skip);
   step_.seconds = now_ - std::exchange(last_step_ended_at_, now_);
   for (const Done& answer : answers_) {
@@ -209,20 +213,44 @@ void SupervisorMachine::conclude(const Update& update) {
 
   if (non_finite_steps_ >= max_non_finite_steps) return stop_diverged();
   const int64_t steps_left = std::max<int64_t>(0, topology_.train.steps - progress_.step);
-  if (whole_run && (steps_left == 0 || signalled_)) return;
+  const bool evaluates = due(progress_.step, topology_.train.eval_every) && job_.eval_samples > 0;
+  if (whole_run && (steps_left == 0 || signalled_)) {
+    // A resumed run must have seen the evaluations that an unbroken one sees.
+    return plan_checkpoint_and_evaluation(false, evaluates && tracks_best());
+  }
   if (const auto offload = job_.correct_offload ? job_.correct_offload(step_) : std::nullopt) {
     agenda_.emplace_back(SetOffload{*offload});
   }
-  if (due(progress_.step, topology_.checkpoint.every) && non_finite_steps_ == 0) {
-    agenda_.emplace_back(Save{progress_.step});
-  }
-  if (due(progress_.step, topology_.train.eval_every) && job_.eval_samples > 0) {
-    agenda_.emplace_back(evaluation_from(0));
-  }
+  plan_checkpoint_and_evaluation(due(progress_.step, topology_.checkpoint.every) && non_finite_steps_ == 0, evaluates);
   if (const auto better =
           job_.rebalance ? job_.rebalance(layout_, step_, steps_left) : std::nullopt) {
     agenda_.emplace_back(Move{better->blocks, better->recompute});
   }
+}
+
+// A checkpoint is the more urgent, unless it is to record the evaluation.
+void SupervisorMachine::plan_checkpoint_and_evaluation(bool saves, bool evaluates) {
+  if (evaluates && tracks_best()) agenda_.emplace_back(evaluation_from(0));
+  if (saves) agenda_.emplace_back(Save{progress_.step});
+  if (evaluates && !tracks_best()) agenda_.emplace_back(evaluation_from(0));
+}
+
+void SupervisorMachine::judge(const EvalEvent& evaluation) {
+  const int64_t step = evaluation.step;
+  if (!progress_.best.note(step, evaluation.loss, due(step, topology_.train.eval_every))) return;
+  if (!topology_.checkpoint.keep_best) return;
+  best_is_unmarked_ = true;
+  const auto is_save = [](const Order& order) { return std::holds_alternative<Save>(order); };
+  if (saved_step_ != step && std::ranges::none_of(agenda_, is_save)) agenda_.emplace_front(Save{step});
+  keep_best_if_published();
+}
+
+void SupervisorMachine::keep_best_if_published() {
+  if (!best_is_unmarked_ || checkpoint_ || saved_step_ < progress_.best.step) return;
+  best_is_unmarked_ = false;
+  commands_.emplace_back(KeepBest{progress_.best.step});
+  // The best before it may have stayed only for being that.
+  if (!untried_step_ && non_finite_steps_ == 0) commands_.emplace_back(Retire{*saved_step_});
 }
 
 void SupervisorMachine::conclude(const Evaluate& evaluate) {
@@ -234,23 +262,27 @@ void SupervisorMachine::conclude(const Evaluate& evaluate) {
   }
   if (const int64_t next = evaluate.first_sample + evaluate.samples; next < samples_to_evaluate()) {
     // After a signal the checkpoint is urgent, and the rest of an evaluation is not.
-    if (closing_ || !signalled_) agenda_.emplace_front(evaluation_from(next));
+    if (closing_ || !signalled_ || tracks_best()) agenda_.emplace_front(evaluation_from(next));
     return;
   }
+  if (evaluate.of_reference) return;
   const Tally tally = evaluated_;
-  const double loss = per_token(tally.loss, tally.scored);
+  const double loss = mean_of(tally.loss, tally);
   // A model that does not count its right answers reports a negative number.
   const double accuracy =
       per_token(static_cast<double>(tally.correct), tally.correct < 0 ? 0 : tally.scored);
-  const EvalEvent result{progress_.step, loss, std::exp(loss), accuracy, tally.scored};
+  const double perplexity = job_.metrics ? std::numeric_limits<double>::quiet_NaN() : std::exp(loss);
+  const EvalEvent result{progress_.step, loss, perplexity, accuracy, tally.scored, metrics_of(tally)};
   announce(result);
   if (request_->kind == Request::Kind::Evaluate) reply_.result = result;
   if (!evaluates_handed()) evaluated_step_ = progress_.step;
+  if (request_->kind != Request::Kind::Evaluate && tracks_best()) judge(result);
 }
 
 void SupervisorMachine::conclude(const Decode& decode) {
   const int64_t token = total().next_token;
   reply_.tokens.push_back(token);
+  std::ranges::move(callers_.tell(Generated{token}), std::back_inserter(commands_));
   const bool ends = std::ranges::find(job_.stop_tokens, token) != job_.stop_tokens.end();
   if (ends || decode.generated + 1 >= decode.sampling.max_new_tokens) return;
   Decode next{{token}, decode.generated + 1, decode.sampling};
@@ -317,6 +349,18 @@ void SupervisorMachine::stop(Stop::Reason reason, const std::string& text) {
   for (int rank = 0; rank < layout_.ranks; ++rank) {
     commands_.emplace_back(Envelope{{Role::Client, rank}, Stop{reason, text}});
   }
+}
+
+double SupervisorMachine::mean_of(double sum, const Tally& tally) const {
+  return per_token(sum, job_.metrics ? tally.terms : tally.scored);
+}
+
+std::vector<Metric> SupervisorMachine::metrics_of(const Tally& tally) const {
+  std::vector<Metric> metrics;
+  for (size_t index = 0; index < tally.metrics.size(); ++index) {
+    metrics.push_back({job_.metrics.value().at(index), mean_of(tally.metrics[index], tally)});
+  }
+  return metrics;
 }
 
 Tally SupervisorMachine::total() const {

@@ -15,6 +15,7 @@
 #include "protocol/loss_scale.hpp"
 #include "protocol/messages.hpp"
 #include "protocol/stall_detector.hpp"
+#include "protocol/best_evaluation.hpp"
 
 namespace actorpp {
 
@@ -38,6 +39,7 @@ struct Progress {
   int64_t updates = 0;                  // steps that were not skipped
   int64_t cursor = 0;                   // samples taken
   std::optional<LossScale> loss_scale;  // only in fp16, where the supervisor starts one
+  BestEvaluation best;
 };
 
 /// What the supervisor knows before the first request.
@@ -49,6 +51,7 @@ struct Job {
   std::optional<StartEvent> opening;  // announced before the first request that is part of the run
   OffloadPolicy correct_offload;      // may be empty
   std::optional<int64_t> short_positions;  // as in ModelSpec
+  std::optional<std::vector<std::string>> metrics;  // their names, if there is an Objective
 };
 
 // What the supervisor's shell does, besides sending envelopes and passing on events.
@@ -63,6 +66,10 @@ struct Publish {
 struct Retire {
   int64_t step = 0;
 };
+/// That step's checkpoint is published, and is the best.
+struct KeepBest {
+  int64_t step = 0;
+};
 struct BeginExport {};
 struct FinishExport {
   int64_t step = 0;
@@ -71,7 +78,7 @@ struct FinishExport {
 struct Abort {
   std::string text;
 };
-using Command = std::variant<Envelope, Event, Publish, Retire, BeginExport, FinishExport, Abort>;
+using Command = std::variant<Envelope, Event, Publish, Retire, KeepBest, BeginExport, FinishExport, Abort>;
 
 /// Serves the clients' requests, each as a sequence of orders, and every worker answers one order
 /// before the next is given. Carry out the commands in the order in which they come.
@@ -107,6 +114,9 @@ class SupervisorMachine {
   void plan_update();
   void publish_if_whole();
   void retire_if_sound();
+  void plan_checkpoint_and_evaluation(bool saves, bool evaluates);
+  void judge(const EvalEvent& evaluation);
+  void keep_best_if_published();
   int checkpoints_to_keep() const;
   void stop_diverged();
   void announce(const Event& event);
@@ -124,7 +134,13 @@ class SupervisorMachine {
   void conclude(const SetOffload&) {}
 
   Tally total() const;
-  bool interrupted() const { return signalled_ && progress_.step < topology_.train.steps; }
+  double mean_of(double sum, const Tally& tally) const;
+  std::vector<Metric> metrics_of(const Tally& tally) const;
+  bool tracks_best() const { return topology_.checkpoint.keep_best || topology_.train.patience > 0; }
+  bool stops_early() const {
+    return progress_.best.exhausts(topology_.train.patience) && progress_.step < topology_.train.steps;
+  }
+  bool interrupted() const { return signalled_ && progress_.step < topology_.train.steps && !stops_early(); }
 
   Topology topology_;
   Layout layout_;
@@ -152,7 +168,8 @@ class SupervisorMachine {
   std::optional<int64_t> untried_step_;  // of a checkpoint that `keep` waits to see trained on
   int64_t last_finite_step_ = 0;
   int non_finite_steps_ = 0;
-  bool prepared_ = false;
+  std::optional<bool> prepared_reference_;  // as in the last Prepare
+  bool best_is_unmarked_ = false;
   bool signalled_ = false;
   bool closing_ = false;
   bool stopped_ = false;

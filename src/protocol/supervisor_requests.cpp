@@ -17,12 +17,13 @@ void SupervisorMachine::take(Call call) {
   const Kind kind = request_->kind;
   if (kind == Kind::Share) return advance();
 
-  const bool only_reads = kind == Kind::Generate || kind == Kind::Parameter;
+  const bool reference = kind == Kind::Reference;
+  const bool only_reads = kind == Kind::Generate || kind == Kind::Parameter || reference;
   if (job_.opening && !only_reads) {
     announce(*std::exchange(job_.opening, std::nullopt));
     if (progress_.step > 0) announce(ResumeEvent{progress_.step});
   }
-  if (!std::exchange(prepared_, true)) agenda_.emplace_back(Prepare{});
+  if (std::exchange(prepared_reference_, reference) != reference) agenda_.emplace_back(Prepare{reference});
   plan_request();
   advance();
 }
@@ -37,6 +38,7 @@ void SupervisorMachine::plan_request() {
       plan_update();
       break;
     case Kind::Evaluate:
+    case Kind::Reference:
       agenda_.emplace_back(evaluation_from(0));
       break;
     case Kind::Generate:
@@ -66,16 +68,14 @@ void SupervisorMachine::plan_closing() {
   if (non_finite_steps_ > 1) return stop_diverged();
   closing_ = true;
   const bool checkpoints = topology_.checkpoint.every > 0;
-  if (checkpoints && progress_.step > 0 && saved_step_ != progress_.step) {
-    agenda_.emplace_back(Save{progress_.step});
-  }
+  const bool evaluates = job_.eval_samples > 0 && !interrupted() && evaluated_step_ != progress_.step;
+  plan_checkpoint_and_evaluation(checkpoints && progress_.step > 0 && saved_step_ != progress_.step,
+                                 evaluates && tracks_best());
   retire_if_sound();
   if (topology_.output.export_model && (!interrupted() || !checkpoints)) {
     agenda_.emplace_back(Export{});
   }
-  if (job_.eval_samples > 0 && !interrupted() && evaluated_step_ != progress_.step) {
-    agenda_.emplace_back(evaluation_from(0));
-  }
+  if (evaluates && !tracks_best()) agenda_.emplace_back(evaluation_from(0));
 }
 
 void SupervisorMachine::advance() {
@@ -86,7 +86,7 @@ void SupervisorMachine::advance() {
   }
   if (request_->kind == Kind::Train && agenda_.empty() && !closing_) {
     if (callers_.far_behind()) return;
-    if (progress_.step < topology_.train.steps && !signalled_) {
+    if (progress_.step < topology_.train.steps && !signalled_ && !stops_early()) {
       agenda_.emplace_back(next_step());
     } else {
       plan_closing();
@@ -129,8 +129,10 @@ Train SupervisorMachine::next_step() const {
 }
 
 Evaluate SupervisorMachine::evaluation_from(int64_t sample) const {
-  return {sample, std::min(topology_.train.batch_size, samples_to_evaluate() - sample),
-          callers_.want_predictions()};
+  // One to a microbatch, so that a sequence's figure is the same whichever others are needed.
+  const bool reference = request_->kind == Kind::Reference;
+  const int64_t most = reference ? int64_t{layout_.replicas} * layout_.schedule.chunks : topology_.train.batch_size;
+  return {sample, std::min(most, samples_to_evaluate() - sample), callers_.want_predictions(), reference};
 }
 
 int64_t SupervisorMachine::samples_to_evaluate() const {
@@ -138,7 +140,7 @@ int64_t SupervisorMachine::samples_to_evaluate() const {
 }
 
 bool SupervisorMachine::evaluates_handed() const {
-  return request_->kind == Kind::Evaluate && request_->handed;
+  return (request_->kind == Kind::Evaluate || request_->kind == Kind::Reference) && request_->handed;
 }
 
 bool SupervisorMachine::wants_spans(int64_t step) const {
@@ -160,6 +162,7 @@ EndEvent SupervisorMachine::end_event() const {
     peak = std::max(peak, answer.profile.peak_memory_bytes);
     end.held.push_back(answer.profile.held);
   }
+  end.stopped_early = stops_early();
   return end;
 }
 

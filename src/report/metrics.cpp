@@ -33,6 +33,7 @@ struct EventLine {
                  {"seconds", step.seconds}, {"input_tokens", step.input_tokens}};
     if (step.loss_scale) line["loss_scale"] = *step.loss_scale;
     if (step.balance_loss) line["balance_loss"] = *step.balance_loss;
+    for (const auto& [name, value] : step.metrics) line[name] = value;
     // A model's first layer is its embedding, and users count the blocks.
     for (const auto& [layer, tokens] : step.expert_load) {
       line["expert_load"][std::to_string(layer - 1)] = tokens;
@@ -41,9 +42,11 @@ struct EventLine {
     return line;
   }
   Json operator()(const EvalEvent& eval) const {
-    return {{"event", "eval"},           {"step", eval.step},
+    Json line = {{"event", "eval"},           {"step", eval.step},
             {"loss", eval.loss},         {"perplexity", eval.perplexity},
             {"accuracy", eval.accuracy}, {"tokens", eval.tokens}};
+ for (const auto& [name, value] : eval.metrics) line[name] = value;
+ return line;
   }
   Json operator()(const RebalanceEvent& move) const {
     return {{"event", "rebalance"},
@@ -78,6 +81,7 @@ struct EventLine {
                                     {"offloaded", held.offloaded}});
     }
     if (end.interrupted) line["interrupted"] = true;
+    if (end.stopped_early) line["stopped_early"] = true;
     return line;
   }
 };
@@ -95,7 +99,10 @@ void forget_from(double step, std::vector<Entry>& entries) {
 void add_line(const Json& line, History& history) {
   const std::string event = line.at("event");
   if (event == "start") history.end.reset();
-  if (event == "end") history.end = {line.at("step"), line.value("interrupted", false)};
+  if (event == "end") {
+    history.end = {.step = line.at("step"), .interrupted = line.value("interrupted", false),
+                   .stopped_early = line.value("stopped_early", false)};
+  }
   if (event == "rebalance") {
     history.moves.push_back({line.at("step"), line.at("from"), line.at("to")});
   }
@@ -128,7 +135,7 @@ void add_line(const Json& line, History& history) {
 }  // namespace
 
 std::string event_line(const Event& event, const std::optional<Profile>& profile) {
-  return std::visit(EventLine{profile}, event).dump();
+  return std::visit(EventLine{profile}, event).dump(-1, ' ', false, Json::error_handler_t::replace);
 }
 
 void drop_unfinished_line(const std::filesystem::path& file) {

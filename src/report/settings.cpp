@@ -9,6 +9,7 @@
 #include "dsl/model_config.hpp"
 #include "dsl/settings.hpp"
 #include "spec/precision.hpp"
+#include "protocol/learning_rate.hpp"
 
 namespace actorpp::report {
 namespace {
@@ -28,7 +29,7 @@ std::string model_setting(const Topology::Model& model) {
 
 std::string adapter_setting(const std::optional<Topology::Lora>& lora) {
   if (!lora) return "none: all weights are trained";
-  return fmt::format("LoRA of rank {}, alpha {}, dropout {}, on {}", lora->rank, lora->alpha,
+  return fmt::format("{}{} of rank {}, alpha {}, dropout {}, on {}", lora->rslora ? "rs" : "", lora->dora ? "DoRA" : "LoRA", lora->rank, lora->alpha,
                      lora->dropout,
                      lora->targets.empty() ? "PEFT's default linears"
                                            : fmt::format("{}", fmt::join(lora->targets, ", ")));
@@ -54,7 +55,7 @@ std::string optimizer_setting(const Topology& topology) {
   const Topology::Optimizer& optimizer = topology.optimizer;
   return fmt::format("{}, learning rate {}, {} schedule, {}, weight decay {}, {}",
                      word("optimizer.name"), optimizer.lr, word("optimizer.schedule"),
-                     counted(optimizer.warmup_steps, "warm-up step"), optimizer.weight_decay,
+                     counted(warmup_steps(optimizer, topology.train.steps), "warm-up step"), optimizer.weight_decay,
                      optimizer.clip_norm > 0
                          ? fmt::format("norm clipped at {}", optimizer.clip_norm)
                          : "no clipping");
@@ -72,6 +73,10 @@ std::vector<Setting> settings_of(const Topology& topology) {
                             counted(topology.data.seq_len, "token"), topology.train.seed)});
   settings.push_back({"optimizer", optimizer_setting(topology)});
   settings.push_back({"precision", std::string(precision_name(topology.train.precision))});
+  if (topology.model.quantize == Topology::Quantize::Nf4) settings.back().value += " on nf4";
+  if (topology.train.objective == Topology::Objective::Dpo) {
+    settings.push_back({"objective", fmt::format("DPO with beta {}", topology.dpo.beta)});
+  }
   return settings;
 }
 

@@ -66,7 +66,7 @@ void write_nothing(Topology& topology) {
 bool may_differ(const std::string& key) {
   constexpr std::array keys = {"model.source",    "data.train",          "data.eval",
                                "data.tokenizer",  "output.dir",          "train.threads",
-                               "pipeline.device", "pipeline.device_map", "data.chat_template"};
+                               "pipeline.device", "pipeline.device_map", "data.chat_template", "model.lora.source"};
   return std::ranges::count(keys, key) > 0;
 }
 

@@ -89,7 +89,7 @@ class TokenBatch final : public Samples {
   Values microbatch(SampleRange range) const override {
     return data::pack_samples(
         range, data::decoder_tokens_of(*model_),
-        [&](int64_t place, data::Sample& sample) { sample = samples_.at(place); });
+        [&](int64_t place, std::vector<data::Sample>& sequences) { sequences = {samples_.at(place)}; });
   }
 
  private:

@@ -28,6 +28,7 @@ class DataOrBatch final : public Samples {
   int64_t samples() const override { return current().samples(); }
   std::string fingerprint() const override { return current().fingerprint(); }
   int64_t scored_tokens(SampleRange range) const override { return current().scored_tokens(range); }
+  int64_t sequences(SampleRange range) const override { return current().sequences(range); }
   Values microbatch(SampleRange range) const override { return current().microbatch(range); }
 
  private:

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "base/bytes.hpp"
 #include "data/hub.hpp"
@@ -60,22 +61,56 @@ std::string why_no_text(const Startup& startup, const Generation& generation, bo
                          : "");
 }
 
+/// Gives the text of tokens as they come. It holds back what later tokens may change: a character
+/// that is not whole, and blanks, which some tokenizers remove before punctuation.
+class TextStream {
+ public:
+  std::string add(const TextCodec& codec, int64_t token) {
+    constexpr std::string_view broken = "\xEF\xBF\xBD";
+    tokens_.push_back(token);
+    std::string text = codec.decode(tokens_);
+    while (text.ends_with(broken) || text.ends_with(' ')) text.resize(text.size() - (text.back() == ' ' ? 1 : broken.size()));
+    return rest_of(text);
+  }
+
+  std::string rest_of(const std::string& text) {
+    if (text.size() <= given_) return "";
+    return text.substr(std::exchange(given_, text.size()));
+  }
+
+ private:
+  std::vector<int64_t> tokens_;
+  size_t given_ = 0;
+};
+
 template <class State>
-Generation generate_text(Runtime& runtime, State& state, const std::string& prompt, bool as_message,
-                         const Sampling& sampling) {
+std::vector<int64_t> generate_tokens(State& state, const std::vector<int64_t>& prompt, const Sampling& sampling,
+                                     const std::function<void(const int64_t&)>& on_token = {}) {
+  check_request(state.startup(), sampling);
+  check_prompt(prompt, sampling.max_new_tokens, *state.startup().model);
+  return state.generate({.kind = Kind::Generate, .prompt = prompt, .sampling = sampling}, on_token);
+}
+
+template <class State>
+Generation generate_text(State& state, const std::string& prompt, bool as_message, const Sampling& sampling) {
   state.admit(Kind::Generate);
   check_request(state.startup(), sampling);
-  Tokenization tokenization;
+  std::optional<TextCodec> codec;  // on the first rank
   const std::string encoded = state.from_first([&] {
-    tokenization = find_tokenizer(state.startup());
     std::string bytes;
-    write_bytes(bytes, encode_prompt(tokenization, prompt, as_message));
+    write_bytes(bytes, codec.emplace(find_tokenizer(state.startup())).encode(prompt, as_message));
     return bytes;
   });
   std::string_view bytes = encoded;
-  Generation result{.token_ids =
-                        runtime.generate(read_bytes<std::vector<int64_t>>(bytes), sampling)};
-  result.text = state.from_first([&] { return decode_tokens(tokenization, result.token_ids); });
+  TextStream stream;
+  std::function<void(const int64_t&)> on_token;
+  if (codec && state.streams_text()) on_token = [&](int64_t token) { state.tell_text(stream.add(*codec, token)); };
+  Generation result{.token_ids = generate_tokens(state, read_bytes<std::vector<int64_t>>(bytes), sampling, on_token)};
+  result.text = state.from_first([&] {
+    std::string text = codec->decode(result.token_ids);
+    if (on_token) state.tell_text(stream.rest_of(text));
+    return text;
+  });
   if (result.text.find_first_not_of(" \t\r\n") == std::string::npos) {
     state.session().notify()(why_no_text(state.startup(), result, as_message));
   }
@@ -86,18 +121,15 @@ Generation generate_text(Runtime& runtime, State& state, const std::string& prom
 
 std::vector<int64_t> Runtime::generate(const std::vector<int64_t>& prompt,
                                        const Sampling& sampling) {
-  check_request(state_->startup(), sampling);
-  check_prompt(prompt, sampling.max_new_tokens, *state_->startup().model);
-  return state_->call({.kind = Kind::Generate, .prompt = prompt, .sampling = sampling})
-      .reply.tokens;
+  return generate_tokens(*state_, prompt, sampling);
 }
 
 Generation Runtime::generate(const std::string& prompt, const Sampling& sampling) {
-  return generate_text(*this, *state_, prompt, /*as_message=*/false, sampling);
+  return generate_text(*state_, prompt, /*as_message=*/false, sampling);
 }
 
 Generation Runtime::chat(const std::string& message, const Sampling& sampling) {
-  return generate_text(*this, *state_, message, /*as_message=*/true, sampling);
+  return generate_text(*state_, message, /*as_message=*/true, sampling);
 }
 
 }  // namespace actorpp

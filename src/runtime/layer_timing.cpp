@@ -55,13 +55,14 @@ class Rehearsal {
         held_(held_elements(model, layers)),
         split_backward_(split_backward),
         optimizer_(make_optimizer(assignment.topology.optimizer, {})) {
+    const auto weights = starting_weights(model, {}, assignment.topology.train.seed);
     for (const int layer : layers) {
       std::vector<BucketView> views;
       for (const int index : model.layers[layer].buckets) {
         const auto [bucket, added] =
             buckets_.try_emplace(index, model.buckets[index], assignment.topology.train.precision,
                                  optimizer_.get(), Memory{at::kCPU});
-        if (added) bucket->second.load([&](const auto& slice) { load_slice(assignment, slice); });
+        if (added) bucket->second.load([&](const auto& slice) { load_slice(*weights, slice); });
         views.push_back(bucket->second.view(layer));
         if (views.back().gradient.defined()) gradients_.push_back(views.back().gradient);
       }
@@ -148,6 +149,7 @@ Values random_microbatch(Topology topology, const Placement& placement, int work
   Values values = Feed(assignment, placement, worker, protocol::Evaluate{0, samples}).microbatch(0);
   const double scored = std::max<int64_t>(1, batches->scored_tokens({0, samples}));
   values.set(value_names::loss_scale, at::scalar_tensor(1 / scored, at::kDouble));
+  values.set(value_names::step_sequences, at::scalar_tensor(samples, at::kLong));
   return values;
 }
 

@@ -54,7 +54,7 @@ double least_gpu_share(const Layout& layout, const std::vector<std::string>& nam
 /// Samples with fewer tokens or logits than data.seq_len allows say nothing of those to come.
 bool has_full_samples(const StepEvent& step, const Topology& topology, const ModelSpec& model) {
   return model.architecture && !model.encoder_decoder &&
-         step.tokens >= topology.train.batch_size * (topology.data.seq_len - 1);
+         step.tokens >= topology.train.batch_size * model.sequences * (topology.data.seq_len - 1);
 }
 
 protocol::OffloadPolicy measured_offload(OffloadFitter fitter, double limit_bytes,

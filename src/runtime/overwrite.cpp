@@ -52,7 +52,8 @@ void require_safe_folder(const Topology& topology, bool overwrite) {
   }
   if (!overwrite) return;
   for (const auto& [key, input] : {std::pair{"model.source", topology.model.source},
-                                   {"data.tokenizer", topology.data.tokenizer}}) {
+                                   {"data.tokenizer", topology.data.tokenizer},
+ {"model.lora.source", topology.model.lora.value_or(Topology::Lora()).source}}) {
     if (input.empty() || is_hub_name(input)) continue;
     if (!lies_within(input, run.model_folder) && !lies_within(input, folder / "checkpoints"))
       continue;
@@ -64,6 +65,7 @@ void require_safe_folder(const Topology& topology, bool overwrite) {
 
 void remove_run(const fs::path& run_dir, const Notify& notify) {
   if (!RecordedRun::is_started(run_dir)) return;
+  link_best_checkpoint(run_dir, 0);
   retire_checkpoints(run_dir, std::numeric_limits<int64_t>::max(), /*keep=*/0, notify);
   remove_export(run_dir / "model");
   for (const char* name : {report::metrics_file, report::profile_file, report::page_file}) {

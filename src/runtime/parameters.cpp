@@ -3,12 +3,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 
 #include "comm/payload.hpp"
 #include "dsl/nearest.hpp"
 #include "protocol/callers.hpp"
 #include "runtime/state.hpp"
 #include "store/shards.hpp"
+#include "nn/weights.hpp"
 
 namespace actorpp {
 namespace {
@@ -42,6 +44,29 @@ std::vector<std::string> names_in(const ModelSpec& model, bool buffers = false) 
   return names;
 }
 
+/// The workers give parts of their buckets' buffers, and those of one tensor worker make a whole one.
+at::Tensor dequantized(const Placement& placement, const ParameterSpec& parameter, const Job::Answer& answer) {
+  std::map<const ModelSpec*, at::Tensor> buffers;
+  for (const auto& [worker, slices] : answer.local_shards) {
+    // Only experts differ along their axis, which ZeRO shards the rest over.
+    const bool of_experts = find_parameter(placement.model(), parameter.name).bucket->of_experts;
+    const ModelSpec& part = placement.part_of(of_experts ? worker : worker % placement.layout().tensor);
+    at::Tensor& words = buffers[&part];
+    if (!words.defined()) words = at::empty({find_parameter(part, parameter.name).bucket->stored_elements()}, at::kFloat);
+    for (const Value& slice : tensors_of(slices).values) {
+      words.narrow(0, std::stoll(slice.name), slice.tensor.numel()).copy_(slice.tensor);
+    }
+  }
+  const at::Tensor whole = at::empty({parameter.elements()}, at::kFloat);
+  for (const auto& [part, words] : buffers) {
+    const auto [bucket, held] = find_parameter(*part, parameter.name);
+    const at::Tensor values = at::empty({held->elements()}, at::kFloat);
+    ops::dequantize_nf4(values, nn::nf4_values(*bucket, words, held->offset));
+    scatter_into_whole({held, weight_slot, 0, values}, whole);
+  }
+  return whole.view(parameter.shape);
+}
+
 }  // namespace
 
 at::Tensor Runtime::State::read(Kind kind, const std::string& name) {
@@ -57,9 +82,11 @@ at::Tensor Runtime::State::read(Kind kind, const std::string& name) {
   if (kind == Kind::Gradient && (!bucket->trainable || bucket->is_statistics())) {
     throw InputError(fmt::format("{}: {} is not trained, so it has none", call_name, name));
   }
+  const Job::Answer answer = call({.kind = kind, .name = parameter->name});
+  if (parameter->quantized) return dequantized(placement, *parameter, answer);
   const at::Tensor whole = at::empty({parameter->elements()}, at::kFloat);
   int64_t elements = 0;
-  for (const auto& [worker, slices] : call({.kind = kind, .name = parameter->name}).local_shards) {
+  for (const auto& [worker, slices] : answer.local_shards) {
     const Found held = find_parameter(placement.part_of(worker), parameter->name);
     for (const Value& slice : tensors_of(slices).values) {
       scatter_into_whole({held.parameter, weight_slot, std::stoll(slice.name), slice.tensor},

@@ -15,6 +15,7 @@
 #include "runtime/recorded_run.hpp"
 #include "store/export_record.hpp"
 #include "store/run_folder.hpp"
+#include "protocol/learning_rate.hpp"
 
 namespace actorpp {
 
@@ -42,6 +43,11 @@ void Recorder::prepare_folder() const {
   }
   if (options_->overwrite) remove_run(folder, warn);
   tidy_checkpoints(folder, supervision.job.start.step, warn);
+  // A crash may have come between a checkpoint and its link.
+  const int64_t best = supervision.job.start.best.step;
+  if (startup_->topology().checkpoint.keep_best && is_checkpoint(checkpoint_folder(folder, best))) {
+    link_best_checkpoint(folder, best);
+  }
   write_file_atomically(folder / resolved_file, supervision.checkpoint.topology_toml);
 }
 
@@ -73,6 +79,9 @@ void Recorder::name_the_model(const EndEvent& end) const {
                                                  "config or stop tokens are not model.source's)"
                                                : " (a PEFT adapter)";
   *options_->console << fmt::format("Model:  {}{}\n", folder.string(), kind) << std::flush;
+  const std::filesystem::path best = folder.parent_path() / "checkpoints" / "best";
+  if (!startup_->topology().checkpoint.keep_best || !is_symlink(best)) return;
+  *options_->console << fmt::format("Best:   {} ({})\n", best.string(), read_symlink(best).string()) << std::flush;
 }
 
 void Recorder::open() {
@@ -81,7 +90,8 @@ void Recorder::open() {
   if (startup_->has_folder()) prepare_folder();
   std::ostream* console = options_->console;
   if (console != nullptr) {
-    *console << describe_layout(topology, *startup_->model, layout) << std::flush;
+    *console << describe_layout(topology, *startup_->model, layout)
+ << (startup_->data_line.empty() ? "" : "Data:     " + startup_->data_line + "\n") << std::flush;
   }
   if (options_->on_warning) give_warnings(options_->on_warning);
   if (startup_->has_folder()) {
@@ -112,12 +122,13 @@ void Recorder::give_warnings(const Notify& warn) const {
     warn(R"(train.loss_scale has no effect, as train.precision is not "fp16")");
   }
   const Topology::Optimizer& optimizer = topology.optimizer;
+  const int64_t warmup = warmup_steps(optimizer, topology.train.steps);
   if (optimizer.schedule == Topology::RateSchedule::Wsd &&
-      optimizer.warmup_steps + *optimizer.decay_steps > topology.train.steps) {
+      warmup + *optimizer.decay_steps > topology.train.steps) {
     warn(fmt::format(
         "optimizer.decay_steps is {}, but only {} follow the warm-up; the decay takes those",
         *optimizer.decay_steps,
-        counted(std::max<int64_t>(0, topology.train.steps - optimizer.warmup_steps), "step")));
+        counted(std::max<int64_t>(0, topology.train.steps - warmup), "step")));
   }
   const int64_t start = startup_->setup.supervision.job.start.step;
   if (topology.output.profile && !topology.output.trace &&

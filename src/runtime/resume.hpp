@@ -34,11 +34,11 @@ std::vector<Change> changes_since(const CheckpointState& stored, const Topology&
                                   const std::string& data_fingerprint, bool allowed);
 
 /// Where a run goes on from.
-protocol::Progress resume_point(const Topology& topology, const CheckpointState& stored);
+protocol::Progress resume_point(const Topology& topology, const CheckpointState& stored, const std::string& eval_fingerprint);
 
 /// For a folder with a checkpoint. The step at which its run finished, if nothing is left to train
 /// or export.
-std::optional<int64_t> finished_step(const Topology& topology, int64_t checkpoint_step);
+std::optional<int64_t> finished_step(const Topology& topology, const protocol::Progress& saved);
 
 /// For a folder with no checkpoint. The step at which this run finished; empty if it may start from
 /// its first step, because the folder holds no result.

@@ -62,13 +62,13 @@ bool changes_source(const Topology& topology, const fs::path& model_folder) {
   });
 }
 
-/// A hash of an adapter's local model.source, or else 0. It reads the config and samples of the
+/// A hash of a local model.source, or else 0. It reads the config and samples of the
 /// weights, since hashing them all would cost as much as loading them.
 uint64_t base_identity(const Topology& topology) {
   constexpr int64_t samples = 512;
   constexpr int64_t sample_bytes = 4096;
   const fs::path folder = topology.model.source;
-  if (!topology.model.lora || is_hub_name(folder) || !holds_model(folder)) return 0;
+  if (topology.model.random_init || is_hub_name(folder) || !holds_model(folder)) return 0;
   RunningDigest digest;
   digest.add(read_json_object(folder / folder_names::config).dump());
   for (const fs::path& path : std::set<fs::path>(fs::directory_iterator(folder), {})) {
@@ -119,15 +119,15 @@ RunInputs::RunInputs(const Topology& topology, const ModelSpec& model, const fs:
   if (recorded || (trained && stored.topology)) tokenization.conversion = pinned.conversion;
   if (recorded) tokenization.template_date = pinned.template_date;
   own_base_ = recorded ? pinned.own_base : changes_source(topology, model_folder);
-  const uint64_t base = own_base_ ? 0 : base_identity(topology);
-  base_identity_ = pinned.base_identity != 0 ? pinned.base_identity : base;
-  if (base != 0 && base != base_identity_) {
-    if (!stored.is_checkpoint) {
-      topology.refuse(
-          "model.source",
-          fmt::format("{} has changed since the adapter in {} was trained on it; restore "
-                      "it, or use a checkpoint of the run, which holds its base",
-                      topology.model.source, stored.folder.string()));
+  source_dtype_ = trained && stored.topology ? pinned.source_dtype : model.source_dtype;
+  const uint64_t base = base_identity(topology);
+  base_identity_ = trained && pinned.base_identity != 0 ? pinned.base_identity : base;
+  source_has_changed_ = base != 0 && base != base_identity_;
+  if (source_has_changed_ && model.lora) {
+    if (stored.is_checkpoint ? stored.omits_base : !own_base_) {
+      topology.refuse("model.source",
+                      fmt::format("{} has changed since the adapter in {} was trained on it; restore it",
+                                  topology.model.source, stored.folder.string()));
     }
     own_base_ = true;
   }
@@ -198,11 +198,9 @@ void RunInputs::add_stop_tokens(const std::vector<int64_t>& tokens) {
   }
 }
 
-bool RunInputs::has_chat_template() const {
-  const auto config = companions_.find("tokenizer_config.json");
-  return companions_.contains("chat_template.jinja") ||
-         (config != companions_.end() &&
-          config->second.find(R"("chat_template")") != std::string::npos);
+std::string RunInputs::source_identity(const Topology& topology) const {
+  if (topology.model.random_init) return "random";
+  return base_identity_ != 0 ? fmt::to_string(base_identity_) : topology.model.source + "@" + topology.model.revision;
 }
 
 ExportSources RunInputs::export_sources(const Topology& topology, const ModelSpec& model) const {
@@ -216,7 +214,13 @@ ExportSources RunInputs::export_sources(const Topology& topology, const ModelSpe
       // PEFT generates with the base's generation config, and never reads the adapter's.
       .inputs = {tokenization.conversion, tokenization.template_date, asked_revision,
                  model.lora && (own_base_ || stops_differ),
-                 tokenization.conversion == 1 ? tokenization.first_identity : 0, base_identity_}};
+                 tokenization.conversion == 1 ? tokenization.first_identity : 0, base_identity_, source_dtype_, source.quantize == Topology::Quantize::Nf4}};
+  const std::optional<at::ScalarType> type = export_type(topology.output.dtype, source_dtype_);
+  if (!type) {
+    topology.refuse("output.dtype", R"(an older release started this run, and did not record the "source"'s )"
+                                    R"(type; name it, as "bfloat16")");
+  }
+  sources.type = *type;
 
   const auto file = companions_.find(generation_config);
   json generation = json::object();

@@ -27,8 +27,13 @@ class RunInputs {
   /// Makes generation end at these too.
   void add_stop_tokens(const std::vector<int64_t>& tokens);
   const std::vector<int64_t>& stop_tokens() const { return stop_tokens_; }
-  bool has_chat_template() const;
+  bool has_chat_template() const { return actorpp::has_chat_template(companions_); }
+  /// Throws InputError if output.dtype is the source's, and that is not known.
   ExportSources export_sources(const Topology& topology, const ModelSpec& model) const;
+
+  /// Changes with the weights that model.source had when the run began.
+  std::string source_identity(const Topology& topology) const;
+  bool source_has_changed() const { return source_has_changed_; }
 
   Tokenization tokenization;
   std::string asked_revision = "main";
@@ -43,6 +48,8 @@ class RunInputs {
   std::map<std::string, int64_t> other_tokens_;  // for the generation config, by its keys
   bool own_base_ = false;
   uint64_t base_identity_ = 0;
+  bool source_has_changed_ = false;
+  std::string source_dtype_;
 };
 
 }  // namespace actorpp

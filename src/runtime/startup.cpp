@@ -85,6 +85,10 @@ void find_model(const Session& session, Topology& topology, Startup& startup) {
     const std::optional<fs::path> exported = stored.whole_model();
     return exported ? *exported : fetch_source(topology, session.notify());
   });
+  startup.base_folder = session.from_first([&]() -> std::string {
+    if (!stored.omits_base || !from_checkpoint) return startup.model_folder;
+    return fetch_base(topology, stored, Fetch::Everything, session.notify());
+  });
   topology.model.revision = session.from_first([&] { return topology.model.revision; });
   const std::optional<bool> separate_head =
       topology.model.random_init
@@ -176,9 +180,8 @@ void plan_default_layout(const Session& session, Topology& topology, const Start
 }  // namespace
 
 bool Startup::has_data(DataUse use) const {
-  const Topology::Data& files = topology().data;
-  if (use == DataUse::Eval) return own ? own->data.eval.size() > 0 : !files.eval.empty();
-  return own ? own->data.train.size() > 0 : files.random || !files.train.empty();
+  if (!own) return actorpp::has_data(topology().data, use);
+  return (use == DataUse::Train ? own->data.train : own->data.eval).size() > 0;
 }
 
 Startup start_up(Session& session, Topology topology, std::optional<OwnModel> own,
@@ -218,7 +221,7 @@ Startup start_up(Session& session, Topology topology, std::optional<OwnModel> ow
     const bool names_commit = stored.topology && asked_revision == stored.topology->model.revision;
     startup.inputs.asked_revision = names_commit ? stored.inputs.revision : asked_revision;
     // Old tokenization rules matter only for the run's own eval data, to reproduce its figures.
-    if (options.inference && stored.topology && stored.topology->data.eval != topology.data.eval) {
+    if (options.inference && stored.topology && stored.topology->data.eval != topology.data.eval && topology.data.eval_fraction == 0) {
       startup.inputs.tokenization.conversion = newest_conversion;
     }
   });
@@ -265,7 +268,9 @@ std::shared_ptr<const Samples> open_data(const Session& session, Startup& startu
       rank <= layout.rank_of(layout.worker(first_stage, layout.pipeline_groups() - 1));
   session.together([&] {
     if (feeds || session.first()) {
-      data = std::make_shared<const Batches>(startup.topology(), use, *startup.model, prepared);
+      const auto batches = std::make_shared<const Batches>(startup.topology(), use, *startup.model, prepared);
+      if (use == DataUse::Train) startup.data_line = batches->describe();
+      data = batches;
     }
   });
   return data;

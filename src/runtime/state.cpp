@@ -5,6 +5,7 @@
 #include <cmath>
 #include <exception>
 #include <utility>
+#include <c10/util/ScopeExit.h>
 
 #include "data/batches.hpp"
 #include "device/failure.hpp"
@@ -14,6 +15,7 @@
 #include "protocol/learning_rate.hpp"
 #include "runtime/memory_limit.hpp"
 #include "runtime/weights.hpp"
+#include "objective/objective.hpp"
 
 namespace actorpp {
 namespace {
@@ -48,6 +50,7 @@ Runtime::State::State(const Topology& topology, std::optional<OwnModel> own,
   Supervision& supervision = startup_.setup.supervision;
   assignment.training = training;
   assignment.optimizer = options_.optimizer;
+  session_.together([&] { choose_objective(); });
   apply_memory_limit(session_, startup_);
   if (training) assignment.train_data = open_data(session_, startup_, DataUse::Train);
   assignment.eval_data = open_data(session_, startup_, DataUse::Eval);
@@ -62,6 +65,7 @@ Runtime::State::State(const Topology& topology, std::optional<OwnModel> own,
     startup_.topology() = with_layout(startup_.topology(), startup_.layout());
   }
   steps_taken_ = supervision.job.start.step;
+  std::vector<Reference> references = find_references();
 
   assignment.train_data = train_data_ = std::make_shared<DataOrBatch>(assignment.train_data);
   assignment.eval_data = eval_data_ = std::make_shared<DataOrBatch>(assignment.eval_data);
@@ -72,6 +76,49 @@ Runtime::State::State(const Topology& topology, std::optional<OwnModel> own,
     lock_.reset();
     session_.close();
   });
+  for (Reference& reference : references) complete(reference);
+}
+
+void Runtime::State::choose_objective() {
+  std::optional<Objective>& objective = startup_.setup.assignment.objective;
+  const Topology& topology = startup_.topology();
+  if (topology.train.objective == Topology::Objective::Dpo) objective = dpo_objective(topology.dpo.beta);
+  if (options_.objective) objective = options_.objective;
+  if (!objective) return;
+  if (startup_.own) {
+    throw InputError("RuntimeOptions::objective: is only for the built-in models; use Model::loss");
+  }
+  check_objective(*objective);
+  startup_.setup.supervision.job.metrics = objective->metrics;
+}
+
+std::vector<Reference> Runtime::State::find_references() {
+  std::vector<Reference> references;
+  Assignment& assignment = startup_.setup.assignment;
+  if (!assignment.objective || !assignment.objective->uses_reference) return references;
+  const protocol::Job& job = startup_.setup.supervision.job;
+  const Topology::Train& train = startup_.topology().train;
+  const auto add = [&](std::shared_ptr<const Samples>& data, SampleRange needed) {
+    data = references.emplace_back(session_, startup_, data, needed).data();
+  };
+  if (assignment.training && startup_.has_data(DataUse::Train) && found_.finished.empty()) {
+    const int64_t most_steps = std::numeric_limits<int64_t>::max() / 4 / train.batch_size;
+    add(assignment.train_data,
+        {job.start.cursor, std::clamp<int64_t>(train.steps - job.start.step, 0, most_steps) * train.batch_size});
+  }
+  if (startup_.has_data(DataUse::Eval)) add(assignment.eval_data, {0, job.eval_samples});
+  return references;
+}
+
+void Runtime::State::complete(Reference& reference) {
+  if (reference.missing_count() > 0) {
+    Job::Meanwhile meanwhile;
+    if (session_.first()) meanwhile.on_prediction = std::bind_front(&Reference::note, &reference);
+    eval_data_->hand_in(reference.missing());
+    job_->call({.kind = Kind::Reference, .handed = reference.missing_count()}, meanwhile);
+    eval_data_->hand_in(nullptr);
+  }
+  reference.adopt(from_first([&] { return reference.figures(); }));
 }
 
 Runtime::State::~State() {
@@ -135,7 +182,7 @@ std::function<void(const Argument&)> Runtime::State::telling_all(
 }
 
 Job::Meanwhile Runtime::State::listening(const std::atomic<bool>* stop) {
-  return {telling_all(callbacks_), stop, telling_all(prediction_callbacks_)};
+  return {telling_all(callbacks_), stop, telling_all(prediction_callbacks_), telling_all(token_callbacks_)};
 }
 
 Event Runtime::State::call_on(Kind kind, const Batch* batch) {
@@ -145,11 +192,20 @@ Event Runtime::State::call_on(Kind kind, const Batch* batch) {
   const bool rate_ends =
       learning_rate(topology.optimizer, steps_taken_ + 1, topology.train.steps) == 0 &&
       topology.optimizer.schedule != Topology::RateSchedule::Step && topology.optimizer.lr > 0 &&
-      steps_taken_ >= topology.optimizer.warmup_steps;
+      steps_taken_ >= warmup_steps(topology.optimizer, topology.train.steps);
   if (!evaluates && rate_ends && !lr_ && steps_taken_ >= topology.train.steps) {
     topology.refuse("train.steps", fmt::format("optimizer.schedule ended with step {}; raise it, "
                                                "or call set_learning_rate()",
                                                topology.train.steps));
+  }
+  const std::optional<Objective>& objective = startup_.setup.assignment.objective;
+  const bool uses_reference = objective && objective->uses_reference;
+  if (batch != nullptr && (uses_reference || startup_.model->sequences > 1)) {
+    throw InputError(call_name(kind) + ": an objective with pairs or a reference takes no batch; name "
+                                       "the records in data.train or data.eval");
+  }
+  if (uses_reference && !evaluates && (steps_taken_ >= topology.train.steps || !found_.finished.empty())) {
+    topology.refuse("train.steps", fmt::format("the reference has scored the samples up to step {}; raise it", steps_taken_));
   }
   std::shared_ptr<const Samples> handed;
   if (batch == nullptr) {
@@ -205,6 +261,27 @@ void Runtime::State::add_prediction_callback(std::function<void(const Prediction
         "need in your loss");
   }
   if (callback) prediction_callbacks_.push_back(std::move(callback));
+}
+
+void Runtime::State::add_token_callback(std::function<void(int64_t)> callback) {
+  refuse_within_callback("on_token()");
+  if (callback) token_callbacks_.emplace_back(std::move(callback));
+}
+
+void Runtime::State::add_text_callback(std::function<void(const std::string&)> callback) {
+  refuse_within_callback("on_text()");
+  if (callback) text_callbacks_.push_back(std::move(callback));
+}
+
+void Runtime::State::tell_text(const std::string& more) {
+  if (!more.empty()) telling_all(text_callbacks_)(more);
+}
+
+std::vector<int64_t> Runtime::State::generate(protocol::Request request, const std::function<void(const int64_t&)>& on_token) {
+  const auto users = token_callbacks_;
+  const auto restore = c10::make_scope_exit([&] { token_callbacks_ = users; });
+  if (on_token) token_callbacks_.push_back(on_token);
+  return call(std::move(request)).reply.tokens;
 }
 
 void Runtime::State::refuse_within_callback(const std::string& name) const {

@@ -13,6 +13,7 @@
 #include "runtime/session.hpp"
 #include "runtime/startup.hpp"
 #include "store/run_folder.hpp"
+#include "runtime/reference.hpp"
 
 namespace actorpp {
 
@@ -46,12 +47,22 @@ class Runtime::State {
   void set_learning_rate(std::optional<double> lr);
   void add_callback(Callback callback);
   void add_prediction_callback(std::function<void(const Prediction&)> callback);
+  void add_token_callback(std::function<void(int64_t)> callback);
+  void add_text_callback(std::function<void(const std::string&)> callback);
+
+  bool streams_text() const { return !text_callbacks_.empty(); }
+  void tell_text(const std::string& more);
+  /// `on_token` is called after the user's callbacks, if it is not empty.
+  std::vector<int64_t> generate(protocol::Request request, const std::function<void(const int64_t&)>& on_token);
 
  private:
   template <class Argument>
   std::function<void(const Argument&)> telling_all(
       const std::vector<std::function<void(const Argument&)>>& callbacks);
   Job::Meanwhile listening(const std::atomic<bool>* stop = nullptr);
+  void choose_objective();
+  std::vector<Reference> find_references();
+  void complete(Reference& reference);
   void refuse_within_callback(const std::string& name) const;
   void require_data(DataUse use) const;
   void leave(const std::string& how);
@@ -68,6 +79,8 @@ class Runtime::State {
 
   std::vector<Callback> callbacks_;
   std::vector<std::function<void(const Prediction&)>> prediction_callbacks_;
+  std::vector<std::function<void(const int64_t&)>> token_callbacks_;
+  std::vector<std::function<void(const std::string&)>> text_callbacks_;
   std::optional<double> lr_;
   int64_t steps_taken_ = 0;
   bool has_gradients_ = false;

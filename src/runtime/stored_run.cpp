@@ -10,36 +10,10 @@
 #include "store/export_record.hpp"
 #include "store/folder_names.hpp"
 #include "store/manifest.hpp"
+#include "dsl/adapter_config.hpp"
 
 namespace actorpp {
-namespace {
-
 namespace fs = std::filesystem;
-
-void read_adapter_config(const fs::path& folder, Topology::Model& model) {
-  const fs::path file = folder / folder_names::adapter_config;
-  const nlohmann::json config = read_json_object(file);
-  try {
-    model.lora = {config.at("r"), config.at("lora_alpha"), 0, config.at("target_modules")};
-    for (const std::string stack : config.value("target_parameters", nlohmann::json())) {
-      model.lora->targets.push_back(stack);
-    }
-    if (fs::exists(folder / folder_names::base)) {
-      model.source = folder / folder_names::base;
-      return;
-    }
-    model.source = config.at("base_model_name_or_path");
-    if (fs::is_directory(model.source)) model.source = fs::absolute(model.source);
-    const nlohmann::json revision = config.value("revision", nlohmann::json());
-    if (revision.is_string()) model.revision = revision;
-  } catch (const nlohmann::json::exception&) {
-    refuse_path(file,
-                "only LoRA with a base_model_name_or_path and a list of target_modules is "
-                "read. Merge it with PEFT's merge_and_unload, and use that model");
-  }
-}
-
-}  // namespace
 
 StoredRun::StoredRun(fs::path weights)
     : folder(std::move(weights)), is_checkpoint(actorpp::is_checkpoint(folder)) {
@@ -49,6 +23,7 @@ StoredRun::StoredRun(fs::path weights)
     topology = Topology::parse(state.topology_toml, folder / manifest_name);
     inputs = std::move(state.inputs);
     config_json = std::move(state.config_json);
+    omits_base = state.omits_base;
     data_fingerprint = std::move(state.data_fingerprint);
     return;
   }
@@ -125,8 +100,30 @@ Topology topology_of(const StoredRun& stored) {
   Topology topology = Topology::parse("", stored.folder);
   topology.model.source = fs::absolute(stored.folder);
   topology.model.random_init = false;
-  if (stored.is_adapter()) read_adapter_config(stored.folder, topology.model);
+  if (!stored.is_adapter()) return topology;
+  topology.model = dsl::read_adapter_config(stored.folder);
+  if (stored.inputs.nf4) topology.model.quantize = Topology::Quantize::Nf4;
+  if (fs::exists(stored.folder / folder_names::base)) {
+    topology.model.source = stored.folder / folder_names::base;
+    topology.model.revision = "main";
+  }
+  if (topology.model.source.empty()) {
+    refuse_path(stored.folder / folder_names::adapter_config, "has no base_model_name_or_path; add it");
+  }
   return topology;
+}
+
+fs::path fetch_base(Topology& topology, const StoredRun& stored, Fetch what, const Notify& notify) {
+  const fs::path run_dir = fs::absolute(stored.folder / (stored.is_checkpoint ? "../.." : "..")).lexically_normal();
+  const fs::path moved = moved_with_run(topology.model.source, stored.topology.value_or(topology), run_dir);
+  if (!fs::exists(topology.model.source) && fs::exists(moved)) topology.model.source = moved;
+  try {
+    return fetch_model(topology, what, notify);
+  } catch (const InputError& error) {
+    if (!stored.omits_base) throw;
+    throw InputError(fmt::format("{}. {} holds only adapters, and needs the model that they were trained on",
+                                 error.what(), stored.folder.string()));
+  }
 }
 
 }  // namespace actorpp

@@ -8,6 +8,7 @@
 #include "actorpp/events.hpp"
 #include "actorpp/topology.hpp"
 #include "store/pinned_inputs.hpp"
+#include "data/hub.hpp"
 
 // The trained weights that a folder holds, and what they were trained with. All throw InputError.
 namespace actorpp {
@@ -28,6 +29,7 @@ struct StoredRun {
   PinnedInputs inputs;
   std::string config_json;  // of a checkpoint
   std::string data_fingerprint;
+  bool omits_base = false;  // a checkpoint that leaves the frozen weights to model.source
 };
 
 /// The newest sound checkpoint, or an empty path.
@@ -43,5 +45,8 @@ StoredRun require_stored_run(const std::filesystem::path& folder, const Notify& 
 
 /// The topology of what was stored. For a model or an adapter that is in no run, one that loads it.
 Topology topology_of(const StoredRun& stored);
+
+/// The folder of model.source. If that has moved with the run's folder, `topology` follows it.
+std::filesystem::path fetch_base(Topology& topology, const StoredRun& stored, Fetch what, const Notify& notify);
 
 }  // namespace actorpp

@@ -17,23 +17,10 @@
 #include "runtime/resume.hpp"
 #include "runtime/startup.hpp"
 #include "runtime/weights.hpp"
+#include "plan/explain/outlook.hpp"
 
 namespace actorpp {
 namespace {
-
-int64_t resolve_steps(const Topology& topology, const Samples* data) {
-  if (!topology.train.epochs) return topology.train.steps;
-  if (topology.data.random) {
-    topology.refuse("train.epochs", "random data has no epochs; give train.steps");
-  }
-  if (data == nullptr) {
-    topology.refuse("train.epochs", "there is no training data to count; give train.steps");
-  }
-  // Without the slack, 1.1 epochs of 100 samples would be a little more than 110.
-  const double steps = *topology.train.epochs * static_cast<double>(data->samples()) /
-                       static_cast<double>(topology.train.batch_size);
-  return static_cast<int64_t>(std::ceil(steps * (1 - 1e-14)));
-}
 
 /// Wraps the user's rebalancer, and checks its answers as `pipeline.layers` is checked.
 RebalancePolicy users_policy(Rebalancer rebalancer, Topology topology, const ModelSpec& model) {
@@ -93,6 +80,12 @@ void brief_supervisor(const Session& session, Startup& startup, const Rebalancer
                             .config_json = startup.model->config_json,
                             .data_fingerprint = data ? data->fingerprint() : "",
                             .inputs = supervision.export_sources.inputs};
+  // A random base, or one that an older release's checkpoint holds, may be nowhere else.
+  const StoredRun& stored = startup.stored;
+  supervision.checkpoint.omits_base =
+      startup.model->lora && (stored.is_checkpoint ? stored.omits_base : !topology.model.random_init);
+  const auto& eval_data = startup.setup.assignment.eval_data;
+  if (eval_data) supervision.checkpoint.eval_fingerprint = eval_data->fingerprint();
 }
 
 /// The topology does not name a user's optimizer, so only its state shows a change.
@@ -101,7 +94,7 @@ void check_optimizer_state(Startup& startup, bool allow_changes) {
   const auto trained = std::ranges::find(startup.model->buckets, true, &BucketSpec::trainable);
   if (trained == startup.model->buckets.end()) return;
   const auto optimizer = make_optimizer(assignment.topology.optimizer, assignment.optimizer);
-  for (const std::string_view slot : optimizer->state()) {
+  for (const std::string_view slot : optimizer->state(*trained)) {
     if (assignment.sources.front()->has(trained->parameters.front(), slot)) continue;
     startup.setup.supervision.job.start.updates = 0;
     if (allow_changes) return;
@@ -118,7 +111,11 @@ void check_optimizer_state(Startup& startup, bool allow_changes) {
 void resolve_run(const Session& session, Startup& startup, const Rebalancer& rebalancer) {
   Topology& topology = startup.topology();
   topology.train.steps = session.from_first(
-      [&] { return resolve_steps(topology, startup.setup.assignment.train_data.get()); });
+      [&] {
+    const auto& data = startup.setup.assignment.train_data;
+    return steps_of_run(topology, data ? std::optional(data->samples()) : std::nullopt);
+  });
+  require_evaluation(topology, startup.has_data(DataUse::Eval));
   topology.train.epochs.reset();
   std::optional<bool>& rebalance = topology.supervisor.rebalance;
   if (rebalancer) rebalance = rebalance.value_or(true);
@@ -130,8 +127,8 @@ void resolve_run(const Session& session, Startup& startup, const Rebalancer& reb
     topology = with_layout(topology, startup.layout());
     if (session.first()) brief_supervisor(session, startup, rebalancer);
   });
-  startup.setup.assignment.exports_base =
-      session.from_first([&] { return startup.setup.supervision.export_sources.inputs.own_base; });
+  startup.setup.assignment.export_type =
+      session.from_first([&] { return startup.setup.supervision.export_sources.type; });
   startup.setup.supervision.job.opening = start_event(session, startup.layout());
 }
 
@@ -145,6 +142,9 @@ FoundRun find_start(const Session& session, Startup& startup, const RuntimeOptio
     stored = use_checkpoint(startup);
   });
   supervision.job.start.step = stored.step;
+  if (!startup.own) {
+    supervision.export_sources.frozen = starting_weights(*startup.model, startup.setup.assignment.sources, topology.train.seed);
+  }
 
   const auto last_step = session.from_first([&]() -> std::optional<int64_t> {
     if (!startup.has_folder()) return {};
@@ -154,16 +154,16 @@ FoundRun find_start(const Session& session, Startup& startup, const RuntimeOptio
     }
     startup.allowed_changes = changes_since(
         stored, topology, supervision.checkpoint.data_fingerprint, options.allow_changes);
-    supervision.job.start = resume_point(topology, stored);
+    supervision.job.start = resume_point(topology, stored, supervision.checkpoint.eval_fingerprint);
     check_optimizer_state(startup, options.allow_changes);
-    return finished_step(topology, stored.step);
+    return finished_step(topology, supervision.job.start);
   });
   if (!last_step) return {};
   supervision.job.start.step = *last_step;
   return {fmt::format("The run in {} is finished, at step {}{}; {}give --overwrite to start again.",
                       topology.output.dir.string(), *last_step,
                       startup.allowed_changes.empty() ? "" : ", so the changes train nothing",
-                      resumes ? "raise train.steps to go on, or " : ""),
+                      !resumes ? "" : *last_step < topology.train.steps ? "raise train.patience to go on, or " : "raise train.steps to go on, or "),
           supervision.job.start.step == stored.step};
 }
 

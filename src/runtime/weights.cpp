@@ -22,6 +22,11 @@ std::string untrained_weights(const Startup& startup) {
       topology.output.dir.string());
 }
 
+void use_base(Startup& startup, const fs::path& folder, const Notify& notify) {
+  if (startup.topology().model.random_init) return;
+  startup.setup.assignment.sources.push_back(open_source(startup.topology(), folder, *startup.model, notify));
+}
+
 /// Returns what to call the weights.
 std::string use_exported_model(const Session& session, Startup& startup) {
   const StoredRun& stored = startup.stored;
@@ -32,7 +37,7 @@ std::string use_exported_model(const Session& session, Startup& startup) {
   if (const auto whole = stored.whole_model()) {
     sources.push_back(open_model_folder(*whole, *startup.model));
   } else {
-    use_source_weights(session, startup);
+    use_base(startup, startup.model_folder, session.notify());
   }
   return (stored.is_adapter() ? "the adapter " : "the model ") + stored.folder.string();
 }
@@ -48,9 +53,10 @@ std::shared_ptr<const TensorSource> open_source(const Topology& topology, const 
 
 void use_source_weights(const Session& session, Startup& startup) {
   if (startup.own) return startup.setup.assignment.sources.push_back(startup.own_weights);
-  if (startup.topology().model.random_init) return;
-  startup.setup.assignment.sources.push_back(
-      open_source(startup.topology(), startup.model_folder, *startup.model, session.notify()));
+  if (const auto& lora = startup.model->lora; lora && !lora->source.empty()) {
+    startup.setup.assignment.sources.push_back(open_adapter_folder(lora->source, *startup.model));
+  }
+  use_base(startup, startup.model_folder, session.notify());
 }
 
 CheckpointState use_checkpoint(Startup& startup) {
@@ -58,11 +64,14 @@ CheckpointState use_checkpoint(Startup& startup) {
   OpenCheckpoint checkpoint = open_checkpoint(folder);
   for (const BucketSpec& bucket : startup.model->buckets) {
     for (const ParameterSpec& parameter : bucket.parameters) {
-      if (checkpoint.tensors->has(parameter, weight_slot)) continue;
+      const bool from_source = checkpoint.state.omits_base && !parameter.in_adapter_file() &&
+                               !startup.topology().model.random_init;
+      if (from_source || checkpoint.tensors->has(parameter, weight_slot)) continue;
       refuse_path(folder, "has no {}, so it is another model's; change output.dir", parameter.name);
     }
   }
   startup.setup.assignment.sources.push_back(std::move(checkpoint.tensors));
+  if (checkpoint.state.omits_base) use_base(startup, startup.base_folder, {});
   return checkpoint.state;
 }
 

@@ -18,6 +18,18 @@ LayerSpec layer_of(const EmbeddingSpec& embedding) {
 
 }  // namespace
 
+std::vector<std::string> Architecture::tied_names() const {
+  std::vector<std::string> names;
+  for (const auto& layer : layers) {
+    const auto* table = std::get_if<EmbeddingSpec>(&layer);
+    if (table == nullptr || !table->tied) continue;
+    names.push_back(table->module + ".weight");
+    names.insert(names.end(), table->aliases.begin(), table->aliases.end());
+  }
+  if (head().logits.tied) names.push_back(head().logits.parts.front().module + ".weight");
+  return names;
+}
+
 void declare_model(ModelSpec& spec) {
   spec.layers.clear();
   for (const auto& tree : spec.architecture->layers) {

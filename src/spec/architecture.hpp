@@ -15,6 +15,8 @@ struct Architecture {
   std::string optional_prefix;  // folders saved without a head leave it off every name
 
   const EmbeddingSpec& embedding() const { return std::get<EmbeddingSpec>(layers.front()); }
+  /// The names under which the embedding's table is used; none unless it is tied.
+  std::vector<std::string> tied_names() const;
   const HeadSpec& head() const { return std::get<HeadSpec>(layers.back()); }
 };
 

@@ -1,9 +1,30 @@
 #include "spec/buckets.hpp"
+#include "spec/precision.hpp"
 
 #include <algorithm>
 #include <utility>
+#include <numeric>
 
 namespace actorpp {
+
+namespace {
+
+/// The longest runs that lie within one block of their whole matrix, wherever they are.
+int64_t nf4_group_of(const std::vector<ParameterSpec>& parameters) {
+  int64_t group = nf4_block;
+  for (const ParameterSpec& parameter : parameters) {
+    group = std::gcd(group, parameter.elements());
+    if (!parameter.shard) continue;
+    const auto& [dimension, runs] = *parameter.shard->runs.rbegin();
+    const std::vector<int64_t>& whole = parameter.whole_shape();
+    const int64_t stride = elements_of({whole.begin() + dimension + 1, whole.end()});
+    if (dimension > 0) group = std::gcd(group, whole[dimension] * stride);
+    for (const Range& run : runs) group = std::gcd(group, std::gcd(run.first, run.count) * stride);
+  }
+  return group;
+}
+
+}  // namespace
 
 void BucketTable::add(int layer, ParameterRole role, ParameterSpec parameter,
                       const ShardedDimension* shard) {
@@ -11,7 +32,11 @@ void BucketTable::add(int layer, ParameterRole role, ParameterSpec parameter,
                                   : shard->sharers ? Replication::KeyHead
                                                    : Replication::None;
   const bool tied = role == ParameterRole::Tied;
-  BucketSpec& bucket = buckets_[{tied ? 0 : layer, role, replication}];
+  const Treatment treatment = parameter.quantized     ? Treatment::Quantized
+                              : parameter.frozen      ? Treatment::Frozen
+                              : parameter.update.muon ? Treatment::ByMuon
+                                                      : Treatment::Trained;
+  BucketSpec& bucket = buckets_[{tied ? 0 : layer, role, replication, treatment}];
   if (bucket.layers.empty() || bucket.layers.back() != layer) bucket.layers.push_back(layer);
   if (replication == Replication::KeyHead) bucket.sharers = *shard->sharers;
   if (tied && !bucket.parameters.empty()) {
@@ -24,7 +49,7 @@ void BucketTable::add(int layer, ParameterRole role, ParameterSpec parameter,
 void BucketTable::move_into(ModelSpec& spec) {
   spec.buckets.clear();
   for (auto& [key, bucket] : buckets_) {
-    const auto [first_layer, role, replication] = key;
+    const auto [first_layer, role, replication, treatment] = key;
     if (replication == Replication::None) bucket.sharers = {spec.tensor_index, 1};
     if (replication == Replication::Full) bucket.sharers = {0, spec.tensor_size};
     // Matrices first, so that a fused linear's weights are neighbours, and so are its biases.
@@ -42,7 +67,8 @@ void BucketTable::move_into(ModelSpec& spec) {
           spec.balance == Topology::Moe::Balance::Bias ? spec.balance_coefficient : 0;
     }
     bucket.of_experts = role == Expert || role == ExpertAdapter;
-    bucket.trainable = !bucket.is_statistics() && (!spec.lora || bucket.parameters.front().adapter);
+    bucket.trainable = !bucket.is_statistics() && treatment < Treatment::Frozen;
+    if (treatment == Treatment::Quantized) bucket.nf4_group = nf4_group_of(bucket.parameters);
     for (const int layer : bucket.layers) {
       spec.layers[layer].buckets.push_back(static_cast<int>(spec.buckets.size()));
     }

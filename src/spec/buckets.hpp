@@ -12,7 +12,8 @@ namespace actorpp {
 /// A layer's buckets come in this order. A tied weight has one bucket for all its layers.
 enum class ParameterRole { Tied, Adapter, Weight, Statistic, ExpertAdapter, Expert, RouterBias };
 
-/// Sorts parameters into buckets by layer, role and replication over the tensor workers.
+/// Sorts parameters into buckets by layer, role, replication over the tensor workers, and by how
+/// they are stored and updated.
 class BucketTable {
  public:
   /// A tied weight that has been added before only gains a layer and an alias.
@@ -23,7 +24,9 @@ class BucketTable {
  private:
   enum class Replication { None, KeyHead, Full };
 
-  std::map<std::tuple<int, ParameterRole, Replication>, BucketSpec> buckets_;
+  enum class Treatment { Trained, ByMuon, Frozen, Quantized };
+
+  std::map<std::tuple<int, ParameterRole, Replication, Treatment>, BucketSpec> buckets_;
 };
 
 }  // namespace actorpp

@@ -8,6 +8,7 @@
 
 #include "spec/components/components.hpp"
 #include "spec/config.hpp"
+#include "spec/architecture.hpp"
 
 namespace actorpp {
 namespace {
@@ -64,6 +65,47 @@ bool add_target(std::vector<std::string>& targets, const std::string& target,
   return found;
 }
 
+bool lies_within(const std::string& name, const std::string& module) {
+  return ("." + name + ".").find("." + module + ".") != std::string::npos;
+}
+
+/// A tied table is trained under all of its names, so PEFT must be given each.
+void resolve_modules_to_save(const Topology& topology, const ModelSpec& model, Topology::Lora& lora) {
+  std::vector<std::string> names = model.architecture->tied_names();
+  const std::vector<std::string> tied = names;
+  for (const BucketSpec& bucket : model.buckets) {
+    for (const ParameterSpec& parameter : bucket.parameters) names.push_back(parameter.name);
+  }
+  const auto module_of = [](const std::string& name) { return name.substr(0, name.rfind('.')); };
+  for (const std::string& module : lora.modules_to_save) {
+    if (std::ranges::any_of(names, [&](auto& name) { return lies_within(module_of(name), module); })) continue;
+    topology.refuse("model.lora.modules_to_save",
+                    fmt::format(R"("{}" names no module of this model; its modules are such as {} and {})",
+                                module, module_of(names.front()), module_of(names.back())));
+  }
+  if (std::ranges::none_of(tied, [&](auto& name) { return saves_whole(lora, name); })) return;
+  for (const std::string& name : tied) {
+    const std::string module = module_of(name);
+    if (!saves_whole(lora, name)) lora.modules_to_save.push_back(module.substr(module.rfind('.') + 1));
+  }
+}
+
+void check_targets(const Topology& topology, const Topology::Lora& lora,
+                   const std::vector<Adaptable>& adaptables) {
+  const auto is_adapted = [&](const Adaptable& each) { return adapts(lora, each.module); };
+  if (std::ranges::none_of(adaptables, is_adapted)) {
+    topology.refuse("model.lora.modules_to_save",
+                    "they hold every target, so no adapter is left; name other targets, or train "
+                    "without [model.lora] and freeze the rest with [[optimizer.groups]]");
+  }
+  for (const Adaptable& each : adaptables) {
+    if (!lora.dora || !is_adapted(each) || (each.in_block && each.other_names.empty())) continue;
+    topology.refuse("model.lora.dora",
+                    fmt::format("serves the blocks' linears, and not {}; leave that out of "
+                                "model.lora.targets", each.in_layer));
+  }
+}
+
 }  // namespace
 
 std::optional<Topology::Lora> resolve_lora(const Topology& topology, const ModelSpec& model,
@@ -103,6 +145,8 @@ std::optional<Topology::Lora> resolve_lora(const Topology& topology, const Model
                                 lora->dropout));
   }
   lora->targets = std::move(targets);
+  resolve_modules_to_save(topology, model, *lora);
+  check_targets(topology, *lora, adaptables);
   return lora;
 }
 
@@ -115,8 +159,14 @@ std::string expert_adapter(const Topology::Lora& lora, const LayerSpec& layer,
   return is_inner ? experts.module + ".base_layer" : experts.module;
 }
 
+bool saves_whole(const Topology::Lora& lora, const std::string& name) {
+  return std::ranges::any_of(lora.modules_to_save,
+                             [&](auto& module) { return lies_within(name, module); });
+}
+
 bool adapts(const Topology::Lora& lora, const std::string& module) {
-  return std::ranges::any_of(lora.targets, [&](auto& target) { return matches(target, module); });
+  return std::ranges::any_of(lora.targets, [&](auto& target) { return matches(target, module); }) &&
+         !saves_whole(lora, module);
 }
 
 }  // namespace actorpp

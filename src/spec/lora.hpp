@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <vector>
+#include <cmath>
 
 #include "actorpp/topology.hpp"
 #include "spec/model_spec.hpp"
@@ -14,7 +15,17 @@ namespace actorpp {
 std::optional<Topology::Lora> resolve_lora(const Topology& topology, const ModelSpec& model,
                                            const std::vector<std::string>& default_targets);
 
-/// Whether a target is the module's name, or its end from a dot on.
+inline constexpr const char* magnitude_suffix = ".lora_magnitude_vector";  // DoRA's, after a module
+
+/// The factor on an adapter's output.
+inline double adapter_scale(const Topology::Lora& lora) {
+  return lora.alpha / (lora.rslora ? std::sqrt(lora.rank) : lora.rank);
+}
+
+/// Whether a parameter or a module lies within one of `modules_to_save`.
+bool saves_whole(const Topology::Lora& lora, const std::string& name);
+
+/// Whether a target is the module's name, or its end from a dot on, and it is not trained whole.
 bool adapts(const Topology::Lora& lora, const std::string& module);
 
 /// The module under which PEFT keeps the adapter of `matrix`, which is one of `layer`'s two stacks

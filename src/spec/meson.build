@@ -7,4 +7,4 @@ sim_sources += files('architecture.cpp', 'buckets.cpp', 'components/attention.cp
   'families/mistral.cpp', 'families/mixtral.cpp', 'families/phi3.cpp', 'families/qwen2.cpp',
   'families/qwen3.cpp', 'families/qwen3_5.cpp', 'families/qwen3_5_moe.cpp',
   'families/qwen3_moe.cpp', 'families/rotary.cpp', 'families/t5.cpp', 'lora.cpp', 'model_spec.cpp',
-  'parts.cpp', 'precision.cpp', 'sharding.cpp')
+  'parameter_groups.cpp', 'parts.cpp', 'precision.cpp', 'sharding.cpp')

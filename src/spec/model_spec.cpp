@@ -10,6 +10,7 @@
 #include "actorpp/error.hpp"
 #include "spec/families/family.hpp"
 #include "spec/lora.hpp"
+#include "spec/parameter_groups.hpp"
 
 namespace actorpp {
 namespace {
@@ -116,6 +117,16 @@ void resolve_balance(const Topology& topology, Config& config, ModelSpec& spec) 
       balance == Balance::Bias ? usual : config.non_negative("router_aux_loss_coef", usual));
 }
 
+void force_gradients(ModelSpec& spec) {
+  const bool saves_modules = spec.lora && !spec.lora->modules_to_save.empty();
+  if (!saves_modules && std::ranges::none_of(spec.optimizer.groups, &Topology::ParameterGroup::frozen)) return;
+  for (const LayerSpec& layer : spec.layers) {
+    spec.forces_gradient.push_back(std::ranges::any_of(
+        layer.buckets, [&](int bucket) { return spec.buckets[bucket].trainable; }));
+  }
+  declare_model(spec);
+}
+
 /// Makes the config describe the folder that an export writes.
 void complete(Config& config, const Family& family, const ModelSpec& spec) {
   config.allow({"_name_or_path", "architectures", "auto_map", "dtype", "task_specific_params",
@@ -164,7 +175,7 @@ std::vector<const ParameterSpec*> ModelSpec::list_parameters(bool adapters) cons
   for (const BucketSpec& bucket : buckets) {
     if (bucket.is_statistics() && bucket.observed != BucketSpec::Observed::ExpertLoad) continue;
     for (const ParameterSpec& parameter : bucket.tensors()) {
-      if (parameter.adapter == adapters) chosen.push_back(&parameter);
+      if (adapters ? parameter.in_adapter_file() : !parameter.adapter) chosen.push_back(&parameter);
     }
   }
   return chosen;
@@ -195,7 +206,13 @@ ModelSpec describe_model(const Topology& topology, const std::filesystem::path& 
   ModelSpec spec{.family = family.model_type,
                  .seq_len = topology.data.seq_len,
                  .precision = topology.train.precision,
-                 .fp8 = topology.fp8};
+                 .fp8 = topology.fp8,
+                 .sequences = topology.train.objective == Topology::Objective::Dpo ? 2 : 1,
+                 .optimizer = topology.optimizer,
+ .source_dtype = "float32"};
+  for (const char* key : {"torch_dtype", "dtype"}) {
+    if (config.value(key).is_string()) spec.source_dtype = config.value(key);
+  }
   spec.architecture = std::make_shared<Architecture>(family.read(config, separate_head));
   declare_model(spec);
   const EmbeddingSpec& embedding = spec.architecture->embedding();
@@ -217,7 +234,15 @@ ModelSpec describe_model(const Topology& topology, const std::filesystem::path& 
 
   // LoRA's targets are resolved against the declared linears, and then change what they declare.
   spec.lora = resolve_lora(topology, spec, family.lora_targets);
+  spec.quantize = topology.model.quantize;
+  if (spec.quantize != Topology::Quantize::None && spec.transposed_linears) {
+    topology.refuse("model.quantize",
+                    fmt::format(R"({} stores its linears transposed, across nf4's blocks; use "none", )"
+                                R"(and train.precision = "bf16" to halve them)", spec.family));
+  }
   if (spec.lora || spec.balance != Topology::Moe::Balance::None) declare_model(spec);
+  check_groups(topology, spec);
+  force_gradients(spec);
   if (spec.parameters() > max_parameters) {
     config.refuse(
         "model_type",

@@ -35,6 +35,13 @@ struct Shard {
   std::map<int, std::vector<Range>> runs;
 };
 
+/// What [optimizer] and its groups say of one parameter.
+struct UpdateSettings {
+  double lr_scale = 1;
+  std::optional<double> weight_decay;  // its group's
+  bool muon = false;
+};
+
 /// A parameter with the name and shape that transformers or PEFT stores. With a `shard`, the shape
 /// is that of one worker's shard, and the initializer is still the whole parameter's.
 struct ParameterSpec {
@@ -42,7 +49,7 @@ struct ParameterSpec {
   std::vector<int64_t> shape;
   Initializer initializer;
   std::vector<std::string> aliases;  // other names that folders store it under
-  bool adapter = false;              // LoRA's: "MODULE.lora_A.weight" or "MODULE.lora_B.weight"
+  bool adapter = false;  // LoRA's or DoRA's own, such as "MODULE.lora_A.weight"
   int64_t offset = 0;                // in its bucket, in elements
   std::optional<Shard> shard;
   /// The gradients of a bucket's sharers are summed. False if each computes the whole gradient,
@@ -51,6 +58,13 @@ struct ParameterSpec {
   /// What the hub's checkpoints call it, if not `name`. With "{}" for an expert's number, these
   /// are the matrices of each expert in turn.
   std::vector<std::string> published_as;
+  bool saved_with_adapter = false;  // of model.lora.modules_to_save
+  bool quantized = false;
+  /// No worker has its fp32 values: checkpoints and exports take them from where they were loaded.
+  bool frozen = false;
+  UpdateSettings update;
+
+  bool in_adapter_file() const { return adapter || saved_with_adapter; }
 
   int64_t elements() const { return elements_of(shape); }
   const std::vector<int64_t>& whole_shape() const { return shard ? shard->whole_shape : shape; }
@@ -79,7 +93,16 @@ struct BucketSpec {
   Range sharers = {0, 1};
   bool of_experts = false;  // the workers of an expert-parallel group hold different ones
   double bias_step = 0;
+  /// Unless it is 0, the bucket is in NF4, with a scale for each run of this many elements. That is
+  /// a block, or less where a worker's shards divide blocks.
+  int64_t nf4_group = 0;
 
+  /// In NF4 the buffer is of 4-byte words: the scales, and then the codes.
+  int64_t stored_elements() const {
+    return nf4_group == 0 ? elements : elements / nf4_group + (elements + 7) / 8;
+  }
+  bool has_master_weights() const { return parameters.empty() || !parameters.front().frozen; }
+  bool uses_muon() const { return !parameters.empty() && parameters.front().update.muon; }
   bool is_statistics() const { return !buffers.empty(); }
   bool keeps_maxima() const { return is_statistics() && observed == Observed::Maxima; }
   bool is_reduced() const { return trainable || is_statistics(); }
@@ -130,6 +153,7 @@ struct LayerLoad {
   std::vector<Collective> collectives;
   double attention_flops = 0;  // about the part of the forward that is attention's scores and sums
   double expert_flops = 0;     // the part that grows with the tokens that a worker's experts get
+  int64_t dequantized_bytes = 0;  // the largest copy that a product makes of quantized weights
 
   bool operator==(const LayerLoad&) const = default;
 };
@@ -189,13 +213,25 @@ struct ModelSpec {
   std::string_view ring_obstacle;  // what the model has that ring attention cannot serve
   /// LongRoPE: a longer sequence has other angles at every position.
   std::optional<int64_t> short_positions;
+  int sequences = 1;  // in a sample; a preference pair has two
+  Topology::Quantize quantize = Topology::Quantize::None;
+  Topology::Optimizer optimizer;
+  std::string source_dtype;  // as the source's config names it
+  /// By layer, if only some weights are trained: whether its input requires a gradient in any case.
+  /// Components then need no backward for a trained parameter that nothing trained comes before.
+  std::vector<bool> forces_gradient;
+
+  int64_t sample_tokens() const { return sequences * seq_len; }
+  bool layer_forces_gradient(int layer) const {
+    return !forces_gradient.empty() && forces_gradient[layer];
+  }
 
   int blocks() const;
   bool ends_stack(int layer) const { return layers[layer + 1].kind != LayerKind::Block; }
   int64_t parameters() const;
   /// Those that one token uses: of a layer's experts, only as many as its router chooses.
   int64_t active_parameters() const;
-  /// LoRA's parameters, or all the others with the routers' biases, in the buckets' order.
+  /// Those of an adapter's file, or of a model's with the routers' biases, in the buckets' order.
   std::vector<const ParameterSpec*> list_parameters(bool adapters) const;
 
   /// The first layer of each piece, then the number of layers. The embedding is in the first

@@ -45,4 +45,8 @@ std::string amax_history_name(const ModelSpec& spec, const LinearSpec& linear) {
   return fmt::format("{}.amax_history_{}", linear.parts.front().module, spec.fp8.amax_history);
 }
 
+int64_t stored_element_bytes(const ModelSpec& spec, const BucketSpec& bucket) {
+  return bucket.nf4_group > 0 ? 4 : activation_bytes(spec);
+}
+
 }  // namespace actorpp

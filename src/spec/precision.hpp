@@ -15,6 +15,12 @@ inline constexpr int64_t fp8_multiple = 16;
 /// Under blockwise scaling, this many neighbours in a product's sum share a scale.
 inline constexpr int64_t fp8_block = 128;
 
+/// In NF4, this many neighbours of a whole matrix share a scale.
+inline constexpr int64_t nf4_block = 64;
+
+/// Of an element of the buffer that layers read a bucket from.
+int64_t stored_element_bytes(const ModelSpec& spec, const BucketSpec& bucket);
+
 std::string_view precision_name(Topology::Precision precision);
 
 /// Of an element of an activation, or of a weight as layers read it.

@@ -8,12 +8,14 @@
 #include <functional>
 #include <map>
 #include <ranges>
+#include <ATen/ops/empty.h>
 
 #include "actorpp/error.hpp"
 #include "store/companions.hpp"
 #include "store/manifest.hpp"
 #include "store/shards.hpp"
 #include "store/slice_files.hpp"
+#include "store/safetensors.hpp"
 
 namespace actorpp {
 namespace {
@@ -23,6 +25,8 @@ namespace fs = std::filesystem;
 constexpr std::string_view step_prefix = "step-";
 
 fs::path checkpoints_folder(const fs::path& run_dir) { return run_dir / "checkpoints"; }
+
+fs::path best_link(const fs::path& run_dir) { return checkpoints_folder(run_dir) / "best"; }
 
 /// Throws if the folder cannot be listed: taking it for empty would restart the run from step 0.
 std::vector<fs::path> entries(const fs::path& run_dir) {
@@ -85,7 +89,7 @@ void refuse_diverged(const std::vector<TensorSlice>& slices) {
   constexpr double largest_weight = 1e6;
   for (const TensorSlice& slice : slices) {
     const int64_t elements = slice.values.numel();
-    // Only frozen weights are still on a device, and fp8's statistics share the weights' slot.
+    // Only a user's frozen weights are still on a device, and fp8's statistics share the weights' slot.
     if (slice.slot != weight_slot || elements == 0 || !slice.values.is_cpu() ||
         !slice.parameter->name.ends_with(".weight")) {
       continue;
@@ -116,6 +120,47 @@ std::string write_checkpoint_part(const fs::path& run_dir, int64_t step, int par
   return nlohmann::json(contents).dump();
 }
 
+std::string write_frozen_part(const fs::path& run_dir, const CheckpointState& state,
+                              const ModelSpec& model, const TensorSource& weights) {
+  Contents contents{.version = state.omits_base ? baseless_version : 1};
+  std::vector<const ParameterSpec*> parameters;
+  std::vector<TensorHeading> headings;
+  for (const BucketSpec& bucket : model.buckets) {
+    for (const ParameterSpec& parameter : bucket.parameters) {
+      if (!parameter.frozen || (state.omits_base && !parameter.in_adapter_file())) continue;
+      parameters.push_back(&parameter);
+      headings.push_back({parameter.name, contents.shapes[parameter.name] = parameter.shape});
+    }
+  }
+  if (parameters.empty()) return nlohmann::json(contents).dump();
+  const std::string name = "part-frozen.safetensors";
+  SafetensorsWriter writer(staging_path(checkpoint_folder(run_dir, state.step)) / name, headings);
+  const at::Tensor buffer = at::empty({buffer_bytes}, at::kFloat);
+  for (const ParameterSpec* parameter : parameters) {
+    for (int64_t first = 0; first < parameter->elements(); first += buffer.numel()) {
+      const at::Tensor piece = buffer.slice(0, 0, parameter->elements() - first);
+      weights.read(*parameter, weight_slot, first, piece);
+      writer.append(piece);
+    }
+  }
+  contents.files[name] = writer.finish();
+  return nlohmann::json(contents).dump();
+}
+
+void link_best_checkpoint(const fs::path& run_dir, int64_t step) {
+  const fs::path link = best_link(run_dir);
+  std::error_code error;
+  if (step == 0) {
+    if (fs::is_symlink(link, error)) fs::remove(link, error);
+    return;
+  }
+  const fs::path staged = staging_path(link);
+  fs::remove(staged, error);
+  fs::create_directory_symlink(checkpoint_folder(run_dir, step).filename(), staged, error);
+  if (error) throw RunError(fmt::format("cannot write {}: {}", link.string(), error.message()));
+  rename_durably(staged, link);
+}
+
 void publish_checkpoint(const fs::path& run_dir, const CheckpointState& state,
                         const std::vector<std::string>& receipts, const Companions& companions) {
   const fs::path folder = checkpoint_folder(run_dir, state.step);
@@ -142,8 +187,10 @@ void publish_checkpoint(const fs::path& run_dir, const CheckpointState& state,
 }
 
 void retire_checkpoints(const fs::path& run_dir, int64_t step, int keep, const Notify& notify) {
+  std::error_code none;
+  const fs::path best = fs::read_symlink(best_link(run_dir), none);
   for (const auto& [older, folder] : published(run_dir)) {
-    if (older <= step && keep-- <= 0) retire(folder, notify);
+    if (older <= step && keep-- <= 0 && folder.filename() != best) retire(folder, notify);
   }
 }
 

@@ -11,6 +11,7 @@
 #include "store/companions.hpp"
 #include "store/pinned_inputs.hpp"
 #include "store/tensor_source.hpp"
+#include "protocol/best_evaluation.hpp"
 
 namespace actorpp {
 
@@ -24,6 +25,9 @@ struct CheckpointState {
   std::string data_fingerprint;
   PinnedInputs inputs;
   std::optional<std::pair<double, int64_t>> loss_scale;  // and the finite steps since it changed
+  bool omits_base = false;  // the frozen weights under an adapter are model.source's
+  protocol::BestEvaluation best;
+  std::string eval_fingerprint;  // of the data that `best` is for
 };
 
 class DamagedCheckpoints : public InputError {
@@ -41,12 +45,19 @@ void refuse_diverged(const std::vector<TensorSlice>& slices);
 std::string write_checkpoint_part(const std::filesystem::path& run_dir, int64_t step, int part,
                                   const std::vector<TensorSlice>& slices);
 
+/// The same for the frozen weights, which no worker saves. It holds a few rows at a time.
+std::string write_frozen_part(const std::filesystem::path& run_dir, const CheckpointState& state,
+                              const ModelSpec& model, const TensorSource& weights);
+
+/// Points checkpoints/best at that step's checkpoint, or with 0 removes it. Throws RunError.
+void link_best_checkpoint(const std::filesystem::path& run_dir, int64_t step);
+
 /// Adds the manifest and the companions, and renames the folder to checkpoints/step-N. Throws
 /// RunError.
 void publish_checkpoint(const std::filesystem::path& run_dir, const CheckpointState& state,
                         const std::vector<std::string>& receipts, const Companions& companions);
 
-/// Of the checkpoints up to `step`, deletes all but the newest `keep`. Users' files in them stay.
+/// Of the checkpoints up to `step`, deletes all but the newest `keep` and the best. Users' files in them stay.
 void retire_checkpoints(const std::filesystem::path& run_dir, int64_t step, int keep,
                         const Notify& notify);
 

@@ -16,6 +16,12 @@ bool is_companion(const fs::path& within_folder) {
          std::ranges::count(tokenizer_files, within_folder) > 0;
 }
 
+bool has_chat_template(const Companions& companions) {
+  const auto config = companions.find("tokenizer_config.json");
+  return companions.contains("chat_template.jinja") ||
+         (config != companions.end() && config->second.find(R"("chat_template")") != std::string::npos);
+}
+
 Companions read_companions(const fs::path& folder) {
   Companions companions;
   if (folder.empty()) return companions;

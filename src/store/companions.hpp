@@ -31,6 +31,8 @@ inline constexpr const char* generation_config = "generation_config.json";
 using Companions = std::map<std::string, std::string>;
 
 bool is_companion(const std::filesystem::path& within_folder);
+bool has_chat_template(const Companions& companions);
+
 /// An empty `folder` has none. Throws InputError.
 Companions read_companions(const std::filesystem::path& folder);
 /// Throws RunError.

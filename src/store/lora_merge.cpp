@@ -9,6 +9,7 @@
 #include "spec/components/components.hpp"
 #include "spec/lora.hpp"
 #include "store/folder_names.hpp"
+#include "store/nf4_source.hpp"
 
 namespace actorpp {
 namespace {
@@ -17,9 +18,9 @@ class MergedWeights final : public TensorSource {
  public:
   MergedWeights(const ModelSpec& adapted, std::shared_ptr<const TensorSource> base,
                 std::shared_ptr<const TensorSource> adapters, double head_scale)
-      : base_(std::move(base)),
+      : base_(rounded_to_nf4(std::move(base))),
         adapters_(std::move(adapters)),
-        scale_(adapted.lora->alpha / adapted.lora->rank),
+        scale_(adapter_scale(*adapted.lora)),
         head_scale_(head_scale),
         transposed_linears_(adapted.transposed_linears) {
     for (const LayerSpec& layer : adapted.layers) {
@@ -46,7 +47,8 @@ class MergedWeights final : public TensorSource {
   void read(const ParameterSpec& parameter, std::string_view slot, int64_t first,
             const at::Tensor& into) const override {
     TORCH_CHECK(into.numel() == parameter.elements(), "only whole weights are merged");
-    base_->read(parameters_.at(parameter.name), slot, first, into);
+    const ParameterSpec& adapted = parameters_.at(parameter.name);
+    (adapted.saved_with_adapter ? adapters_ : base_)->read(adapted, slot, first, into);
     if (const auto found = expert_adapters_.find(parameter.name); found != expert_adapters_.end()) {
       return merge_experts(found->second, into.view(parameter.shape));
     }
@@ -58,7 +60,10 @@ class MergedWeights final : public TensorSource {
     const at::Tensor up = factor(module + ".lora_B.weight", into);
     const at::Tensor weight = into.view(parameter.shape);
     const bool transposed = transposed_linears_ && parameter.name != folder_names::head;
-    (transposed ? weight.t() : weight).addmm_(up, down, 1, scale_);
+    const at::Tensor rows = (transposed ? weight.t() : weight).addmm_(up, down, 1, scale_);
+    if (parameters_.contains(module + magnitude_suffix)) {
+      rows.mul_(factor(module + magnitude_suffix, into).div_(rows.norm(2, 1)).unsqueeze(1));
+    }
     if (parameter.name == folder_names::head) weight.mul_(head_scale_);
   }
 

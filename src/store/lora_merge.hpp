@@ -8,7 +8,8 @@
 namespace actorpp {
 
 /// The weights of `adapted` with each adapter's product added in, as PEFT's `merge_and_unload`
-/// gives them. Each is computed when it is read. A tied head is read under its own name, since its
+/// gives them. Each is computed when it is read, on the base as it was rounded in training.
+/// A tied head is read under its own name, since its
 /// adapter does not touch the embedding. An adapted head is then multiplied by `head_scale`.
 std::shared_ptr<const TensorSource> merge_adapters(const ModelSpec& adapted,
                                                    std::shared_ptr<const TensorSource> base,

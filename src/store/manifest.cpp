@@ -41,6 +41,14 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
                 {"data_fingerprint", state.data_fingerprint},
                 {"inputs", state.inputs}});
   if (state.loss_scale) value["loss_scale"] = *state.loss_scale;
+  if (state.omits_base) value["omits_base"] = true;
+  if (state.best.step > 0) {
+    value["best"] = {{"step", state.best.step},
+                     {"loss", state.best.loss},
+                     {"evaluations_since", state.best.evaluations_since},
+                     {"evaluated_step", state.best.evaluated_step},
+                     {"data_fingerprint", state.eval_fingerprint}};
+  }
   const std::string text = value.dump(1, ' ', false, json::error_handler_t::replace) + "\n";
   write_file(folder / manifest_name, with_checksum(text, blank_checksum, checksum_of(text)));
 }
@@ -73,6 +81,13 @@ Manifest read_manifest(const fs::path& folder) {
     manifest.state.inputs = value.value("inputs", PinnedInputs());
     if (value.contains("loss_scale"))
       value["loss_scale"].get_to(manifest.state.loss_scale.emplace());
+    manifest.state.omits_base = value.value("omits_base", false);
+    if (value.contains("best")) {
+      const json& best = value["best"];
+      manifest.state.best = {best.at("step"), best.at("loss"), best.at("evaluations_since"),
+                             best.at("evaluated_step")};
+      best.at("data_fingerprint").get_to(manifest.state.eval_fingerprint);
+    }
     return manifest;
   } catch (const json::exception&) {
     refuse_path(path, "cut off, or not a checkpoint's manifest");

@@ -14,7 +14,8 @@
 namespace actorpp {
 
 inline constexpr int rectangles_version = 2;  // the first with slices that are not flat
-inline constexpr int checkpoint_version = 2;  // the newest
+inline constexpr int baseless_version = 3;  // the first that may leave out an adapter's base
+inline constexpr int checkpoint_version = 3;  // the newest
 inline constexpr const char* manifest_name = "manifest.json";
 
 /// What is in a checkpoint, or in one worker's part of it.

@@ -17,6 +17,7 @@
 #include "store/published_names.hpp"
 #include "store/safetensors.hpp"
 #include "store/slice_files.hpp"
+#include "spec/architecture.hpp"
 
 namespace actorpp {
 namespace {
@@ -35,10 +36,11 @@ void write_json(const fs::path& path, const json& value) {
   write_file(path, value.dump(2, ' ', false, json::error_handler_t::replace) + "\n");
 }
 
-json model_config(const ModelSpec& model, const Companions& companions) {
+json model_config(const ModelSpec& model, const ExportSources& sources) {
+  const Companions& companions = sources.companions;
   json config = json::parse(model.config_json);
-  config["dtype"] = "float32";
-  if (config.contains("torch_dtype")) config["torch_dtype"] = "float32";  // transformers 4's name
+  config["dtype"] = sources.type == at::kFloat ? "float32" : sources.type == at::kHalf ? "float16" : "bfloat16";
+  if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];  // transformers 4's name
   // transformers refuses a Llama's above 1, and trained weights have no use for it.
   if (config.contains("initializer_range") && config["initializer_range"] > 1) {
     config.erase("initializer_range");
@@ -68,18 +70,41 @@ json adapter_config(const ModelSpec& model, const std::string& base, const std::
   for (const std::string& target : lora.targets) {
     config[targets_experts(target) ? "target_parameters" : "target_modules"].push_back(target);
   }
+  if (lora.rslora) config["use_rslora"] = true;
+  if (lora.dora) config["use_dora"] = true;
+  if (!lora.modules_to_save.empty()) config["modules_to_save"] = lora.modules_to_save;
   return config;
 }
 
+/// How the weights of a model or of an adapter are named and stored.
+struct Encoding {
+  bool adapter = false;
+  at::ScalarType type = at::kFloat;
+
+  std::vector<TensorHeading> headings(const ParameterSpec& parameter) const {
+    std::vector<TensorHeading> all = published_tensors(parameter);
+    if (adapter) all = {{folder_names::in_adapter_file(parameter.name), parameter.whole_shape()}};
+    for (TensorHeading& heading : all) heading.type = type_of(parameter);
+    return all;
+  }
+  // A router's bias moves in steps that 16 bits would lose, and the hub has it in fp32 too.
+  at::ScalarType type_of(const ParameterSpec& parameter) const {
+    return parameter.name.ends_with(RouterSpec().choice_bias()) ? at::kFloat : type;
+  }
+  int64_t bytes(const ParameterSpec& parameter) const {
+    return parameter.elements() * static_cast<int64_t>(c10::elementSize(type_of(parameter)));
+  }
+};
+
 /// Writes files of at most `file_bytes`, or of one tensor. `values` gives the tensor at a place.
 void write_parts(const fs::path& staged, const std::string& writer, const Parameters& parameters,
-                 int64_t file_bytes, const std::function<at::Tensor(size_t)>& values) {
+                 Encoding encoding, int64_t file_bytes, const std::function<at::Tensor(size_t)>& values) {
   for (size_t first = 0, end = 0; first < parameters.size(); first = end) {
     std::vector<TensorHeading> headings;
     for (int64_t bytes = 0; end < parameters.size(); ++end) {
-      bytes += parameters[end]->elements() * float_bytes;
+      bytes += encoding.bytes(*parameters[end]);
       if (end > first && bytes > file_bytes) break;
-      std::ranges::move(published_tensors(*parameters[end]), std::back_inserter(headings));
+      std::ranges::move(encoding.headings(*parameters[end]), std::back_inserter(headings));
     }
     SafetensorsWriter file(staged / parts_folder / fmt::format("{}-{:07}", writer, first),
                            headings);
@@ -89,9 +114,9 @@ void write_parts(const fs::path& staged, const std::string& writer, const Parame
 }
 
 /// Holds one tensor at a time.
-void copy_to_parts(const fs::path& staged, const Parameters& parameters,
-                   const TensorSource& weights, int64_t file_bytes) {
-  write_parts(staged, "joined", parameters, file_bytes, [&](size_t place) {
+void copy_to_parts(const fs::path& staged, const std::string& writer, const Parameters& parameters,
+                   const TensorSource& weights, Encoding encoding, int64_t file_bytes) {
+  write_parts(staged, writer, parameters, encoding, file_bytes, [&](size_t place) {
     at::Tensor values = at::empty({parameters[place]->elements()}, at::kFloat);
     weights.read(*parameters[place], weight_slot, 0, values);
     return values;
@@ -99,7 +124,7 @@ void copy_to_parts(const fs::path& staged, const Parameters& parameters,
 }
 
 /// Makes parts of the weights that no worker had whole.
-void join_slices(const fs::path& staged, Parameters parameters, int64_t file_bytes) {
+void join_slices(const fs::path& staged, Parameters parameters, Encoding encoding, int64_t file_bytes) {
   const fs::path sliced = staged / slices_folder;
   if (!fs::exists(sliced)) return;
   Shapes shapes;
@@ -107,13 +132,14 @@ void join_slices(const fs::path& staged, Parameters parameters, int64_t file_byt
   const auto slices =
       open_slices(sliced, {fs::directory_iterator(sliced), fs::directory_iterator()}, shapes);
   std::erase_if(parameters, [&](const auto* one) { return !slices->has(*one, weight_slot); });
-  copy_to_parts(staged, parameters, *slices, file_bytes);
+  copy_to_parts(staged, "joined", parameters, *slices, encoding, file_bytes);
 }
 
 void join_parts(const std::set<fs::path>& parts, const StoredTensors& tensors, const fs::path& to) {
-  if (parts.size() == 1) return rename_durably(*parts.begin(), to);
+  if (parts.size() == 1 && list_safetensors(*parts.begin()).size() == tensors.size())
+    return rename_durably(*parts.begin(), to);
   std::vector<TensorHeading> headings;
-  for (const auto& [name, tensor] : tensors) headings.push_back({name, tensor.shape});
+  for (const auto& [name, tensor] : tensors) headings.push_back({name, tensor.shape, tensor.type()});
   SafetensorsWriter writer(to, headings);
   for (const auto& [name, tensor] : tensors) writer.append(tensor);
   writer.finish();
@@ -134,10 +160,11 @@ void index_parts(const std::set<fs::path>& parts, const StoredTensors& tensors, 
 }
 
 /// Turns the parts and slices in `staged` into the files of weights that transformers or PEFT read.
-void assemble_weights(const fs::path& staged, const ModelSpec& model, bool adapters,
+void assemble_weights(const fs::path& staged, const ModelSpec& model, Encoding encoding,
                       int64_t file_bytes) {
+  const bool adapters = encoding.adapter;
   const Parameters parameters = model.list_parameters(adapters);
-  join_slices(staged, parameters, file_bytes);
+  join_slices(staged, parameters, encoding, file_bytes);
   std::error_code absent;
   const std::set<fs::path> parts(fs::directory_iterator(staged / parts_folder, absent), {});
   StoredTensors tensors;
@@ -148,12 +175,19 @@ void assemble_weights(const fs::path& staged, const ModelSpec& model, bool adapt
   }
   int64_t bytes = 0;
   for (const ParameterSpec* parameter : parameters) {
-    if (!tensors.contains(published_tensors(*parameter).front().name)) {
+    if (!tensors.contains(encoding.headings(*parameter).front().name)) {
       throw RunError(
           fmt::format("cannot write {}: no part holds {}. Every node must see the same output.dir",
                       staged.string(), parameter->name));
     }
-    bytes += parameter->elements() * float_bytes;
+    bytes += encoding.bytes(*parameter);
+    if (!adapters || !parameter->saved_with_adapter) continue;
+    // PEFT unties a tied table, and loads a copy for each of its modules.
+    const std::vector<std::string> tied = model.architecture->tied_names();
+    if (std::ranges::count(tied, parameter->name) == 0) continue;
+    for (const std::string& name : tied) {
+      tensors.emplace(folder_names::in_adapter_file(name), tensors.at(encoding.headings(*parameter).front().name));
+    }
   }
   if (adapters || bytes <= file_bytes) {
     join_parts(parts, tensors,
@@ -167,17 +201,19 @@ void assemble_weights(const fs::path& staged, const ModelSpec& model, bool adapt
 /// Completes `staged`, which is to become `folder`.
 void assemble(const fs::path& staged, const fs::path& folder, const ModelSpec& model,
               const ExportSources& sources, int64_t step, int64_t file_bytes) {
-  assemble_weights(staged, model, model.lora.has_value(), file_bytes);
+  assemble_weights(staged, model, {model.lora.has_value(), sources.type}, file_bytes);
   write_companions(sources.companions, staged);
   if (!model.lora) {
-    write_json(staged / folder_names::config, model_config(model, sources.companions));
+    write_json(staged / folder_names::config, model_config(model, sources));
   } else if (!sources.inputs.own_base) {
     write_json(staged / folder_names::adapter_config,
                adapter_config(model, sources.base_model, sources.base_revision));
   } else {
     const fs::path base = staged / folder_names::base;
-    assemble_weights(base, model, /*adapters=*/false, file_bytes);
-    write_json(base / folder_names::config, model_config(model, sources.companions));
+    const Encoding plain{.type = sources.type};
+    copy_to_parts(base, "base", model.list_parameters(false), *sources.frozen, plain, file_bytes);
+    assemble_weights(base, model, plain, file_bytes);
+    write_json(base / folder_names::config, model_config(model, sources));
     if (const auto file = sources.companions.find(generation_config);
         file != sources.companions.end()) {
       write_companions({*file}, base);
@@ -217,6 +253,13 @@ void move_to(const fs::path& staged, const fs::path& folder) {
 
 }  // namespace
 
+std::optional<at::ScalarType> export_type(Topology::Dtype dtype, const std::string& source_dtype) {
+  using enum Topology::Dtype;
+  if (dtype == Source && source_dtype.empty()) return {};
+  if (dtype == Bfloat16 || (dtype == Source && source_dtype == "bfloat16")) return at::kBFloat16;
+  return dtype == Float16 || (dtype == Source && source_dtype == "float16") ? at::kHalf : at::kFloat;
+}
+
 void abandon_export(const fs::path& folder, const Notify& notify) {
   abandon_staging(link_target(folder), notify);
   discard_leftovers(link_target(folder).parent_path(), notify);
@@ -227,13 +270,14 @@ void begin_export(const fs::path& folder, const Notify& notify) {
   make_folder(staging_path(link_target(folder)));
 }
 
-void write_export_part(const fs::path& folder, int part, const std::vector<TensorSlice>& weights,
-                       bool base, int64_t file_bytes) {
-  const fs::path staged = staging_path(link_target(folder)) / (base ? folder_names::base : "");
+void write_export_part(const fs::path& folder, int part, const ModelSpec& model,
+                       const std::vector<TensorSlice>& weights, at::ScalarType type, int64_t file_bytes) {
+  const fs::path staged = staging_path(link_target(folder));
   Parameters parameters;
   std::vector<at::Tensor> wholes;
   std::vector<TensorSlice> slices;
   for (const TensorSlice& weight : weights) {
+    if (model.lora && !weight.parameter->in_adapter_file()) continue;
     if (weight.parameter->shard || weight.values.numel() != weight.parameter->elements()) {
       slices.push_back(weight);
     } else {
@@ -242,13 +286,19 @@ void write_export_part(const fs::path& folder, int part, const std::vector<Tenso
     }
   }
   if (!slices.empty()) write_slices(staged / slices_folder / fmt::to_string(part), slices);
-  write_parts(staged, fmt::format("{:05}", part), parameters, file_bytes,
+  write_parts(staged, fmt::format("{:05}", part), parameters, {model.lora.has_value(), type}, file_bytes,
               [&](size_t place) { return wholes[place]; });
 }
 
 void finish_export(const fs::path& folder, const ModelSpec& model, const ExportSources& sources,
                    int64_t step, const Notify& notify, int64_t file_bytes) {
   const fs::path target = link_target(folder);
+  Parameters frozen = model.list_parameters(model.lora.has_value());
+  std::erase_if(frozen, [](const ParameterSpec* parameter) { return !parameter->frozen; });
+  if (!frozen.empty()) {
+    copy_to_parts(staging_path(target), "frozen", frozen, *sources.frozen,
+                  {model.lora.has_value(), sources.type}, file_bytes);
+  }
   assemble(staging_path(target), target, model, sources, step, file_bytes);
   carry_users_files(target, staging_path(target), step, notify);
   publish_folder(target, notify);
@@ -263,16 +313,14 @@ void require_empty_folder(const fs::path& folder) {
 }
 
 void export_model(const fs::path& given, const ModelSpec& model, const TensorSource& weights,
-                  const TensorSource* base, const ExportSources& sources, int64_t step) {
+                  const ExportSources& sources, int64_t step) {
   require_empty_folder(given);
   const fs::path folder = (link_target(given) / "").parent_path();
   const bool fill = fs::exists(folder);
   const fs::path staged = private_staging_path(fill ? folder / "export" : folder);
   const std::shared_ptr<void> tidy(nullptr, [&](void*) { discard_folder(staged); });
-  copy_to_parts(staged, model.list_parameters(model.lora.has_value()), weights, shard_bytes);
-  if (model.lora && sources.inputs.own_base) {
-    copy_to_parts(staged / folder_names::base, model.list_parameters(false), *base, shard_bytes);
-  }
+  copy_to_parts(staged, "joined", model.list_parameters(model.lora.has_value()), weights,
+                {model.lora.has_value(), sources.type}, shard_bytes);
   assemble(staged, folder, model, sources, step, shard_bytes);
   if (!fill) return move_to(staged, folder);
   move_into(staged, folder, model.lora ? folder_names::adapter_config : folder_names::config);

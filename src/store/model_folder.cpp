@@ -19,6 +19,8 @@
 #include "store/safetensors.hpp"
 #include "store/shards.hpp"
 #include "store/stored_weight.hpp"
+#include "spec/architecture.hpp"
+#include "actorpp/front_end.hpp"
 
 namespace actorpp {
 namespace {
@@ -171,7 +173,7 @@ struct Unclaimed {
   /// Whole, or else as the hub has it. Copies under its other names go with it.
   std::vector<StoredWeight> take(const ParameterSpec& parameter, bool may_grow = false) {
     std::vector<std::string> names = parameter.aliases;
-    if (!parameter.adapter) names.insert(names.begin(), parameter.name);
+    names.insert(names.begin(), parameter.name);
     std::vector<StoredWeight> found;
     for (const std::string& name : names) {
       if (!found.empty()) {
@@ -183,10 +185,7 @@ struct Unclaimed {
     if (!found.empty()) return found;
     for (const TensorHeading& part : published_tensors(parameter)) {
       auto weight = take_tensor(part, false);
-      if (!weight) {
-        refuse_path(folder, "the weights lack {}. {}",
-                    parameter.adapter ? parameter.name : part.name, cure);
-      }
+      if (!weight) refuse_path(folder, "the weights lack {}. {}", part.name, cure);
       found.push_back(std::move(*weight));
     }
     return found;
@@ -235,6 +234,46 @@ bool same_values(const StoredTensor& left, const StoredTensor& right) {
   return true;
 }
 
+constexpr std::string_view merge_in_peft = "Merge it with PEFT's merge_and_unload, and use that model";
+
+void check_adapter_config(const fs::path& folder, const ModelSpec& model, std::string_view cure) {
+  const json config = json::parse(read_file(folder / folder_names::adapter_config), nullptr, false);
+  const auto is_set = [&](const char* key) {
+    return config.contains(key) && !config[key].empty() && config[key] != false;
+  };
+  // Each of these changes what the same tensors compute.
+  for (const char* key : {"alpha_pattern", "alora_invocation_tokens", "layer_replication"}) {
+    if (is_set(key)) refuse_path(folder, "its {} is not supported. {}", key, merge_in_peft);
+  }
+  if (const char* key = "init_lora_weights"; is_set(key) && config[key].is_string()) {
+    const std::string method = config[key];
+    if (method != "gaussian" && method != "eva" && method != "orthogonal") {
+      refuse_path(folder, R"(its {} is "{}", which changes the base. {})", key, excerpt(method), merge_in_peft);
+    }
+  }
+  if (!model.lora) return;
+  if (!config.contains("lora_alpha") || config["lora_alpha"] != model.lora->alpha) {
+    refuse_path(folder, "the adapter was not trained with alpha = {}. {}", model.lora->alpha, cure);
+  }
+  for (const auto& [key, wanted] : {std::pair("use_rslora", model.lora->rslora), {"use_dora", model.lora->dora}}) {
+    if (is_set(key) != wanted) refuse_path(folder, "its {} is {}. {}", key, !wanted, cure);
+  }
+}
+
+/// An adapter's file has a trained table once for each module that it is tied to.
+void leave_out_tied_copies(StoredTensors& stored, const fs::path& folder, const ModelSpec& model,
+                           const std::string& table) {
+  const std::vector<std::string> names = model.architecture->tied_names();
+  if (std::ranges::count(names, table) == 0) return;
+  const auto own = stored.find(folder_names::in_adapter_file(table));
+  for (const std::string& name : names) {
+    if (name == table) continue;
+    const auto copy = stored.extract(folder_names::in_adapter_file(name));
+    if (own != stored.end() && copy && same_values(own->second, copy.mapped())) continue;
+    refuse_path(folder, "it has trained {} apart from {}, and the model ties them. {}", name, table, merge_in_peft);
+  }
+}
+
 }  // namespace
 
 std::optional<bool> has_separate_head(const fs::path& folder) {
@@ -270,7 +309,7 @@ std::shared_ptr<const TensorSource> open_model_folder(const fs::path& folder,
     if (by_token && rows < parameter->shape[0] && notify) {
       notify(fmt::format("{} grows from {} to {} rows, which start as the mean of the others{}",
                          name, rows, parameter->shape[0],
-                         model.lora ? "; warning: they are frozen under model.lora" : ""));
+                         parameter->frozen ? "; warning: they are frozen, unless model.lora.modules_to_save names them" : ""));
     }
   }
   StoredTensors& stored = unclaimed.stored;
@@ -292,29 +331,19 @@ std::shared_ptr<const TensorSource> open_model_folder(const fs::path& folder,
 std::shared_ptr<const TensorSource> open_adapter_folder(const fs::path& folder,
                                                         const ModelSpec& model) {
   constexpr std::string_view cure = "Make [model.lora] agree with its adapter_config.json";
+  check_adapter_config(folder, model, cure);
   Unclaimed unclaimed{list_all({folder / folder_names::adapter_weights}), folder, cure};
+  StoredTensors& stored = unclaimed.stored;
   WeightsByParameter found;
-  for (const ParameterSpec* adapter : model.list_parameters(/*adapters=*/true)) {
-    found[adapter->name] = unclaimed.take(*adapter);
+  for (const ParameterSpec* parameter : model.list_parameters(/*adapters=*/true)) {
+    const std::string name = folder_names::in_adapter_file(parameter->name);
+    if (parameter->saved_with_adapter) leave_out_tied_copies(stored, folder, model, parameter->name);
+    auto weight = unclaimed.take_tensor({name, parameter->shape}, /*may_grow=*/false);
+    if (!weight) refuse_path(folder, "the weights lack {}. {}", parameter->name, cure);
+    found[parameter->name].push_back(std::move(*weight));
   }
-  const StoredTensors& stored = unclaimed.stored;
   if (!stored.empty()) {
-    refuse_path(folder, "the model has no place for the adapter's {}. {}", stored.begin()->first,
-                cure);
-  }
-  const json config = json::parse(read_file(folder / folder_names::adapter_config), nullptr, false);
-  // Each of these changes what the same tensors compute.
-  for (const char* key : {"use_rslora", "use_dora", "alpha_pattern", "alora_invocation_tokens",
-                          "layer_replication"}) {
-    if (config.contains(key) && !config[key].empty() && config[key] != false) {
-      refuse_path(
-          folder,
-          "its {} is not supported. Merge it with PEFT's merge_and_unload, and use that model",
-          key);
-    }
-  }
-  if (model.lora && (!config.contains("lora_alpha") || config["lora_alpha"] != model.lora->alpha)) {
-    refuse_path(folder, "the adapter was not trained with alpha = {}. {}", model.lora->alpha, cure);
+    refuse_path(folder, "the model has no place for the adapter's {}. {}", stored.begin()->first, cure);
   }
   return std::make_shared<FolderWeights>(std::move(found));
 }

@@ -2,14 +2,12 @@
 
 #include <fmt/format.h>
 
-#include "store/folder_names.hpp"
 
 namespace actorpp {
 
 std::vector<TensorHeading> published_tensors(const ParameterSpec& parameter) {
   const std::vector<std::string>& names = parameter.published_as;
   const std::vector<int64_t>& shape = parameter.whole_shape();
-  if (parameter.adapter) return {{folder_names::in_adapter_file(parameter.name), shape}};
   if (names.empty()) return {{parameter.name, shape}};
   if (shape.size() < 3) return {{names.front(), shape}};
   std::vector<TensorHeading> tensors;

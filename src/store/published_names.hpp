@@ -8,7 +8,7 @@
 
 namespace actorpp {
 
-/// The tensors that hold a whole parameter, end to end, in the hub's checkpoints or PEFT's files.
+/// The tensors that hold a whole parameter, end to end, in the hub's checkpoints.
 std::vector<TensorHeading> published_tensors(const ParameterSpec& parameter);
 
 /// What a tensor of a multimodal checkpoint is called in its language model. Others keep their

@@ -7,6 +7,7 @@
 #include <bit>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <utility>
 
 namespace actorpp {
 namespace {
@@ -66,11 +67,13 @@ std::optional<int64_t> scaled_product(const std::vector<int64_t>& shape, int64_t
 
 bool StoredTensor::is_floating() const { return floating_type(dtype).has_value(); }
 
+at::ScalarType StoredTensor::type() const { return readable_type(dtype).value(); }
+
 void StoredTensor::read(int64_t first, const at::Tensor& into) const {
   const int64_t count = into.numel();
   TORCH_CHECK(into.dim() == 1 && first >= 0 && first + count <= elements, "cannot read ",
               into.sizes(), " from element ", first, " of ", elements, " in ", file.string());
-  const at::ScalarType type = readable_type(dtype).value();
+  const at::ScalarType type = this->type();
   const auto width = static_cast<int64_t>(c10::elementSize(type));
   const InputFile input(file);
   if (into.is_cpu() && into.is_contiguous() && into.scalar_type() == type) {
@@ -129,15 +132,16 @@ StoredTensors list_safetensors(const fs::path& file) {
 
 SafetensorsWriter::SafetensorsWriter(const fs::path& file,
                                      const std::vector<TensorHeading>& headings)
-    : file_(file) {
+    : file_(file), headings_(headings) {
   json header = {{"__metadata__", {{"format", "pt"}}}};
-  for (const auto& [name, shape] : headings) {
+  int64_t end = 0;
+  for (const auto& [name, shape, type] : headings) {
     TORCH_CHECK(!header.contains(name), name, " was handed in twice for ", file.string());
-    const int64_t begin = elements_left_ * float_bytes;
-    elements_left_ += scaled_product(shape, 1).value();
-    header[name] = {{"dtype", "F32"},
-                    {"shape", shape},
-                    {"data_offsets", {begin, elements_left_ * float_bytes}}};
+    const int64_t elements = scaled_product(shape, 1).value();
+    const int64_t begin = std::exchange(end, end + elements * static_cast<int64_t>(c10::elementSize(type)));
+    elements_left_ += elements;
+    const char* dtype = type == at::kFloat ? "F32" : type == at::kHalf ? "F16" : "BF16";
+    header[name] = {{"dtype", dtype}, {"shape", shape}, {"data_offsets", {begin, end}}};
   }
   std::string text = header.dump();
   text.resize((text.size() + 7) / 8 * 8, ' ');  // aligns the data for readers that map the file
@@ -148,10 +152,19 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& file,
 
 void SafetensorsWriter::append(const at::Tensor& values) {
   const at::Tensor flat = values.reshape({-1});
-  for (int64_t done = 0; done < flat.numel(); done += buffer_elements) {
-    const int64_t count = std::min(buffer_elements, flat.numel() - done);
-    const at::Tensor piece = flat.narrow(0, done, count).to(at::kCPU, at::kFloat).contiguous();
-    file_.write(piece.const_data_ptr(), count * float_bytes);
+  for (int64_t done = 0; done < flat.numel();) {
+    const TensorHeading& heading = headings_.at(heading_);
+    const int64_t left = scaled_product(heading.shape, 1).value() - written_;
+    const int64_t count = std::min({buffer_elements, flat.numel() - done, left});
+    const at::Tensor piece = flat.narrow(0, done, count).to(at::kCPU, heading.type).contiguous();
+    if (heading.type == at::kHalf && piece.isinf().any().item<bool>()) {
+      throw RunError(fmt::format(R"({} has a value above 65504, which float16 lacks; export it in )"
+                                 R"("bfloat16" or "float32")", heading.name));
+    }
+    file_.write(piece.const_data_ptr(), static_cast<int64_t>(piece.nbytes()));
+    done += count;
+    written_ = count == left ? 0 : written_ + count;
+    if (count == left) ++heading_;
   }
   elements_left_ -= flat.numel();
 }

@@ -24,6 +24,8 @@ struct StoredTensor {
 
   /// Whether it holds weights as they are. `read` also converts quantized ones' F8_E4M3 and U8.
   bool is_floating() const;
+  /// Of a tensor that can be read.
+  at::ScalarType type() const;
   /// Elements [first, first + into.numel()), into a flat fp32 tensor on any device.
   void read(int64_t first, const at::Tensor& into) const;
 };
@@ -36,9 +38,10 @@ StoredTensors list_safetensors(const std::filesystem::path& file);
 struct TensorHeading {
   std::string name;
   std::vector<int64_t> shape;
+  at::ScalarType type = at::kFloat;  // or bf16 or fp16
 };
 
-/// Streams fp32 tensors to a file. Throws RunError.
+/// Streams tensors to a file. Throws RunError.
 class SafetensorsWriter {
  public:
   SafetensorsWriter(const std::filesystem::path& file, const std::vector<TensorHeading>& headings);
@@ -50,6 +53,9 @@ class SafetensorsWriter {
 
  private:
   OutputFile file_;
+  std::vector<TensorHeading> headings_;
+  size_t heading_ = 0;   // the one that is being written
+  int64_t written_ = 0;  // of its elements
   int64_t elements_left_ = 0;
 };
 

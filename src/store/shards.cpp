@@ -70,6 +70,12 @@ std::vector<Patch> column_patches(const TensorSlice& slice, const Shard& shard) 
   return patches;
 }
 
+at::Tensor place_in_whole(const TensorSlice& slice, const Patch& patch, const at::Tensor& whole) {
+  if (patch.values.dim() == 1) return whole.narrow(0, patch.first, patch.values.numel());
+  const int64_t width = slice.parameter->whole_shape().back();
+  return whole.as_strided(patch.values.sizes(), {width, 1}, whole.storage_offset() + patch.first);
+}
+
 }  // namespace
 
 bool has_rectangles(const ParameterSpec& parameter) {
@@ -86,14 +92,11 @@ std::vector<Patch> patches_of(const TensorSlice& slice) {
 }
 
 void scatter_into_whole(const TensorSlice& slice, const at::Tensor& whole) {
-  for (const auto& [first, values] : patches_of(slice)) {
-    if (values.dim() == 1) {
-      whole.narrow(0, first, values.numel()).copy_(values);
-    } else {
-      const int64_t width = slice.parameter->whole_shape().back();
-      whole.as_strided(values.sizes(), {width, 1}, whole.storage_offset() + first).copy_(values);
-    }
-  }
+  for (const Patch& patch : patches_of(slice)) place_in_whole(slice, patch, whole).copy_(patch.values);
+}
+
+void gather_from_whole(const TensorSlice& slice, const at::Tensor& whole) {
+  for (const Patch& patch : patches_of(slice)) patch.values.copy_(place_in_whole(slice, patch, whole));
 }
 
 std::vector<Rectangle> rectangles_of(Range run, int64_t width) {

@@ -25,6 +25,9 @@ std::vector<Patch> patches_of(const TensorSlice& slice);
 /// Copies the slice to its place in the flat whole.
 void scatter_into_whole(const TensorSlice& slice, const at::Tensor& whole);
 
+/// The reverse.
+void gather_from_whole(const TensorSlice& slice, const at::Tensor& whole);
+
 struct Rectangle {
   Range rows;
   Range columns;

@@ -11,6 +11,7 @@
 #include "ops/activation_type.hpp"
 #include "ops/ops.hpp"
 #include "store/shards.hpp"
+#include "optim/muon.hpp"
 
 namespace actorpp {
 namespace {
@@ -31,11 +32,11 @@ BucketState::BucketState(const BucketSpec& spec, Topology::Precision precision,
       optimizer_(optimizer),
       memory_(memory),
       layout_(std::move(layout)),
-      readable_type_(spec.is_statistics() ? at::kFloat : ops::activation_type(precision)),
-      segments_(segments_of(layout_, spec.elements)) {
-  if (spec.trainable && optimizer != nullptr) state_slots_ = optimizer->state();
+      readable_type_(spec.is_statistics() || spec.nf4_group > 0 ? at::kFloat : ops::activation_type(precision)),
+      segments_(segments_of(layout_, spec.stored_elements())) {
+  if (spec.trainable && optimizer != nullptr) state_slots_ = optimizer->state(spec);
   if (!layout_.reshards_weights()) {
-    whole_ = memory_.make(Kind::Parameters, spec.elements, readable_type());
+    whole_ = memory_.make(Kind::Parameters, spec.stored_elements(), readable_type());
   }
   for (Segment& segment : segments_) allocate(segment);
 }
@@ -57,10 +58,14 @@ std::span<const Segment> BucketState::segments(int unit) const {
   return {found.begin(), found.end()};
 }
 
-void BucketState::load(const std::function<void(const TensorSlice&)>& fill) {
+void BucketState::load(const FillSlice& fill) {
+  if (!spec_->has_master_weights()) {
+    load_frozen(*spec_, segments_, memory_.device, fill);
+    return publish();
+  }
   for (const Segment& segment : segments_) {
     for (const auto& [slot, values] : segment.slots) {
-      std::ranges::for_each(slices_of(slot, segment.range, values), fill);
+      std::ranges::for_each(slices_of(*spec_, slot, segment.range, values), fill);
     }
   }
   round_and_publish();
@@ -157,6 +162,21 @@ int64_t BucketState::own_elements_before(int64_t element) const {
   return count;
 }
 
+at::Tensor BucketState::own_gradient(Range elements) const {
+  const at::Tensor& total = gradients_.begin()->second;
+  return elements.count == 0 ? total.narrow(0, 0, 0) : part_of_gradient(total, elements);
+}
+
+void BucketState::apply_muon_momentum(double gradient_scale, double momentum) const {
+  for (const Segment& segment : segments_) {
+    if (!segment.own) continue;
+    const at::Tensor gradient = own_gradient(segment.range);
+    const at::Tensor near = segment.state_offloaded ? memory_.copy(Kind::Offloaded, gradient) : gradient;
+    muon_momentum(near, segment.slots.at(momentum_slot), gradient_scale, momentum);
+    if (segment.state_offloaded) copy_across(gradient, near);
+  }
+}
+
 void BucketState::update(const protocol::Update& update) {
   bool applied = update.skip;
   for (const auto& [layer, gradient] : gradients_) {
@@ -209,7 +229,7 @@ void BucketState::apply(const protocol::Update& update, const Segment& segment,
   round(segment, [&](const at::Tensor& rounded) {
     std::vector<ShardUpdate> shards;
     for (const auto& [parameter, slot, offset, values] :
-         slices_of(weight_slot, segment.range, weights)) {
+         slices_of(*spec_, weight_slot, segment.range, weights)) {
       const Range elements{parameter->offset + offset, values.numel()};
       ShardUpdate& shard = shards.emplace_back(parameter, values, segment.part(total, elements));
       for (const std::string_view name : state_slots_) {
@@ -223,40 +243,35 @@ void BucketState::apply(const protocol::Update& update, const Segment& segment,
   if (!total.is_same(gradient)) gradient.zero_();
 }
 
-std::vector<TensorSlice> BucketState::slices_of(std::string_view slot, Range elements,
-                                                const at::Tensor& values) const {
-  std::vector<TensorSlice> slices;
-  for (const ParameterSpec& tensor : spec_->tensors()) {
-    const auto [first, count] = overlap(elements, {tensor.offset, tensor.elements()});
-    if (count == 0) continue;
-    slices.push_back(
-        {&tensor, slot, first - tensor.offset, values.narrow(0, first - elements.first, count)});
-  }
-  return slices;
-}
-
 std::vector<TensorSlice> BucketState::slices(std::string_view slot) const {
   std::vector<TensorSlice> slices;
   if (spec_->keeps_maxima() || (slot == gradient_slot && gradients_.empty())) return slices;
   for (const Segment& segment : segments_) {
     if (!segment.own) continue;
+    if (spec_->nf4_group > 0) {
+      for (const ParameterSpec& parameter : spec_->parameters) {
+        slices.push_back({&parameter, slot, segment.range.first, segment.readable});
+      }
+      continue;
+    }
     const at::Tensor values = slot == gradient_slot
                                   ? part_of_gradient(gradients_.begin()->second, segment.range)
                                   : segment.slots.at(slot);
-    std::ranges::move(slices_of(slot, segment.range, values), std::back_inserter(slices));
+    std::ranges::move(slices_of(*spec_, slot, segment.range, values), std::back_inserter(slices));
   }
   return slices;
 }
 
 std::vector<TensorSlice> BucketState::snapshot(int part, int parts) const {
   std::vector<TensorSlice> slices;
+  if (!spec_->has_master_weights()) return slices;
   for (const Segment& segment : segments_) {
     const auto [first, count] = split_range(segment.range.count, part, parts);
     for (const auto& [slot, flat] : segment.slots) {
       at::Tensor copy = flat.narrow(0, first, count);
-      // Frozen weights never change, and copying them would double a LoRA run's memory.
+      // Frozen weights never change, so they need no copy.
       if (spec_->is_reduced()) copy = at::empty({count}, at::kFloat).copy_(copy);
-      std::ranges::move(slices_of(slot, {segment.range.first + first, count}, copy),
+      std::ranges::move(slices_of(*spec_, slot, {segment.range.first + first, count}, copy),
                         std::back_inserter(slices));
     }
   }

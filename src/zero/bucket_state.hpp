@@ -11,6 +11,7 @@
 #include "store/tensor_source.hpp"
 #include "zero/memory_tracker.hpp"
 #include "zero/segment.hpp"
+#include "zero/frozen_loading.hpp"
 
 namespace actorpp {
 
@@ -24,7 +25,7 @@ class BucketState {
               const GroupOptimizer* optimizer, Memory memory, ShardLayout layout = {});
 
   /// Has `fill` write each slice of its own shards.
-  void load(const std::function<void(const TensorSlice&)>& fill);
+  void load(const FillSlice& fill);
   /// Weights and optimizer state, for its pipeline group's worker in another stage to `take`.
   Values give() const;
   void take(const Values& values);
@@ -36,6 +37,7 @@ class BucketState {
   std::span<const Segment> segments(int unit) const;
   const at::Tensor& whole() const { return whole_; }
   at::ScalarType readable_type() const { return readable_type_; }
+  at::Device device() const { return memory_.device; }
   bool has_gradient() const { return spec_->is_reduced() && optimizer_ != nullptr; }
 
   /// Without the weights or the gradient where those are whole only while the layer runs.
@@ -45,21 +47,24 @@ class BucketState {
   /// This worker's shard of a unit of that use's gradient. Without ZeRO it is the whole.
   at::Tensor gradient_shard(int layer, int unit) const;
 
+  /// Muon's step, before `update`: it turns the gradient into the momentum, and then replaces that.
+  bool is_orthogonalized() const { return has_gradient() && optimizer_->orthogonalizes(*spec_); }
+  void apply_muon_momentum(double gradient_scale, double momentum) const;
+  at::Tensor own_gradient(Range elements) const;
+
   /// The first use's gradient holds the total of the own shards by now. All are left zeroed.
   void update(const protocol::Update& update);
 
   /// Views of the own shards of the parameters' weights, or of their gradients if they have any.
+  /// Of a quantized bucket each parameter has all own words, with their offsets in the buffer.
   std::vector<TensorSlice> slices(std::string_view slot) const;
   /// Part `part` of `parts` of the own shards of all slots, copied to the host.
   std::vector<TensorSlice> snapshot(int part, int parts) const;
 
  private:
-  /// Whether layers read a 16-bit copy.
-  bool rounds() const { return readable_type_ != at::kFloat; }
+  /// Whether layers read a 16-bit copy of master weights.
+  bool rounds() const { return readable_type_ != at::kFloat && spec_->has_master_weights(); }
   void allocate(Segment& segment) const;
-  /// Splits `values`, which are those `elements` of the bucket, where its tensors end.
-  std::vector<TensorSlice> slices_of(std::string_view slot, Range elements,
-                                     const at::Tensor& values) const;
   int64_t own_elements_before(int64_t element) const;
   at::Tensor part_of_gradient(const at::Tensor& gradient, Range elements) const;
   bool is_master_offloaded(const Segment& segment) const {

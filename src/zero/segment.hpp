@@ -21,6 +21,7 @@ struct Segment {
 
   at::Tensor readable;  // the weights, in the type that layers read
   /// In fp32: the optimizer's, and the weights, which are `readable` itself in an fp32 run.
+  /// So are frozen weights, in whichever type.
   std::map<std::string_view, at::Tensor> slots;
 
   /// Of a tensor that holds this segment, those `elements` of the bucket.

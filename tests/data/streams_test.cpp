@@ -103,8 +103,9 @@ TEST_CASE_FIXTURE(DataFixture, "damaged Megatron files are refused") {
 }
 
 TEST_CASE("bytes decode to valid UTF-8") {
-  CHECK(decode_tokens({}, encode_prompt({}, "é \"語\"\n")) == "é \"語\"\n");
-  CHECK(decode_tokens({}, {'a', 0xC3, 'b', 300}) == "a\uFFFDb\uFFFD");
+  const TextCodec bytes({});
+  CHECK(bytes.decode(bytes.encode("é \"語\"\n")) == "é \"語\"\n");
+  CHECK(bytes.decode({'a', 0xC3, 'b', 300}) == "a\uFFFDb\uFFFD");
 }
 
 }  // namespace

@@ -52,7 +52,7 @@ TEST_CASE_FIXTURE(Words, "a Python that fails gives its cause, and has no launch
   const Variable rank("PMI_RANK", "3");
   const Variable script("ACTORPP_DATA_SCRIPT",
                         scratch.write("fails.py", "import os\nos.environ['PMI_RANK']\n"));
-  CHECK_SAYS(refusal([&] { encode_prompt({topology.model.source}, "a"); }),
+  CHECK_SAYS(refusal([&] { TextCodec({topology.model.source}).encode("a"); }),
              "ended early (KeyError: 'PMI_RANK')");
 }
 

@@ -13,6 +13,26 @@ std::string repeated(const std::string& text, int times) {
   return all;
 }
 
+TEST_CASE("the keys of fine-tuning are refused where they cannot work") {
+  check_refused("model.quantize = 'nf4'", {"model.quantize", "[model.lora]"});
+  check_refused("data.train = [{path = 'a', weight = 1}, 'b']", {"each"});
+  check_refused("data.train = [{path = 'a', weight = 0}]", {"data.train.weight"});
+  check_refused("data.train = [{pth = 'a'}]", {"did you mean path"});
+  check_refused("data.train = [{weight = 1}]", {"no path"});
+  check_refused("data.train = {path = 'a/b', name = 'en'}", {"split"});
+  check_refused("data.eval = [{path = 'a', weight = 1}]", {"weight"});
+  check_refused("data = {train = 'a', eval = 'b', eval_fraction = 0.1}", {"data.eval is given"});
+  check_refused("data = {train = 'random', eval_fraction = 0.1}", {"data.train"});
+  check_refused("optimizer = {warmup_steps = 1, warmup_ratio = 0.1}", {"warmup_steps is given"});
+  check_refused("[[optimizer.groups]]\nlr_scale = 2", {"no glob"});
+  check_refused("[[optimizer.groups]]\nmatch = '*'\nlr = 2", {"lr_scale"});
+  check_refused("[optimizer.groups]\nmatch = '*'", {"[[optimizer.groups]]"});
+  check_refused("dpo.beta = 0.2", {"train.objective"});
+  check_refused("train.patience = 2", {"train.eval_every"});
+  check_refused("checkpoint = {every = 0, keep_best = true}", {"checkpoint.every"});
+  check_refused("model.lora.source = '/gone'", {"/gone/adapter_config.json"});
+}
+
 TEST_CASE("an unknown key is refused with the nearest right one") {
   check_refused("[pipeline]\nstgaes = 2", {"t.toml:2: pipeline.stgaes:", "pipeline.stages?"});
   check_refused("[pipeline]\nStages = 2", {"t.toml:2", "lower case: write stages"});

@@ -116,7 +116,7 @@ TEST_CASE("an empty topology has the defaults") {
 TEST_CASE("each key reaches its own field") {
   const Topology topology = Topology::parse(no_defaults, "/in/side/t.toml");
   const auto& [model, data, pipeline, parallel, moe, train, fp8, optimizer, checkpoint, supervisor,
-               output, file, origins] = topology;
+               output, file, origins, dpo] = topology;
   CHECK(model.source == "owner/name");
   CHECK(model.config_json.starts_with(R"({"hidden_size":64,"rope_scaling":{"factor":8.0,)"));
   CHECK(std::tie(model.lora->rank, model.lora->alpha, model.lora->dropout) ==
@@ -155,7 +155,18 @@ TEST_CASE("to_toml keeps every key, wherever it is read again") {
       {"pipeline.microbatch_size=4", "optimizer.schedule=wsd", "optimizer.decay_steps=3",
        "parallel.zero=3", "parallel.zero_group=5", "parallel.zero_parameters=0.5",
        "parallel.prefetch=2", "parallel.memory_limit=1.5GiB", "parallel.offload=auto",
-       "fp8.communication=all"});
+       "fp8.communication=all", "model.quantize=nf4", "model.lora.rslora=true", "model.lora.dora=true",
+       "model.lora.modules_to_save=norm", "model.lora.source=/gone/adapter", "data.eval_fraction=0.1",
+       "data.train=[{path='a.csv', weight=2}, {path='owner/set', split='all', name='en', weight=1}]",
+       "data.overlong=drop", "data.pack=true", "data.apply_chat_template=false",
+       "data.fields={chosen='a', rejected='b', instruction='c', input='d', output='e', system='f'}",
+       "train.patience=2", "train.objective=dpo", "dpo.beta=0.5", "optimizer.name=muon",
+       "optimizer.adjust_lr=match_rms_adamw", "optimizer.warmup_ratio=0.1", "checkpoint.every=1",
+       "optimizer.groups=[{match='*norm*', lr_scale=2, weight_decay=0, frozen=true, muon=false}]",
+       "checkpoint.keep_best=true", "output.dtype=source"});
+  CHECK(rest.data.train == std::vector<fs::path>{fs::current_path() / "a.csv", "owner/set"});
+  CHECK(rest.data.train_sources.at(1) == Topology::Data::Source{1, "all", "en"});
+  CHECK(rest.optimizer.groups.at(0).weight_decay == 0);
   CHECK(differing_keys(rest, Topology::parse(rest.to_toml(), "resolved.toml")) == Names{});
   CHECK(rest.parallel.memory_limit == 3 << 29);
   Names changed = differing_keys(topology, Topology());
@@ -168,6 +179,15 @@ TEST_CASE("to_toml keeps every key, wherever it is read again") {
   CHECK(differing_keys(topology, again) == Names{});
   CHECK(again.model.config_json == topology.model.config_json);
   CHECK(again.optimizer.lr == topology.optimizer.lr);
+}
+
+TEST_CASE("Muon's momentum is torch.optim's unless one is given") {
+  CHECK(Topology::parse("optimizer.name = 'muon'", "t.toml").optimizer.momentum == 0.95);
+  const Topology still = Topology::parse("optimizer = {name = 'muon', momentum = 0}", "t.toml");
+  CHECK(Topology::parse(still.to_toml(), "t.toml").optimizer.momentum == 0);
+  Topology built;
+  built.optimizer.algorithm = Topology::Algorithm::Muon;
+  CHECK(Topology::parse(built.to_toml(), "t.toml").optimizer.momentum == 0.95);
 }
 
 TEST_CASE("differing keys are named, and their values printed") {

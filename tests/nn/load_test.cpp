@@ -165,6 +165,7 @@ void check_held_bytes(const ModelSpec& whole, const Topology::Parallel& parallel
     CAPTURE(index);
     const Values outputs = model.layers[index]->forward(values, context).outputs;
     const LayerLoad held = measure(*model.layers[index], values, outputs, context);
+    CAPTURE(held.saved_bytes - expected.saved_bytes);
     CHECK(std::abs(held.saved_bytes - expected.saved_bytes) < slack_bytes);
     CHECK(std::abs(held.queued_bytes - expected.queued_bytes) < slack_bytes);
     CHECK(std::abs(held.output_bytes - expected.output_bytes) < 64);

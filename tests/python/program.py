@@ -43,6 +43,8 @@ TINY = {
 def toml_value(value):
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key} = {toml_value(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(toml_value, value)) + "]"
     return json.dumps(value, default=str, ensure_ascii=False)
 
 

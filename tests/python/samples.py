@@ -44,3 +44,24 @@ def ragged_samples(encoder_decoder, count=21, seed=0):
             del sample["labels"]
         samples.append(sample)
     return samples
+
+
+def preference_pairs(count=21, seed=0):
+    """For the bytes tokenizer."""
+    generator = random.Random(seed)
+
+    def text(least, most):
+        return "".join(generator.choices("abcdefgh XYZ?", k=generator.randint(least, most)))
+
+    return [
+        {"prompt": text(1, 6), "chosen": text(2, 10), "rejected": text(1, 10)} for _ in range(count)
+    ]
+
+
+def sequences_of(pair, encoder_decoder):
+    prompt = list(pair["prompt"].encode())
+    answers = [list(pair[side].encode()) for side in ("chosen", "rejected")]
+    if encoder_decoder:
+        return [{"input_ids": prompt, "labels": answer} for answer in answers]
+    unscored = [IGNORED] * len(prompt)
+    return [{"input_ids": prompt + answer, "labels": unscored + answer} for answer in answers]

@@ -123,6 +123,24 @@ def draw_objective(draw, config):
     return lora | ({"moe.balance": balance, "moe.coefficient": 0.05} if balance else {})
 
 
+def draw_fine_tuning(draw, model, settings):
+    """Packing, the objective, kinds of adapter, groups and Muon."""
+    chosen = draw.choice([{}, {}, {"data.pack": True}])
+    chosen |= draw.choice([{}, {}, {}, {"train.objective": "dpo", "dpo.beta": 0.3}])
+    if "model.lora.rank" in settings:
+        chosen |= draw.choice([{}, {"model.lora.rslora": True}])
+        chosen |= draw.choice([{}, {"model.quantize": "nf4"}]) if "gpt2" not in model else {}
+        if not count_experts(RECIPES[model].config):
+            chosen |= draw.choice([{}, {"model.lora.dora": True}])
+        return chosen | draw.choice([{}, {}, {"model.lora.modules_to_save": ["lm_head"]}])
+    groups = [{"match": "*.0.*", "frozen": True}, {"match": "*.1.*", "lr_scale": 0.5}]
+    chosen |= draw.choice([{}, {"optimizer.groups": groups}])
+    if "optimizer.name" not in settings and not count_experts(RECIPES[model].config):
+        muon = {"optimizer.name": "muon", "optimizer.lr": 0.01, "optimizer.eps": 1e-3}
+        chosen |= draw.choice([{}, {}, muon | {"train.batch_size": 16}])
+    return chosen
+
+
 def draw_device_map(draw, blocks):
     """Ranges that cover one of T5's stacks, in place of the stages and their split."""
     cut = draw.randint(1, blocks // 2 - 1)
@@ -166,6 +184,7 @@ def test_random_layout(oracle, workspace, seed):
         "output.trace": draw.choice([False, True]),
         "output.profile": draw.choice([False, False, True]),
     }
+    settings |= draw_fine_tuning(random.Random(f"fine-tuning {seed}"), model, settings)
     # From draws of their own, so that a seed's layout is the same with and without an emulator.
     devices = random.Random(f"devices {seed}")
     gpus = devices.choice(GPUS) if CAN_EMULATE and workers_in(where) <= MAX_EMULATED_WORKERS else 0

@@ -7,10 +7,14 @@ import pytest
 import torch
 import transformers
 
+from optimizers import Optimizers
 from routing import route, routers_of, update_biases
-from samples import IGNORED
+from samples import IGNORED, sequences_of
 
 TOLERANCE = 1e-4
+# Muon rounds its input to bf16 and iterates in bf16, so a gradient's last bit can change its second
+# digit. Orthogonalizing shards in place of whole matrices is off by 30% and more.
+MUON_TOLERANCE = 5e-2
 
 
 @dataclass
@@ -50,21 +54,25 @@ def evaluate(model, samples):
     }
 
 
-def make_optimizer(parameters, option):
-    decay = option("weight_decay", 0.0)
-    vector_decay = decay if option("decay_vectors", False) else 0.0
-    groups = [
-        {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": decay},
-        {"params": [p for p in parameters if p.dim() < 2], "weight_decay": vector_decay},
-    ]
-    if option("name", "adamw") == "sgd":
-        return torch.optim.SGD(groups, option("lr", 3e-4), momentum=option("momentum", 0.0))
-    betas = tuple(option("betas", (0.9, 0.999)))
-    return torch.optim.AdamW(groups, option("lr", 3e-4), betas, option("eps", 1e-8))
+def preference_scores(model, reference, pairs, beta):
+    """TRL's figures for each pair, which test_dpo.py holds this to."""
+
+    def log_probs(of):
+        sides = [sequences_of(pair, model.config.is_encoder_decoder) for pair in pairs]
+        return torch.stack([torch.stack([-score(of, side)[0] for side in pair]) for pair in sides])
+
+    own = log_probs(model)
+    with torch.no_grad():
+        rewards = -beta * log_probs(reference)
+    rewards = rewards + beta * own
+    margins = rewards[:, 0] - rewards[:, 1]
+    figures = {"loss": -torch.nn.functional.logsigmoid(margins), "rewards/margins": margins}
+    return figures | {"logps/chosen": own[:, 0], "logps/rejected": own[:, 1]}
 
 
 def make_scheduler(optimizer, option, steps):
     name, warmup = option("schedule", "constant"), option("warmup_steps", 0)
+    warmup = warmup or math.ceil(option("warmup_ratio", 0) * steps)
     floor, decay = option("min_lr", 0), option("decay_steps", None)
     if name == "wsd" or floor or decay:
         # transformers has all of these as a warm-up, a stable part and a decay, but starts the
@@ -94,20 +102,30 @@ def make_scheduler(optimizer, option, steps):
     return torch.optim.lr_scheduler.SequentialLR(optimizer, [ramp, stairs], [warmup])
 
 
-def train(model, samples, settings):
-    """Follows the topology's [train] and [optimizer], on the samples in file order."""
+def train(model, samples, settings, reference=None):
+    """Follows the topology's [train] and [optimizer], on the samples in file order.
+
+    A sample that is a list is a pack. With a `reference` they are preference pairs.
+    """
 
     def option(key, default):
         return settings.get(f"optimizer.{key}", default)
 
-    parameters = [p for p in model.parameters() if p.requires_grad]
-    optimizer = make_optimizer(parameters, option)
-    scheduler = make_scheduler(optimizer, option, settings["train.steps"])
+    optimizer = Optimizers(model, option)
+    parameters = optimizer.parameters
+    schedulers = [make_scheduler(each, option, settings["train.steps"]) for each in optimizer.all]
     size, steps = settings["train.batch_size"], []
     for step in range(settings["train.steps"]):
         batch = [samples[(step * size + index) % len(samples)] for index in range(size)]
+        batch = [each for pack in batch for each in (pack if isinstance(pack, list) else [pack])]
+        if reference:
+            figures = preference_scores(model, reference, batch, settings.get("dpo.beta", 0.1))
+            two_stacks = model.config.is_encoder_decoder
+            batch = [side for pair in batch for side in sequences_of(pair, two_stacks)]
         losses, counts, _ = zip(*(score(model, sample) for sample in batch), strict=True)
-        event = {"step": step + 1, "lr": scheduler.get_last_lr()[0], "tokens": sum(counts)}
+        event = {"step": step + 1, "lr": schedulers[0].get_last_lr()[0], "tokens": sum(counts)}
+        if reference:
+            event |= {name: each.mean().item() for name, each in figures.items()}
         norm = torch.tensor(math.nan)
         balance, weight = settings.get("moe.balance"), settings.get("moe.coefficient", 0.001)
         if routers_of(model):
@@ -116,7 +134,7 @@ def train(model, samples, settings):
         if balance == "sample":
             event["balance_loss"] = auxiliary.item()
         if event["tokens"]:
-            loss = sum(losses) / event["tokens"]
+            loss = figures["loss"].mean() if reference else sum(losses) / event["tokens"]
             (loss + weight * auxiliary if balance == "sample" else loss).backward()
             norm = torch.nn.utils.clip_grad_norm_(parameters, option("clip_norm", 1.0) or math.inf)
         if norm.isfinite():
@@ -126,22 +144,24 @@ def train(model, samples, settings):
             event |= {"loss": loss.item(), "grad_norm": norm.item()}
         else:
             event["skipped"] = True
-        optimizer.zero_grad()
-        scheduler.step()
+        model.zero_grad()
+        for scheduler in schedulers:
+            scheduler.step()
         steps.append(event)
     return Training(steps, weights_of(model))
 
 
-def assert_same_training(actual, expected, start):
+def assert_same_training(actual, expected, start, tolerance=TOLERANCE):
     """Every step's figures, and every parameter's update from `start`."""
     assert len(actual.steps) == len(expected.steps)
     for ours, theirs in zip(actual.steps, expected.steps, strict=True):
         assert ours.get("skipped", False) == theirs.get("skipped", False), ours
         keys = ["step", "tokens", "lr", *([] if ours.get("skipped") else ["loss", "grad_norm"])]
-        keys += ["balance_loss"] if "balance_loss" in theirs else []
-        assert ours.get("expert_load") == theirs.get("expert_load")
+        keys += [key for key in ("balance_loss", "logps/chosen", "logps/rejected") if key in theirs]
+        if tolerance == TOLERANCE or ours["step"] == 1:
+            assert ours.get("expert_load") == theirs.get("expert_load")
         figures = {key: theirs[key] for key in keys}
-        assert {key: ours[key] for key in keys} == pytest.approx(figures, rel=TOLERANCE)
+        assert {key: ours[key] for key in keys} == pytest.approx(figures, rel=tolerance)
 
     assert actual.weights.keys() == expected.weights.keys()
     wrong = {}
@@ -152,6 +172,6 @@ def assert_same_training(actual, expected, start):
         error = (actual.weights[name] - weight)[finite].norm()
         # Storing a weight rounds it, however exact its update is.
         rounding = torch.finfo(weight.dtype).eps * weight[finite].norm() if update else 0
-        if error > TOLERANCE * update + rounding:
+        if error > tolerance * update + rounding:
             wrong[name] = float(error / update)
     assert not wrong, f"relative errors of the updates: {wrong}"

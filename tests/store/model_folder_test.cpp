@@ -143,10 +143,10 @@ TEST_CASE("an export appears whole, as one file or as shards, and replaces the l
   const auto export_from = [&](int first, int64_t single_file_bytes) {
     const bool existed = fs::exists(out);
     begin_export(out);
-    write_export_part(out, 0, {{&table, weight_slot, 0, counting(table, first)}});
-    write_export_part(out, 1, {});
+    write_export_part(out, 0, model, {{&table, weight_slot, 0, counting(table, first)}});
+    write_export_part(out, 1, model, {});
     CHECK_THROWS_AS(finish_export(out, model, {}, first), RunError);
-    write_export_part(out, 2, {{&norm, weight_slot, 0, counting(norm, first)}});
+    write_export_part(out, 2, model, {{&norm, weight_slot, 0, counting(norm, first)}});
     CHECK(fs::exists(out) == existed);
     finish_export(out, model, {.companions = read_companions(hub)}, first, {}, single_file_bytes);
     const auto source = open_model_folder(out, model);
@@ -172,9 +172,8 @@ TEST_CASE("one worker's weights become shards of a bounded size") {
   const ModelSpec model = model_of({table, norm});
   const int64_t file_bytes = table.elements() * float_bytes;
   begin_export(out);
-  write_export_part(
-      out, 0, {{&table, weight_slot, 0, counting(table)}, {&norm, weight_slot, 0, counting(norm)}},
-      /*base=*/false, file_bytes);
+  write_export_part(out, 0, model, {{&table, weight_slot, 0, counting(table)}, {&norm, weight_slot, 0, counting(norm)}},
+      at::kFloat, file_bytes);
   finish_export(out, model, {}, 1, {}, file_bytes);
   CHECK(list_safetensors(out / "model-00001-of-00002.safetensors").size() == 1);
   CHECK(read_whole(*open_model_folder(out, model), norm).equal(counting(norm)));
@@ -192,8 +191,8 @@ TEST_CASE("adapters export under PEFT's names, load again and merge") {
     model.transposed_linears = transposed;
     const fs::path out = scratch.path() / "adapter";
     begin_export(out);
-    write_export_part(out, 0, {{&down, weight_slot, 0, counting(down, 1)}});
-    write_export_part(out, 1, {{&up, weight_slot, 0, counting(up, 2)}});
+    write_export_part(out, 0, model, {{&down, weight_slot, 0, counting(down, 1)}});
+    write_export_part(out, 1, model, {{&up, weight_slot, 0, counting(up, 2)}});
     finish_export(out, model, {.base_model = "some/base"}, 1, {}, 0);
 
     CHECK(names_in(out) ==

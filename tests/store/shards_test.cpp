@@ -90,7 +90,7 @@ TEST_CASE("slices of any shard are saved, loaded into any other, joined and expo
       const auto out = scratch.path() / "model";
       begin_export(out);
       for (int part = 0; part < std::ssize(slices); ++part) {
-        write_export_part(out, part, {slices[part]});
+        write_export_part(out, part, model_of({fused}), {slices[part]});
       }
       finish_export(out, model_of({fused}), {}, 1);
       CHECK(names_in(out) == Names{"actorpp_export.json", "config.json", "model.safetensors"});

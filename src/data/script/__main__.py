@@ -1,14 +1,15 @@
-"""What actorpp asks of Hugging Face's libraries: downloads, tokenizers and chat templates.
+"""What actorpp asks of Hugging Face's libraries: downloads, tables, tokenizers and templates.
 
 The build packs this folder into one file, actorpp_data.py.
 
 Each line of standard input is a JSON request: "do" names a method of Session, and the other fields
 are its arguments. Each line of standard output is a JSON reply. A request may give any number of
-{"note": line for the user} and {"piece": tokens}, and ends with its result, with {"error": cause}
-for bad input, or with {"failure": cause} for what may pass by itself.
+{"note": line for the user} and {"piece": tokens, "done": share of the work}, and ends with its
+result, with {"error": cause} for bad input, or with {"failure": cause} for what may pass.
 """
 
 import json
+import os
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import Any
 import chat
 import first_conversion
 import hub
+import tables
 import tokenizer
 from records import Record, RecordEncoder, require_template, template_failure
 from replies import InputError, Reply, TransientError, send
@@ -26,14 +28,22 @@ LEAST_TRANSFORMERS = 5
 
 
 class Session:
-    """The requests. All but `download` need `load` first."""
+    """The requests. All but `download` and `unpack` need `load` first."""
 
     tokenizer: Any = None
 
     def download(self, name: str, revision: str, patterns: list[str], weights: bool) -> Reply:
+        require_transformers()
         return {"folder": str(hub.download(name, revision, patterns, weights))}
 
-    def load(self, folder: str, model_type: str = "", date: str = "") -> Reply:
+    def unpack(self, to: str, **source: str) -> Reply:
+        tables.unpack(tables.Source(**source), Path(to))
+        return {}
+
+    def load(self, folder: str, model_type: str = "", date: str = "", threads: bool = True) -> Reply:
+        require_transformers()
+        if not threads:
+            os.environ["TOKENIZERS_PARALLELISM"] = "false"
         self.tokenizer = tokenizer.load(folder, model_type)
         if date:
             chat.pin_date(date)
@@ -58,12 +68,12 @@ class Session:
             raise template_failure(error, 0) from None
         return {"tokens": encoded["input_ids"]}
 
-    def decode(self, tokens: list[int]) -> Reply:
-        return {"text": self.tokenizer.decode(tokens, skip_special_tokens=True)}
+    def decode(self, tokens: list[int], special: bool = False) -> Reply:
+        return {"text": self.tokenizer.decode(tokens, skip_special_tokens=not special)}
 
-    def text_file(self, file: str) -> Reply:
-        for piece in encode_text_file(self.tokenizer, file):
-            send({"piece": piece})
+    def text_file(self, file: str, name: str = "") -> Reply:
+        for piece, done in encode_text_file(self.tokenizer, file, name or file):
+            send({"piece": piece, "done": done})
         return {}
 
     def records(
@@ -100,8 +110,6 @@ def main() -> None:
     for line in sys.stdin.buffer:
         request = json.loads(line)
         try:
-            if session.tokenizer is None:
-                require_transformers()
             send(getattr(session, request.pop("do"))(**request))
         except InputError as error:
             send({"error": str(error), "record": error.record})

@@ -48,6 +48,10 @@ class Conversation:
     def reads(self, name: str) -> bool:
         return re.search(rf"\b{re.escape(name)}\b", self.template) is not None
 
+    def prompt(self, messages: int) -> str:
+        """What asks for an answer to the first `messages`."""
+        return self._render(self.messages[:messages], prompt=True)[0]
+
     def scored_spans(self, scored: list[bool]) -> list[tuple[Message, Span]]:
         """The characters of each assistant's message for which `scored` is true."""
         if not self.has_tags:

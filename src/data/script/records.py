@@ -120,23 +120,32 @@ class RecordEncoder:
         return samples
 
     def _conversations(self, records: list[Record]) -> dict[int, Sample]:
-        rendered = {}
+        rendered, prompts = {}, {}
         for at in having(records, "messages"):
             require_template(self.tokenizer, at)
             try:
                 conversation = self._conversation(records[at], at)
-                rendered[at] = conversation.text, conversation.scored_spans(records[at]["scored"])
+                asked, scored = records[at].get("prompt_messages", 0), records[at]["scored"]
+                if asked and all(scored[turn] for turn in conversation.turns if turn >= asked):
+                    prompts[at] = conversation.prompt(asked)
+                    spans = [(conversation.messages[-1], (0, len(conversation.text)))]
+                else:
+                    spans = conversation.scored_spans(scored)
+                rendered[at] = conversation.text, spans
             except InputError:
                 raise
             except Exception as error:
                 raise template_failure(error, at) from None
         encoded = encode_with_offsets(self.tokenizer, [text for text, _ in rendered.values()])
+        prompt_ids = self._plain(prompts)
         samples = {}
         for (at, (_, spans)), (ids, offsets) in zip(rendered.items(), encoded, strict=True):
             labels = [UNSCORED] * len(ids)
             ends = []
             for message, span in spans:
                 places = tokens_within(offsets, span)
+                if at in prompts:
+                    places = list(range(len(os.path.commonprefix([prompt_ids[at], ids])), len(ids)))
                 for place in places:
                     labels[place] = ids[place]
                 ends.append(self._note_end_of_turn(message, [ids[place] for place in places]))

@@ -49,7 +49,8 @@ at::Tensor BalanceLoss::operator()(Pass& pass, std::span<const int64_t> lengths)
   // The loss is linear in the sums, with these slopes.
   const int64_t layers = counts.size(1) / router_.experts;
   const at::Tensor tokens = index_tensor(lengths, counts.device()).to(at::kDouble).unsqueeze(1);
-  at::Tensor slopes = counts.mul(router_.experts).div_(tokens.square());
+  const auto sequences = pass.input(value_names::step_sequences).item<double>();
+  at::Tensor slopes = counts.mul(static_cast<double>(router_.experts) / sequences).div_(tokens.square());
   if (router_.sigmoid) {
     slopes.div_(router_.top_k);  // DeepSeek-V3's is a sum over the layers
   } else {
@@ -59,9 +60,7 @@ at::Tensor BalanceLoss::operator()(Pass& pass, std::span<const int64_t> lengths)
                  .repeat({1, layers});
   }
   if (sums.requires_grad()) {
-    const Context& context = pass.context();
-    const double weight =
-        coefficient_ * context.loss_scale / static_cast<double>(context.step_samples);
+    const double weight = coefficient_ * pass.context().loss_scale;
     pass.tape().seed(sums.slot, slopes.mul(weight).type_as(sums.value));
   }
   return slopes.mul(sums.value).sum();

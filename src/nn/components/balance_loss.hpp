@@ -18,7 +18,7 @@ class BalanceLoss {
   static void add_layer(Pass& pass, Rows rows, const Variable& probabilities,
                         const at::Tensor& choices);
 
-  /// Seeds the backward, and returns this worker's part of the sum over the samples, before the
+  /// Seeds the backward, and returns this worker's part of the step's mean, before the
   /// coefficient. It is undefined where there is no such loss.
   at::Tensor operator()(Pass& pass, std::span<const int64_t> lengths) const;
 

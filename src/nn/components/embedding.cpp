@@ -42,6 +42,7 @@ class Embedding final : public ModelLayer {
     Variable x = embed_tokens(pass, pass.integers(tokens));
     x.rows = rows;
     if (positions_.value.defined()) x = add(pass, x, embed_positions(pass, rows));
+    if (forces_gradient(pass)) x = require_gradient(pass, x);
     if (vocabulary_) x = reduce_from_tensor_parallel(pass, TensorRows(pass, rows), x);
     pass.put(hidden, dropout(pass, scale(pass, x, scale_), dropout_));
 

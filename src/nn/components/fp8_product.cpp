@@ -121,7 +121,7 @@ ops::Fp8Matrix Fp8Product::cast(Operand operand, const at::Tensor& x, ops::Fp8Ca
 void Fp8Product::cast_weight_if_changed() const {
   if (std::exchange(weight_revision_, *weight_.revision) == *weight_.revision) return;
   forward_matrix_ = backward_matrix_ = {};  // first, so that their memory serves the new ones
-  const at::Tensor& weight = weight_.value;
+  const at::Tensor weight = weight_.dense();
   const ops::Fp8Matrix both =
       ops::cast_to_fp8(weight, {.type = forward_type,
                                 .maxima = blockwise_ ? at::Tensor() : ops::maxima(weight),
@@ -132,9 +132,9 @@ void Fp8Product::cast_weight_if_changed() const {
   backward_matrix_ = transposed_ ? both.plain : both.transposed;
 }
 
-// Kept, the casts of all layers would take the memory that resharding the weights saves.
+// Kept, the casts of all layers would take the memory that resharding or NF4 saves.
 void Fp8Product::drop_cast_if_resharded() const {
-  if (!weight_.resharded) return;
+  if (!weight_.resharded && !weight_.quantized) return;
   forward_matrix_ = backward_matrix_ = {};
   weight_revision_ = -1;
 }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <vector>
+#include <ATen/ops/stack.h>
 
 #include "base/value_names.hpp"
 #include "comm/process_group.hpp"
@@ -11,59 +12,14 @@
 #include "nn/functions.hpp"
 #include "nn/model_layer.hpp"
 #include "nn/parallel/split_linear.hpp"
-#include "objective/objective.hpp"
 #include "spec/loss_chunks.hpp"
 #include "spec/sharding.hpp"
+#include "nn/components/scored_rows.hpp"
+#include "nn/components/sequence_loss.hpp"
+#include "objective/cross_entropy.hpp"
 
 namespace actorpp::nn {
 namespace {
-
-struct ScoredRows {
-  std::vector<int64_t> indices;
-  std::vector<int64_t> targets;
-  std::vector<Segment> rows;  // as if the samples had only their scored positions
-
-  ScoredRows part(Range run) const {
-    const auto of = [&](const std::vector<int64_t>& all) {
-      return std::vector(all.begin() + run.first, all.begin() + run.first + run.count);
-    };
-    return {of(indices), of(targets), narrow(rows, run)};
-  }
-};
-
-/// `targets` and `lengths` are those of the whole samples.
-ScoredRows scored_rows(std::span<const int64_t> targets, std::span<const int64_t> lengths,
-                       Rows rows) {
-  const std::vector<int64_t> starts = starts_of(lengths);
-  ScoredRows scored;
-  int64_t index = 0;
-  for (const Segment& segment : rows) {
-    const auto of_sample = targets.subspan(starts[segment.sample]);
-    const int64_t skipped =
-        std::ranges::count(of_sample.first(segment.first), value_names::unscored);
-    scored.rows.push_back({segment.sample, segment.first - skipped});
-    for (const int64_t target : of_sample.subspan(segment.first, segment.count)) {
-      if (target != value_names::unscored) {
-        scored.indices.push_back(index);
-        scored.targets.push_back(target);
-        ++scored.rows.back().count;
-      }
-      ++index;
-    }
-  }
-  return scored;
-}
-
-/// value_names::predicted_rows. `samples` are their places in the data.
-at::Tensor describe_rows(const ScoredRows& scored, std::span<const int64_t> samples) {
-  std::vector<int64_t> rows;
-  for (auto target = scored.targets.begin(); const Segment& segment : scored.rows) {
-    for (int64_t place = segment.first; place < segment.first + segment.count; ++place) {
-      rows.insert(rows.end(), {samples[segment.sample], place, *target++});
-    }
-  }
-  return index_tensor(rows, at::kCPU).view({-1, 3});
-}
 
 /// Only scored rows get logits, which for a large vocabulary are most of the work and the memory.
 class Head final : public ModelLayer {
@@ -122,6 +78,9 @@ class Head final : public ModelLayer {
     if (scored.indices.empty()) {
       pass.put(value_names::loss, {at::scalar_tensor(0, at::kDouble)});
       if (evaluating) pass.put(value_names::correct, {count});
+      if (pass.context().objective != nullptr && !lengths(pass).empty()) {
+        sequence_loss(pass, lengths(pass), scored, x.value.new_empty({0}, at::kDouble));
+      }
       // The backward still runs for other workers' scored rows, and for the balancing loss.
       const bool needed = pass.context_group() != nullptr ||
                           pass.context().expert_group != nullptr ||
@@ -137,47 +96,75 @@ class Head final : public ModelLayer {
                {describe_rows(scored, pass.integers(value_names::samples))});
     }
     const Variable normalized = normalize(pass, x);
-    if (resident_ && pass.context().chunk_logits > 0)
-      return score_in_chunks(pass, tensor_rows, normalized, scored);
-    add_scores(pass, tensor_rows, normalized, scored);
+    if (pass.context().objective != nullptr) return score_sequences(pass, tensor_rows, normalized, scored);
+    for_each_chunk(pass, tensor_rows, normalized, scored, [&](const Variable& logits, const ScoredLogits& given, Range) {
+      if (evaluating) add_predictions(pass, given);
+      add_to(pass, value_names::loss, cross_entropy(given, loss_scale(pass)));
+      if (logits.requires_grad()) pass.tape().seed(logits.slot, logits.value);
+    });
   }
 
-  /// Each chunk's backward runs before the next chunk's logits are computed.
-  void score_in_chunks(Pass& pass, const TensorRows& tensor_rows, const Variable& normalized,
+  /// An Objective needs all log-probabilities before any gradient, so several chunks take two rounds.
+  void score_sequences(Pass& pass, const TensorRows& tensor_rows, const Variable& normalized,
                        const ScoredRows& scored) const {
-    const int workers = tensor_rows.group != nullptr ? tensor_rows.group->size() : 1;
+    std::vector<at::Tensor> losses;
+    at::Tensor factors;
+    const auto seed = [&](const Variable& logits, const ScoredLogits& given, Range run) {
+      if (!logits.requires_grad()) return;
+      cross_entropy(given, loss_scale(pass));
+      pass.tape().seed(logits.slot, logits.value.mul_(rows_of(factors, run).to(at::kFloat).unsqueeze(1)));
+    };
+    const uint64_t site = pass.dropout_site();
+    for_each_chunk(pass, tensor_rows, normalized, scored, [&](const Variable& logits, const ScoredLogits& given, Range run) {
+      if (pass.mode() == Mode::Evaluate) add_predictions(pass, given);
+      losses.push_back(token_losses(given));
+      if (run.first + run.count < std::ssize(scored.indices)) return;
+      factors = sequence_loss(pass, lengths(pass), scored, at::cat(losses));
+      if (run.first == 0) seed(logits, given, run);
+    });
+    if (losses.size() == 1 || pass.mode() != Mode::Train) return;
+    pass.rewind_dropout(site);
+    for_each_chunk(pass, tensor_rows, normalized, scored, seed);
+  }
+
+  /// Shows `visit` the logits of runs of the scored rows. Where they are chunked, each chunk's
+  /// backward runs before the next chunk's logits are computed.
+  template <class Visit>
+  void for_each_chunk(Pass& pass, const TensorRows& tensor_rows, const Variable& normalized,
+                      const ScoredRows& scored, const Visit& visit) const {
+    const auto show = [&](const Variable& input, const ScoredRows& chunk, Range run) {
+      const Variable logits = logits_of(pass, tensor_rows, input, chunk);
+      visit(logits,
+            ScoredLogits{logits.value, chunk.targets, {logits.first_column, logits.value.size(1)}, tensor_rows.group}, run);
+    };
     const int64_t tokens = std::ssize(scored.indices);
-    const int64_t rows =
-        loss_chunk_rows(tokens, vocabulary_size_ / workers, pass.context().chunk_logits);
+    if (!resident_ || pass.context().chunk_logits == 0) return show(normalized, scored, {0, tokens});
+    const int workers = tensor_rows.group != nullptr ? tensor_rows.group->size() : 1;
+    const int64_t rows = loss_chunk_rows(tokens, vocabulary_size_ / workers, pass.context().chunk_logits);
     const uint64_t site = pass.dropout_site();
     for (int64_t first = 0; first < tokens; first += rows) {
       pass.rewind_dropout(site);
-      const ScoredRows chunk = scored.part({first, std::min(rows, tokens - first)});
-      pass.forward_and_backward(
-          normalized, [&](const Variable& input) { add_scores(pass, tensor_rows, input, chunk); });
+      const Range run{first, std::min(rows, tokens - first)};
+      pass.forward_and_backward(normalized, [&](const Variable& input) { show(input, scored.part(run), run); });
     }
   }
 
-  void add_scores(Pass& pass, const TensorRows& tensor_rows, const Variable& normalized,
-                  const ScoredRows& scored) const {
-    const Variable logits = logits_of(pass, tensor_rows, normalized, scored);
-    const ScoredLogits given{logits.value,
-                             scored.targets,
-                             {logits.first_column, logits.value.size(1)},
-                             tensor_rows.group};
-    if (pass.context().predicts) {
-      constexpr std::string_view name = value_names::predictions;
-      const at::Tensor more = objective_->predict(given);
-      pass.put(name, {pass.has(name) ? at::cat({pass.get(name).value, more}) : more});
-    }
-    const Values results =
-        pass.mode() == Mode::Evaluate
-            ? objective_->evaluate(given)
-            : objective_->train(given, pass.input(value_names::loss_scale).item<double>());
-    for (const auto& [name, sum, carries_gradient] : results) {
-      pass.put(name, {pass.has(name) ? pass.get(name).value.add(sum) : sum});
-    }
-    if (logits.requires_grad()) pass.tape().seed(logits.slot, logits.value);
+  static std::optional<double> loss_scale(const Pass& pass) {
+    if (pass.mode() != Mode::Train) return {};
+    return pass.input(value_names::loss_scale).item<double>();
+  }
+
+  static void add_to(Pass& pass, std::string_view name, const at::Tensor& more) {
+    pass.put(name, {pass.has(name) ? pass.get(name).value.add(more) : more});
+  }
+
+  static void add_predictions(Pass& pass, const ScoredLogits& given) {
+    const at::Tensor ids = likeliest_ids(given);
+    add_to(pass, value_names::correct, ids.eq(index_tensor(given.targets, ids.device())).sum());
+    if (!pass.context().predicts) return;
+    constexpr std::string_view name = value_names::predictions;
+    const at::Tensor more = at::stack({ids.to(at::kDouble), token_losses(given)}, 1);
+    pass.put(name, {pass.has(name) ? at::cat({pass.get(name).value, more}) : more});
   }
 
   Norm norm_;
@@ -188,7 +175,6 @@ class Head final : public ModelLayer {
   BalanceLoss balance_;
   int64_t vocabulary_size_;
   bool resident_;
-  std::unique_ptr<Objective> objective_ = make_cross_entropy();
 };
 
 }  // namespace

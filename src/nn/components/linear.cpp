@@ -6,6 +6,7 @@
 #include "nn/components/row_blocks.hpp"
 #include "nn/functions.hpp"
 #include "spec/precision.hpp"
+#include "spec/lora.hpp"
 
 namespace actorpp::nn {
 
@@ -20,8 +21,12 @@ at::Tensor Product::input_to_save(const Pass& pass, const Variable& x) const {
   return pass.learns(weight_) ? x.value : at::Tensor();
 }
 
+at::Tensor Product::forward_matrix() const {
+  return weight_.quantized ? weight_.dense().t() : forward_matrix_;
+}
+
 at::Tensor Product::product_with(const at::Tensor& x, const at::Tensor& addend) const {
-  if (!weight_.value_blocks) return ops::matmul(x, forward_matrix_, addend);
+  if (!weight_.value_blocks) return ops::matmul(x, forward_matrix(), addend);
   const at::Tensor product = multiply_transposed(x, weight_.value_blocks, weight_.value.size(0));
   return addend.defined() ? product.add_(addend) : product;
 }
@@ -60,7 +65,7 @@ void Product::backward(Tape& tape, const at::Tensor& gradient, const at::Tensor&
     at::Tensor& total = tape.collected(slot);
     total = weight_.value_blocks
                 ? multiply_by_blocks(gradient, weight_.value_blocks, weight_.value.size(1), total)
-                : ops::matmul(gradient, backward_matrix_, total);
+                : ops::matmul(gradient, weight_.quantized ? weight_.dense() : backward_matrix_, total);
   }
   if (weight_.gradient_blocks) {
     tape.defer([this, gradient, input] { add_product(weight_.gradient_blocks, gradient, input); });
@@ -75,24 +80,22 @@ void Product::backward(Tape& tape, const at::Tensor& gradient, const at::Tensor&
 }
 
 Linear::Linear(const LayerWeights& weights, const LinearSpec& spec) {
-  const auto& parts = spec.parts;
-  const auto rest = std::ranges::find_if(parts, [&](const Projection& part) {
-    return !weights.in_one_bucket(parts.front().module + ".weight", part.module + ".weight");
-  });
-  add_fused(weights, spec, {parts.begin(), rest});
-  if (rest != parts.end()) add_fused(weights, spec, {rest, parts.end()});
-
   const auto& lora = weights.spec().lora;
-  if (!lora) return;
-  adapter_scale_ = lora->alpha / lora->rank;
-  adapter_dropout_ = lora->dropout;
-  int64_t column = 0;
-  for (const Projection& part : parts) {
-    const std::string& module = part.module;
-    if (const Weight down = weights.find(module + ".lora_A.weight"); down.value.defined()) {
-      adapters_.push_back({Product(down), Product(weights.at(module + ".lora_B.weight")), column});
-    }
-    column += weights.parameter(module + ".weight").shape[spec.transposed ? 1 : 0];
+  if (lora) {
+    adapter_scale_ = adapter_scale(*lora);
+    adapter_dropout_ = lora->dropout;
+  }
+  const auto stands_apart = [&](const Projection& one, const Projection& next) {
+    const auto apart = [&](const char* suffix) {
+      return !weights.in_one_bucket(one.module + suffix, next.module + suffix);
+    };
+    return (lora && lora->dora) || apart(".weight") || (spec.bias && apart(".bias"));
+  };
+  for (auto first = spec.parts.begin(); first != spec.parts.end();) {
+    auto end = std::adjacent_find(first, spec.parts.end(), stands_apart);
+    if (end != spec.parts.end()) ++end;
+    add_fused(weights, spec, {first, end});
+    first = end;
   }
 }
 
@@ -111,34 +114,72 @@ void Linear::add_fused(const LayerWeights& weights, const LinearSpec& spec,
   // A row-parallel linear's results are summed, so only the first worker adds the bias.
   const bool biased = spec.bias && (!shard || by_columns || model.tensor_index == 0);
   const Weight weight = joined(".weight");
-  const Weight bias = biased ? joined(".bias") : Weight{};
-  fused_.push_back({Product(weight, bias, spec.transposed)});
+  Weight bias = biased ? joined(".bias") : Weight{};
+  std::vector<Adapter> adapters;
+  std::optional<Magnitude> magnitude;
+  for (int64_t column = 0; const Projection& part : parts) {
+    const std::string& module = part.module;
+    if (const Weight down = weights.find(module + ".lora_A.weight"); down.value.defined()) {
+      const Weight up = weights.at(module + ".lora_B.weight");
+      adapters.push_back({Product(down), Product(up), column});
+      if (model.lora->dora) {
+        magnitude.emplace(Magnitude::Direction{weight, spec.transposed, down, up, adapter_scale_,
+                                               /*row_parallel=*/shard && !by_columns},
+                          weights.at(module + magnitude_suffix), std::exchange(bias, {}));
+      }
+    }
+    column += weights.parameter(module + ".weight").shape[spec.transposed ? 1 : 0];
+  }
+  fused_.push_back({Product(weight, bias, spec.transposed), {}, std::move(adapters), std::move(magnitude)});
   if (runs_in_fp8(model, model.layers[weights.layer()], spec)) {
     fused_.back().fp8.emplace(weight, bias, spec.transposed, by_columns,
                               weights.find(amax_history_name(model, spec)), model.fp8);
   }
 }
 
-Variable Linear::Fused::operator()(Pass& pass, const Variable& x, const Variable& residual) const {
+Variable Linear::Fused::multiply(Pass& pass, const Variable& x, const Variable& residual) const {
   if (fp8 && fp8->can_multiply(x)) return (*fp8)(pass, x, residual);
   Variable result = product(pass, x, residual);
   if (fp8) fp8->observe(pass, x, result);
   return result;
 }
 
-Variable Linear::multiply(Pass& pass, const Variable& x, const Variable& residual) const {
-  if (fused_.size() == 1) return fused_.front()(pass, x, residual);
-  const Variable both = join(pass, {fused_[0](pass, x, {}), fused_[1](pass, x, {})}, 1);
-  return residual.value.defined() ? add(pass, both, residual) : both;
+void Linear::adapt(Pass& pass, const Adapter& adapter, const Variable& x, Variable& result) const {
+  const Variable low = scale(pass, adapter.down(pass, x), adapter_scale_);
+  adapter.up.add_to(pass, low, result, adapter.first_column);
+}
+
+Variable Linear::apply(Pass& pass, const Fused& fused, const Variable& x, const Variable& residual) const {
+  if (!fused.magnitude) {
+    Variable result = fused.multiply(pass, x, residual);
+    for (const Adapter& adapter : fused.adapters) {
+      adapt(pass, adapter, dropout(pass, x, adapter_dropout_), result);
+    }
+    return result;
+  }
+  const Variable kept = dropout(pass, x, adapter_dropout_);
+  Variable direction = fused.multiply(pass, kept, {});
+  adapt(pass, fused.adapters.front(), kept, direction);
+  Variable result = (*fused.magnitude)(pass, direction);
+  // As in PEFT, what dropout took from the input goes through the base alone, and is not scaled.
+  if (!kept.value.is_same(x.value)) {
+    result = fused.multiply(pass, add(pass, x, scale(pass, kept, -1)), result);
+  }
+  return residual.value.defined() ? add(pass, result, residual) : result;
 }
 
 Variable Linear::operator()(Pass& pass, const Variable& x, const Variable& residual) const {
-  Variable result = multiply(pass, x, residual);
-  result.first_column = first_column_;
-  for (const Adapter& adapter : adapters_) {
-    const Variable low = adapter.down(pass, dropout(pass, x, adapter_dropout_));
-    adapter.up.add_to(pass, scale(pass, low, adapter_scale_), result, adapter.first_column);
+  Variable result;
+  if (fused_.size() == 1) {
+    result = apply(pass, fused_.front(), x, residual);
+  } else {
+    std::vector<Variable> parts;
+    parts.reserve(fused_.size());
+    for (const Fused& fused : fused_) parts.push_back(apply(pass, fused, x, {}));
+    result = join(pass, parts, 1);
+    if (residual.value.defined()) result = add(pass, result, residual);
   }
+  result.first_column = first_column_;
   return result;
 }
 

@@ -9,6 +9,7 @@
 
 #include "nn/components/fp8_product.hpp"
 #include "nn/pass.hpp"
+#include "nn/components/magnitude.hpp"
 
 namespace actorpp::nn {
 
@@ -25,6 +26,7 @@ class Product {
   void add_to(Pass& pass, const Variable& x, Variable& sum, int64_t first_column) const;
 
  private:
+  at::Tensor forward_matrix() const;
   at::Tensor product_with(const at::Tensor& x, const at::Tensor& addend) const;
   at::Tensor input_to_save(const Pass& pass, const Variable& x) const;
   void backward(Tape& tape, const at::Tensor& gradient, const at::Tensor& input, int slot) const;
@@ -51,21 +53,23 @@ class Linear {
     int64_t first_column = 0;
   };
 
-  /// Projections that are neighbours in one bucket: all, unless tensor workers share a key head.
+  /// Projections that are neighbours in one bucket: all, unless tensor workers share a key head,
+  /// only some are trained, or DoRA scales them.
   struct Fused {
     Product product;
     std::optional<Fp8Product> fp8;  // replaces `product` whenever it can multiply
+    std::vector<Adapter> adapters;
+    std::optional<Magnitude> magnitude;  // it adds the bias then
 
-    Variable operator()(Pass& pass, const Variable& x, const Variable& residual) const;
+    Variable multiply(Pass& pass, const Variable& x, const Variable& residual) const;
   };
 
-  void add_fused(const LayerWeights& weights, const LinearSpec& spec,
-                 std::span<const Projection> parts);
-  Variable multiply(Pass& pass, const Variable& x, const Variable& residual) const;
+  void add_fused(const LayerWeights& weights, const LinearSpec& spec, std::span<const Projection> parts);
+  Variable apply(Pass& pass, const Fused& fused, const Variable& x, const Variable& residual) const;
+  void adapt(Pass& pass, const Adapter& adapter, const Variable& x, Variable& result) const;
 
   std::vector<Fused> fused_;
   int64_t first_column_ = 0;  // of the first projection, among the unsplit one's
-  std::vector<Adapter> adapters_;
   double adapter_scale_ = 1;
   double adapter_dropout_ = 0;
 };

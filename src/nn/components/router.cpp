@@ -64,9 +64,9 @@ Variable Router::logits_of(Pass& pass, const Variable& x) const {
     if (slot != no_slot) {
       tape.collected(slot) = ops::matmul(gradient, weight_.value, tape.collected(slot));
     }
-    if (!input.defined()) return;
+    if (!input.defined() && !bias_.gradient.defined()) return;
     tape.defer([this, gradient, input] {
-      ops::matmul_into(weight_.gradient, gradient.t(), input, weight_.gradient);
+      if (input.defined()) ops::matmul_into(weight_.gradient, gradient.t(), input, weight_.gradient);
       if (bias_.gradient.defined()) ops::add_rows(bias_.gradient, gradient);
     });
   });

@@ -32,6 +32,7 @@ decltype(reference::cast_to_fp8) cast_to_fp8;
 decltype(reference::scaled_product_into) scaled_product_into;
 decltype(reference::cast_blocks_to_fp8) cast_blocks_to_fp8;
 decltype(reference::block_product_into) block_product_into;
+decltype(reference::dequantize_nf4) dequantize_nf4;
 decltype(reference::adamw) adamw;
 decltype(reference::sum_of_squares) sum_of_squares;
 

@@ -33,6 +33,7 @@ struct KernelTable {
   decltype(&reference::scaled_product_into) scaled_product_into = reference::scaled_product_into;
   decltype(&reference::cast_blocks_to_fp8) cast_blocks_to_fp8 = reference::cast_blocks_to_fp8;
   decltype(&reference::block_product_into) block_product_into = reference::block_product_into;
+  decltype(&reference::dequantize_nf4) dequantize_nf4 = reference::dequantize_nf4;
   decltype(&reference::adamw) adamw = reference::adamw;
   decltype(&reference::sum_of_squares) sum_of_squares = reference::sum_of_squares;
   bool has_cudnn_attention = false;

@@ -1,4 +1,6 @@
 #include <cmath>
+#include <bit>
+#include <algorithm>
 
 #include "ops/cuda/fused.hpp"
 #include "ops/cuda/launch.hpp"
@@ -53,6 +55,14 @@ void adamw(const at::Tensor& weight, const at::Tensor& gradient, const at::Tenso
              .bias_correction2_sqrt = narrow(std::sqrt(1 - std::pow(adam.beta2, adam.update))),
              .epsilon = narrow(adam.epsilon),
              .step_size = narrow(rule.lr / (1 - std::pow(adam.beta1, adam.update)))});
+}
+
+void dequantize_nf4(const at::Tensor& out, const Nf4Values& values) {
+  const at::Tensor rows = out.view({-1, out.size(-1)});
+  kernel::DequantizeNf4 arguments{input(values.codes), input(values.maxima), output(rows),
+                                  values.first, std::countr_zero<uint64_t>(values.group)};
+  std::ranges::copy(nf4_levels, arguments.levels);
+  launch(out, by_packets<kernel::DequantizeNf4>(rows.size(0), packets_in(rows.size(1))), arguments);
 }
 
 }  // namespace actorpp::ops::cuda::fused

@@ -153,6 +153,16 @@ Results mixing_results(const KernelTable& table, CheckOperands& make) {
   return {table.mix_rows(rows, slots, weights, other), of.rows, of.weights};
 }
 
+Results nf4_results(const KernelTable& table, CheckOperands& make) {
+  constexpr int64_t group = 16;
+  const at::Tensor values = make.on_cpu().fp32({64, group});
+  const at::Tensor maxima = values.abs().amax(1);
+  const at::Tensor out = make({3, check_width});
+  const at::Tensor codes = quantize_nf4(values.flatten(), maxima, group);
+  table.dequantize_nf4(out, {make.placed(codes), make.placed(maxima), group, /*first=*/7});
+  return {out};
+}
+
 Results cudnn_results(const KernelTable& table, CheckOperands& make) {
   const AttentionShape shape{{128, 128}, {128, 128}, true, 0.125};
   const auto operands = [&] {
@@ -295,6 +305,8 @@ std::span<const SelfCheck> self_checks() {
          table.mix_rows_backward = fused::mix_rows_backward;
        },
        mixing_results},
+      {"NF4 weights", [](KernelTable& table) { table.dequantize_nf4 = fused::dequantize_nf4; },
+       nf4_results},
       {"AdamW and the gradient norm",
        [](KernelTable& table) {
          table.adamw = fused::adamw;

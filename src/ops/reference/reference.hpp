@@ -5,6 +5,7 @@
 #include "ops/linear_attention.hpp"
 #include "ops/ops.hpp"
 #include "ops/softmax.hpp"
+#include "ops/nf4.hpp"
 
 // ops.hpp in plain ATen, for any device and any floating type.
 namespace actorpp::ops::reference {
@@ -49,6 +50,7 @@ void block_product_into(const at::Tensor& out, const Scaled& a, const Scaled& b,
                         const at::Tensor& addend);
 /// out = product + addend, without the padding of `product`, which is in fp32 and is overwritten.
 void store_product(const at::Tensor& out, const at::Tensor& product, const at::Tensor& addend);
+decltype(ops::dequantize_nf4) dequantize_nf4;
 decltype(ops::adamw) adamw;
 decltype(ops::sgd) sgd;
 decltype(ops::sum_of_squares) sum_of_squares;

@@ -31,7 +31,8 @@ double sample_flops(const ModelSpec& model) {
 }
 
 double input_tokens_per_second(const Topology& topology, double step_seconds) {
-  return static_cast<double>(topology.train.batch_size * topology.data.seq_len) / step_seconds;
+  return static_cast<double>(topology.train.batch_size * topology.data.seq_len) *
+ (topology.train.objective == Topology::Objective::Dpo ? 2 : 1) / step_seconds;
 }
 
 std::optional<double> flops_utilization(const Topology& topology, const ModelSpec& model,
@@ -46,21 +47,34 @@ std::optional<double> flops_utilization(const Topology& topology, const ModelSpe
 }
 
 DiskUse disk_use(const Topology& topology, const ModelSpec& model, std::optional<int64_t> steps) {
-  double weights = 0;
-  double trained = 0;
+  const bool omits_base = model.lora && !topology.model.random_init;
+  double exported = 0;
+  double saved = 0;
   for (const BucketSpec& bucket : model.buckets) {
-    if (bucket.is_statistics()) continue;
-    const auto bytes = static_cast<double>(element_bytes * bucket.elements);
-    weights += bytes;
-    if (bucket.trainable) trained += bytes;
+    const int copies = bucket.trainable ? 1 + optimizer_copies(topology.optimizer, bucket) : 1;
+    for (const ParameterSpec& parameter : bucket.parameters) {
+      const auto elements = static_cast<double>(parameter.elements());
+      if (!model.lora || parameter.in_adapter_file()) exported += elements;
+      if (!omits_base || parameter.in_adapter_file()) saved += copies * elements;
+    }
   }
-  DiskUse disk{.export_bytes = topology.output.export_model ? trained : 0};
+  const Topology::Dtype dtype = topology.output.dtype;
+  const bool halves = dtype == Topology::Dtype::Source ? model.source_dtype.ends_with("16")
+                                                       : dtype != Topology::Dtype::Float32;
+  DiskUse disk{.export_bytes = topology.output.export_model ? exported * (halves ? 2 : element_bytes) : 0};
   if (const int64_t every = topology.checkpoint.every; every > 0) {
-    disk.checkpoint_bytes = weights + trained * optimizer_copies(topology.optimizer);
-    disk.checkpoints = topology.checkpoint.keep + 1;
+    disk.checkpoint_bytes = saved * element_bytes;
+    disk.checkpoints = topology.checkpoint.keep + (topology.checkpoint.keep_best ? 2 : 1);
     if (steps) disk.checkpoints = std::min(disk.checkpoints, (*steps + every - 1) / every);
   }
   return disk;
+}
+
+void require_evaluation(const Topology& topology, bool has_eval_data) {
+  if (has_eval_data || (!topology.checkpoint.keep_best && topology.train.patience == 0)) return;
+  topology.refuse(topology.checkpoint.keep_best ? "checkpoint.keep_best" : "train.patience",
+                  "goes by the evaluation's loss; set data.eval or data.eval_fraction, or with your own "
+                  "layers Data::eval");
 }
 
 }  // namespace actorpp

@@ -32,4 +32,7 @@ struct DiskUse {
 
 DiskUse disk_use(const Topology& topology, const ModelSpec& model, std::optional<int64_t> steps);
 
+/// Throws InputError if keys go by the evaluation's loss, and the run has no data for one.
+void require_evaluation(const Topology& topology, bool has_eval_data);
+
 }  // namespace actorpp

@@ -45,7 +45,9 @@ void Sketch::price(const Costs& costs, double worker_bytes) {
   double reducing = 0;
   double refreshing = 0;
   double trained = 0;
+  double orthogonalizing = 0;
   for (const BucketSpec& bucket : part_->buckets) {
+    orthogonalizing += muon_exchange(bucket, frame_, costs).seconds;
     reducing += final_reduction(bucket, 1, frame_, costs).seconds;
     refreshing += refresh(*part_, bucket, frame_, costs).seconds;
     if (bucket.trainable)
@@ -55,7 +57,7 @@ void Sketch::price(const Costs& costs, double worker_bytes) {
     reducing = std::max(0.0, reducing - (fused_ - forward_));
     refreshing = std::max(0.0, refreshing - forward_);
   }
-  const double updating = costs.update_seconds_per_element * trained;
+  const double updating = costs.update_seconds_per_element * trained + orthogonalizing;
   step_end_ = (reducing + refreshing + updating) / extent_.stages;
 }
 

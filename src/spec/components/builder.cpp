@@ -6,6 +6,8 @@
 #include "dsl/parallel.hpp"
 #include "spec/architecture.hpp"
 #include "spec/precision.hpp"
+#include "spec/lora.hpp"
+#include "spec/parameter_groups.hpp"
 
 namespace actorpp {
 
@@ -31,6 +33,7 @@ BucketTable Builder::declare_layers() {
   for (layer_ = 0; layer_ < std::ssize(spec_.layers); ++layer_) {
     load() = {};
     layer().linears.clear();
+    hidden.requires_grad |= spec_.layer_forces_gradient(layer_);
     hidden = std::visit([&](const auto& root) { return root.declare(*this, hidden); },
                         spec_.architecture->layers[layer_]);
     finish_layer(hidden);
@@ -70,7 +73,23 @@ int64_t Builder::local(const ValueSpec& x, int64_t size) const {
   return x.shard || x.in_region ? size : (size + row_shards_ - 1) / row_shards_;
 }
 
-void Builder::parameter(ParameterRole role, ParameterSpec parameter,
+void Builder::apply_settings(ParameterRole role, ParameterSpec& parameter) const {
+  using enum ParameterRole;
+  if (role == Statistic || role == RouterBias) return;
+  const std::vector names = role == Tied ? spec_.architecture->tied_names() : std::vector{parameter.name};
+  const auto is_saved = [&](const std::string& name) { return saves_whole(*spec_.lora, name); };
+  parameter.saved_with_adapter = spec_.lora && !parameter.adapter && std::ranges::any_of(names, is_saved);
+  const bool is_base = spec_.lora && !parameter.in_adapter_file();
+  const Topology::ParameterGroup group = group_of(spec_.optimizer, names);
+  parameter.frozen = is_base || group.frozen;
+  parameter.quantized &= is_base && spec_.quantize == Topology::Quantize::Nf4;
+  // Muon takes each expert's matrix by itself. Their biases and adapters are no such matrices.
+  const bool is_matrix = role != ExpertAdapter && parameter.shape.size() == (role == Expert ? 3 : 2);
+  parameter.update = update_settings(
+      spec_.optimizer, group, is_matrix && !parameter.frozen && spec_.layers[layer_].kind == LayerKind::Block);
+}
+
+bool Builder::parameter(ParameterRole role, ParameterSpec parameter,
                         const std::optional<ShardedDimension>& shard, int dimension) {
   parameter.name.insert(0, layer().prefix);
   parameter.adapter = role == ParameterRole::Adapter || role == ParameterRole::ExpertAdapter;
@@ -82,10 +101,14 @@ void Builder::parameter(ParameterRole role, ParameterSpec parameter,
   for (std::string& name : parameter.published_as) name.insert(0, layer().prefix);
   const bool divided = shard && spec_.tensor_size > 1;
   if (divided) divide(parameter, dimension, *shard);
+  apply_settings(role, parameter);
+  const bool trained = !parameter.frozen;
+  if (parameter.quantized) dequantized_ += parameter.elements() * activation_bytes(spec_);
   buckets_.add(layer_, role, std::move(parameter), divided ? &*shard : nullptr);
+  return trained;
 }
 
-void Builder::expert_parameter(ParameterRole role, ParameterSpec parameter, ExpertDimension stacked,
+bool Builder::expert_parameter(ParameterRole role, ParameterSpec parameter, ExpertDimension stacked,
                                const std::optional<ShardedDimension>& shard, int dimension) {
   if (spec_.expert_size > 1) {
     const Range own = split_range(spec_.experts, spec_.expert_index, spec_.expert_size);
@@ -96,7 +119,11 @@ void Builder::expert_parameter(ParameterRole role, ParameterSpec parameter, Expe
     }
     divide(parameter, stacked.dimension, held);
   }
-  this->parameter(role, std::move(parameter), shard, dimension);
+  return this->parameter(role, std::move(parameter), shard, dimension);
+}
+
+void Builder::end_product() {
+  load().dequantized_bytes = std::max(load().dequantized_bytes, std::exchange(dequantized_, 0));
 }
 
 void Builder::experts(const MoeSpec& moe) {

@@ -20,11 +20,12 @@ class Builder {
   const ModelSpec& spec() const { return spec_; }
   const Topology::Parallel& parallel() const { return parallel_; }
   LayerSpec& layer() { return spec_.layers[layer_]; }
+  int layer_index() const { return layer_; }
   LayerLoad& load() { return layer().load; }
   bool is_sequence_parallel() const { return row_shards_ > 1; }
 
   /// This worker's part of a sample, under context parallelism.
-  int64_t tokens() const { return (spec_.seq_len + parallel_.sequence - 1) / parallel_.sequence; }
+  int64_t tokens() const { return (spec_.sample_tokens() + parallel_.sequence - 1) / parallel_.sequence; }
   /// Of `width` elements for each of those tokens.
   int64_t bytes(int64_t width) const;
   int64_t fp32_bytes(int64_t width) const { return tokens() * width * int64_t{sizeof(float)}; }
@@ -32,8 +33,8 @@ class Builder {
   /// `x` unless its columns are sharded.
   int64_t local(const ValueSpec& x, int64_t size) const;
 
-  /// `parameter` has its whole shape, and its name within the layer.
-  void parameter(ParameterRole role, ParameterSpec parameter,
+  /// `parameter` has its whole shape, and its name within the layer. Returns whether it is trained.
+  bool parameter(ParameterRole role, ParameterSpec parameter,
                  const std::optional<ShardedDimension>& shard = {}, int dimension = 0);
   /// The same for a parameter that holds all of a layer's experts along `stacked`.
   struct ExpertDimension {
@@ -41,7 +42,7 @@ class Builder {
     int64_t outer = 1;  // the dimension is [outer, experts, inner]
     int64_t inner = 1;
   };
-  void expert_parameter(ParameterRole role, ParameterSpec parameter, ExpertDimension stacked,
+  bool expert_parameter(ParameterRole role, ParameterSpec parameter, ExpertDimension stacked,
                         const std::optional<ShardedDimension>& shard, int dimension);
   /// The component has only `count` of `things` to shard over the tensor workers.
   void limit_tensor_size(int64_t count, std::string_view things);
@@ -53,6 +54,8 @@ class Builder {
   void rules_out_ring(std::string_view obstacle) { spec_.ring_obstacle = obstacle; }
   void elementwise(int64_t width, bool requires_grad);
   void matmul(int64_t inputs, int64_t outputs, bool input_gradient, bool weight_gradient);
+  /// The quantized matrices since the last call are dequantized together, for one product.
+  void end_product();
   void saves(int64_t bytes) { load().saved_bytes += bytes; }
   /// What the backward takes at this point, beside the activations that are still saved.
   void temporaries(int64_t taken_bytes);
@@ -71,12 +74,14 @@ class Builder {
   int64_t router_columns = 0;  // of each sample's sums for the balancing loss
 
  private:
+  void apply_settings(ParameterRole role, ParameterSpec& parameter) const;
   void finish_layer(const ValueSpec& hidden);
 
   ModelSpec& spec_;
   Topology::Parallel parallel_;
   int64_t row_shards_;
   int layer_ = 0;
+  int64_t dequantized_ = 0;
   BucketTable buckets_;
 };
 

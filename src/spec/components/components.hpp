@@ -43,6 +43,7 @@ struct LinearSpec {
   bool transposed = false;  // stored as [inputs, outputs], which rules out a second part
   bool tied = false;        // its weight is the embedding's table
   bool allows_fp8 = true;
+  bool allows_nf4 = true;
 
   int64_t outputs() const;
   /// Row-parallel if `x` is sharded. Otherwise column-parallel, by `sections`: shards that lie end

@@ -6,11 +6,11 @@ ValueSpec EmbeddingSpec::declare(Builder& builder, const ValueSpec& x) const {
   const ModelSpec& spec = builder.spec();
   if (encoder_norm) builder.encoder_output = encoder_norm->declare(builder, x);
   const Initializer table{Initializer::Kind::Normal, deviation, padding_row};
-  builder.parameter(tied ? ParameterRole::Tied : ParameterRole::Weight,
+  bool trained = builder.parameter(tied ? ParameterRole::Tied : ParameterRole::Weight,
                     {module + ".weight", {vocabulary, width}, table, aliases},
                     shard_columns(vocabulary, spec.tensor_index, spec.tensor_size));
   if (positions) {
-    builder.parameter(
+ trained |= builder.parameter(
         ParameterRole::Weight,
         {positions->module + ".weight", {positions->count, width}, Initializer::normal(deviation)});
   }
@@ -19,7 +19,7 @@ ValueSpec EmbeddingSpec::declare(Builder& builder, const ValueSpec& x) const {
 
   const auto elements = static_cast<double>(builder.tokens() * width);
   builder.load().forward_flops += elements;
-  if (spec.lora) return {width};
+  if (!trained) return {width, spec.layer_forces_gradient(builder.layer_index())};
   builder.load().backward_weight_flops += elements;
   builder.load().queued_bytes += builder.bytes(width);
   builder.temporaries(builder.fp32_bytes(width));

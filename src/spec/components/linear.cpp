@@ -21,27 +21,44 @@ std::optional<ShardedDimension> take_sections(std::span<const ShardedDimension>&
   return joined;
 }
 
-/// Returns whether the projection has an adapter.
-bool declare_projection(Builder& builder, const LinearSpec& linear, const Projection& part,
-                        const ValueSpec& x, const std::optional<ShardedDimension>& outputs) {
+/// What is trained of a linear's projections.
+struct TrainedParts {
+  int64_t weight_outputs = 0;  // of the trained weights, on this worker
+  int64_t adapters = 0;
+  bool bias = false;
+};
+
+void declare_projection(Builder& builder, const LinearSpec& linear, const Projection& part,
+                        const ValueSpec& x, const std::optional<ShardedDimension>& outputs,
+                        TrainedParts& trained) {
   using enum ParameterRole;
-  std::vector<int64_t> shape = {part.outputs, linear.inputs};
-  if (linear.transposed) std::ranges::reverse(shape);
-  builder.parameter(linear.tied ? Tied : Weight,
-                    {part.module + ".weight", shape, Initializer::normal(part.deviation)},
-                    outputs ? outputs : x.shard, outputs.has_value() == linear.transposed ? 1 : 0);
-  if (linear.bias) builder.parameter(Weight, {part.module + ".bias", {part.outputs}}, outputs);
+  const int64_t own_outputs = outputs ? outputs->count() : part.outputs;
+  ParameterSpec weight{part.module + ".weight", {part.outputs, linear.inputs}, Initializer::normal(part.deviation)};
+  if (linear.transposed) std::ranges::reverse(weight.shape);
+  weight.quantized = linear.allows_nf4 && builder.layer().kind == LayerKind::Block;
+  if (builder.parameter(linear.tied ? Tied : Weight, std::move(weight), outputs ? outputs : x.shard,
+                        outputs.has_value() == linear.transposed ? 1 : 0)) {
+    trained.weight_outputs += own_outputs;
+  }
+  if (linear.bias) {
+    trained.bias |= builder.parameter(Weight, {part.module + ".bias", {part.outputs}}, outputs);
+  }
 
   const auto& lora = builder.spec().lora;
-  if (!lora || !adapts(*lora, builder.layer().prefix + part.module)) return false;
+  if (!lora || !adapts(*lora, builder.layer().prefix + part.module)) return;
   const Initializer kaiming{Initializer::Kind::Uniform, 1 / std::sqrt(linear.inputs)};
   builder.parameter(Adapter, {part.module + ".lora_A.weight", {lora->rank, linear.inputs}, kaiming},
                     x.shard, 1);
   builder.parameter(Adapter, {part.module + ".lora_B.weight", {part.outputs, lora->rank}}, outputs);
   builder.matmul(x.width, lora->rank, x.requires_grad, true);
-  builder.matmul(lora->rank, outputs ? outputs->count() : part.outputs, true, true);
+  builder.matmul(lora->rank, own_outputs, true, true);
   builder.dropout(lora->dropout);
-  return true;
+  ++trained.adapters;
+  if (!lora->dora) return;
+  builder.parameter(Adapter, {part.module + magnitude_suffix, {part.outputs}}, outputs);
+  builder.elementwise(own_outputs, true);
+  builder.saves(builder.bytes(own_outputs));
+  if (lora->dropout > 0) builder.matmul(x.width, own_outputs, x.requires_grad, false);
 }
 
 /// Of one sample's `width` columns in fp8. The scales' blocks run along the tokens if `transposed`.
@@ -75,16 +92,16 @@ void save_fp8_input(Builder& builder, const ValueSpec& x, int64_t outputs, bool 
       input + fp8_cast_bytes(builder, outputs, true) + (bias ? builder.bytes(outputs) : 0);
 }
 
-void save_input(Builder& builder, const ValueSpec& x, int64_t outputs, int64_t adapters) {
+void save_input(Builder& builder, const ValueSpec& x, int64_t outputs, const TrainedParts& trained) {
   const auto& lora = builder.spec().lora;
-  const int64_t low_rank = lora ? adapters * lora->rank : 0;
-  const bool drops = lora && lora->dropout > 0;  // each adapter then saves an input of its own
-  const int64_t inputs = x.width * (drops ? adapters : 1);
-  builder.saves(builder.bytes(low_rank));
-  if (drops) builder.saves(builder.bytes(inputs));
-  if (!drops && !x.saved) builder.saves(builder.local(x, builder.bytes(inputs)));
+  const int64_t low_rank = lora ? trained.adapters * lora->rank : 0;
+  // With dropout each adapter saves an input of its own.
+  const int64_t dropped = lora && lora->dropout > 0 ? trained.adapters * x.width : 0;
+  const bool saves_x = dropped == 0 || trained.weight_outputs > 0;
+  builder.saves(builder.bytes(low_rank + dropped));
+  if (saves_x && !x.saved) builder.saves(builder.local(x, builder.bytes(x.width)));
   builder.load().queued_bytes +=
-      builder.bytes((x.queued && !drops ? 0 : inputs) + 2 * low_rank + outputs);
+      builder.bytes((saves_x && !x.queued ? x.width : 0) + dropped + 2 * low_rank + outputs);
 }
 
 }  // namespace
@@ -113,25 +130,27 @@ ValueSpec LinearSpec::declare(Builder& builder, const ValueSpec& x,
             : builder.copy_to_tensor_parallel(inputs);
   }
 
-  int64_t adapters = 0;
+  TrainedParts trained;
   auto rest = sections;
   for (const Projection& part : parts) {
-    if (declare_projection(builder, *this, part, x, take_sections(rest, part.outputs))) ++adapters;
+    declare_projection(builder, *this, part, x, take_sections(rest, part.outputs), trained);
   }
-  const bool learns = !spec.lora || adapters > 0;
+  builder.end_product();
+  const bool saves = trained.weight_outputs > 0 || trained.adapters > 0;
   const auto shard = take_sections(sections, outputs());
   const int64_t width = shard ? shard->count() : outputs();
-  builder.matmul(x.width, width, x.requires_grad, !spec.lora);
+  builder.matmul(x.width, trained.weight_outputs, x.requires_grad, true);
+  builder.matmul(x.width, width - trained.weight_outputs, x.requires_grad, false);
 
   const bool in_fp8 = runs_in_fp8(spec, builder.layer(), *this);
   if (in_fp8) declare_fp8(builder, *this, x.width, width);
   // Delayed scaling needs most memory in its first step, which is in bf16.
-  if (in_fp8 && !spec.lora && spec.fp8.recipe != Topology::Fp8::Recipe::Delayed) {
+  if (in_fp8 && trained.weight_outputs > 0 && spec.fp8.recipe != Topology::Fp8::Recipe::Delayed) {
     save_fp8_input(builder, x, width, bias);
-  } else if (learns) {
-    save_input(builder, x, width, adapters);
+  } else if (saves) {
+    save_input(builder, x, width, trained);
   }
-  return {width, x.requires_grad || learns, shard, /*saved=*/false, x.in_region};
+  return {width, x.requires_grad || saves || trained.bias, shard, /*saved=*/false, x.in_region};
 }
 
 }  // namespace actorpp

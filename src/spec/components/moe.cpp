@@ -7,24 +7,25 @@
 namespace actorpp {
 namespace {
 
-void declare_router(Builder& builder, const RouterSpec& router, const ValueSpec& x) {
+/// Returns whether it saves x.
+bool declare_router(Builder& builder, const RouterSpec& router, const ValueSpec& x) {
   const Initializer normal = Initializer::normal(router.deviation);
   ParameterSpec weight{router.module + ".weight", {router.experts, x.width}, normal};
   if (!router.published_module.empty()) weight.published_as = {router.published_module + ".weight"};
-  builder.parameter(ParameterRole::Weight, std::move(weight));
+  const bool learns = builder.parameter(ParameterRole::Weight, std::move(weight));
   if (router.bias) {
     builder.parameter(ParameterRole::Weight, {router.module + ".bias", {router.experts}, normal});
   }
   if (router.sigmoid) {
     builder.parameter(ParameterRole::RouterBias, {router.choice_bias(), {router.experts}});
   }
-  const bool learns = !builder.spec().lora;
   builder.matmul(x.width, router.experts, x.requires_grad, learns);
   if (learns) {
     builder.saves(builder.bytes(x.width));
     builder.load().queued_bytes += builder.bytes(x.width + router.experts);
   }
   if (x.requires_grad) builder.saves(builder.fp32_bytes(router.experts));
+  return learns;
 }
 
 /// One stacked matrix, for rows that are each one token's in one expert.
@@ -41,12 +42,10 @@ struct StackedMatrix {
     using enum ParameterRole;
     const int64_t experts = moe.router.experts;
     const bool transposed = moe.experts.clamped.has_value();
-    builder.expert_parameter(
-        Expert,
-        {.name = name,
+    const bool learns = builder.expert_parameter(Expert, {.name = name,
          .shape = {experts, transposed ? inputs : outputs, transposed ? outputs : inputs},
          .initializer = Initializer::normal(moe.experts.deviation),
-         .published_as = published_as},
+         .published_as = published_as, .quantized = true},
         {}, own_outputs ? own_outputs : own_inputs, own_outputs.has_value() == transposed ? 2 : 1);
     if (transposed) {
       builder.expert_parameter(Expert, {name + "_bias", {experts, outputs}}, {}, own_outputs, 1);
@@ -55,13 +54,14 @@ struct StackedMatrix {
     const int64_t in = own_inputs ? own_inputs->count() : inputs;
     const int64_t out = own_outputs ? own_outputs->count() : outputs;
     const auto& lora = builder.spec().lora;
-    builder.matmul(in, rows * out, requires_grad, !lora);
+    builder.matmul(in, rows * out, requires_grad, learns);
+    builder.end_product();
     builder.load().expert_flops += 2.0 * in * rows * out * builder.tokens();
 
     const std::string adapter = lora ? expert_adapter(*lora, builder.layer(), name) : "";
-    if (lora && adapter.empty()) return requires_grad;
-    const int64_t rank = lora ? lora->rank : 0;
-    if (lora) {
+    if (!learns && adapter.empty()) return requires_grad;
+    const int64_t rank = adapter.empty() ? 0 : lora->rank;
+    if (rank > 0) {
       const Initializer kaiming{Initializer::Kind::Uniform, 1 / std::sqrt(inputs)};
       builder.expert_parameter(ExpertAdapter,
                                {adapter + ".lora_A.weight", {experts * rank, inputs}, kaiming},
@@ -107,7 +107,7 @@ bool declare_experts(Builder& builder, const MoeSpec& moe, bool requires_grad) {
 ValueSpec MoeSpec::declare(Builder& builder, const ValueSpec& x) const {
   builder.experts(*this);
   ValueSpec all = builder.enter_tensor_parallel(x);
-  declare_router(builder, router, all);
+  const bool saved = declare_router(builder, router, all);
   bool requires_grad = declare_experts(builder, *this, x.requires_grad);
 
   const int64_t routed = router.top_k * x.width;
@@ -123,7 +123,7 @@ ValueSpec MoeSpec::declare(Builder& builder, const ValueSpec& x) const {
   if (x.requires_grad) builder.saves(builder.bytes(routed));
   builder.temporaries(builder.bytes((builder.spec().expert_size > 1 ? 3 : 1) * routed));
 
-  all.saved = all.queued = !builder.spec().lora;  // by the router
+  all.saved = all.queued = saved;
   if (shared) {
     requires_grad |= shared->declare(builder, all).requires_grad;
     all = shared->input.shared_input(builder, all);

@@ -31,6 +31,7 @@ BlockSpec::Sublayer read_t5_mlp(Config& config, const NormSpec& norm, int positi
   MlpSpec mlp{.input = {norm.width, {{module + "wi", inner, deviation}}},
               .output = {inner, {{module + "wo", norm.width, t5_deviation(norm, inner)}}},
               .dropout = dropout};
+  mlp.output.allows_nf4 = false;  // transformers keeps it from bitsandbytes
   mlp.nonlinearity =
       read_nonlinearity(config, config.has("dense_act_fn") ? "dense_act_fn" : "feed_forward_proj",
                         config.text("dense_act_fn", name));

@@ -5,6 +5,7 @@
 #include "ops/cuda/kernels/experts.cuh"
 #include "ops/cuda/kernels/flat.cuh"
 #include "ops/cuda/kernels/fp8.cuh"
+#include "ops/cuda/kernels/nf4.cuh"
 #include "ops/cuda/kernels/norm.cuh"
 #include "ops/cuda/kernels/softmax.cuh"
 
@@ -29,6 +30,7 @@ ACTORPP_KERNELS(GroupedProduct)
 ACTORPP_KERNELS(GroupedOuterProduct)
 ACTORPP_KERNELS(MixRows)
 ACTORPP_KERNELS(MixRowsBackward)
+ACTORPP_KERNELS(DequantizeNf4)
 ACTORPP_KERNEL(AdamW, BFloat16)
 ACTORPP_KERNEL(AdamW, Half)
 ACTORPP_KERNEL(CastToFp8, Float)

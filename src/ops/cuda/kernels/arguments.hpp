@@ -177,4 +177,14 @@ struct MixRowsBackward {
   Matrix gradient, rows, slots, weights, of_rows, of_weights;
 };
 
+/// A thread for each packet of the output.
+struct DequantizeNf4 {
+  static constexpr const char* name = "DequantizeNf4";
+  static constexpr int max_threads = 256;
+  Matrix codes, maxima, output;
+  Index first;
+  int group_bits;
+  float levels[16];
+};
+
 }  // namespace actorpp::ops::kernel
