@@ -134,8 +134,8 @@ Job::Answer Job::call(protocol::Request request, const Meanwhile& meanwhile, std
       if (const auto* predictions = std::get_if<protocol::Predictions>(&message)) {
         std::ranges::for_each(predictions->samples, meanwhile.on_prediction);
       } else if (const auto* generated = std::get_if<protocol::Generated>(&message)) {
- meanwhile.on_token(generated->token);
- } else if (meanwhile.on_event) {
+        meanwhile.on_token(generated->token);
+      } else if (meanwhile.on_event) {
         meanwhile.on_event(std::get<protocol::News>(message).event);
       }
     });

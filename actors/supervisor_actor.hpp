@@ -20,7 +20,7 @@ class SupervisorActor final : public caf::event_based_actor {
         setup_(setup),
         directory_(directory),
         machine_(setup->assignment.topology, setup->placement->layout(), setup->supervision.job),
- export_sources_(setup->supervision.export_sources) {}
+        export_sources_(setup->supervision.export_sources) {}
 
   caf::behavior make_behavior() override {
     return {[this](protocol::Envelope& envelope) { take(envelope); }};
@@ -69,7 +69,8 @@ class SupervisorActor final : public caf::event_based_actor {
             [&](Event& event) { supervision.on_event(event); },
             [&](protocol::BeginExport&) { begin_export(model_folder(), supervision.on_warning); },
             [&](protocol::FinishExport& finish) {
-              finish_export(model_folder(), setup_->placement->model(), export_sources_, finish.step, supervision.on_warning);
+              finish_export(model_folder(), setup_->placement->model(), export_sources_,
+                            finish.step, supervision.on_warning);
             },
             [&](protocol::Abort& abort) {
               directory_->client().abort(abort.text, protocol::Stop::Reason::Stalled);
@@ -77,8 +78,10 @@ class SupervisorActor final : public caf::event_based_actor {
             [&](protocol::Publish& parts) {
               in_background([this, parts = std::move(parts)] { publish(parts); });
             },
-            [&](protocol::KeepBest& best) { link_best_checkpoint(setup_->assignment.topology.output.dir, best.step); },
- [&](protocol::Retire& older) {
+            [&](protocol::KeepBest& best) {
+              link_best_checkpoint(setup_->assignment.topology.output.dir, best.step);
+            },
+            [&](protocol::Retire& older) {
               const int keep = setup_->assignment.topology.checkpoint.keep;
               in_background([this, older, keep] { retire(older.step, keep); });
             }},
@@ -106,7 +109,8 @@ class SupervisorActor final : public caf::event_based_actor {
     const std::filesystem::path& run_dir = setup_->assignment.topology.output.dir;
     std::shared_ptr<const TensorSource>& frozen = export_sources_.frozen;
     std::vector<std::string> receipts = parts.receipts;
-    if (frozen) receipts.push_back(write_frozen_part(run_dir, state, setup_->placement->model(), *frozen));
+    if (frozen)
+      receipts.push_back(write_frozen_part(run_dir, state, setup_->placement->model(), *frozen));
     publish_checkpoint(run_dir, state, receipts, export_sources_.companions);
     // The checkpoint that they came from may be deleted next.
     if (frozen) {

@@ -72,16 +72,16 @@ class Run:
         return ", ".join(text for text, applies in parts.items() if applies)
 
 
-def topology(workload: str) -> Path:
-    return BENCH / "workloads" / f"{workload}.toml"
+def topology(workload: str | Path) -> Path:
+    return workload if isinstance(workload, Path) else BENCH / "workloads" / f"{workload}.toml"
 
 
 def read_topology(workload: str) -> dict[str, Any]:
     return tomllib.loads(topology(workload).read_text())
 
 
-def write_without_layout(workload: str, folder: str) -> Path:
-    path = Path(folder, f"{workload}.toml")
+def write_without_layout(workload: str | Path, folder: str) -> Path:
+    path = Path(folder, topology(workload).name)
     text = LAYOUT_LINE.sub("", topology(workload).read_text())
     path.write_text(text.replace('"../', f'"{BENCH}/'))
     return path
@@ -101,7 +101,7 @@ def mpirun(program: list[str], ranks: int, cores: Sequence[int]) -> list[str]:
 
 
 def run_actorpp(
-    workload: str,
+    workload: str | Path,
     settings: Mapping[str, object],
     *,
     ranks: int = 2,

@@ -35,7 +35,8 @@ Topology::Model read_adapter_config(const std::filesystem::path& folder) {
     lora.targets = config.value("target_modules", json()) == "all-linear"
                        ? Names{"all-linear"}
                        : get("target_modules", Names());
-    for (const std::string& stack : get("target_parameters", Names())) lora.targets.push_back(stack);
+    for (const std::string& stack : get("target_parameters", Names()))
+      lora.targets.push_back(stack);
     lora.rslora = get("use_rslora", false);
     lora.dora = get("use_dora", false);
     lora.modules_to_save = get("modules_to_save", Names());

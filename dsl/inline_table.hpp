@@ -20,11 +20,10 @@ class InlineTable {
   /// A key that is written only where it differs from its default.
   template <class Value>
   void add(const std::string& name, Value T::* field, const Form<Value>& form) {
-    fields_.push_back({name, form.expected, form.shape,
-                       [=](const Given& given, T& into) { into.*field = form.read(given); },
-                       [=](const T& from) {
-                         return from.*field == T().*field ? "" : form.write(from.*field);
-                       }});
+    fields_.push_back(
+        {name, form.expected, form.shape,
+         [=](const Given& given, T& into) { into.*field = form.read(given); },
+         [=](const T& from) { return from.*field == T().*field ? "" : form.write(from.*field); }});
   }
 
   T read(const Given& table) const {

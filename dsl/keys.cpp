@@ -5,10 +5,10 @@
 
 #include "dsl/device_map.hpp"
 #include "dsl/forms.hpp"
+#include "dsl/lists.hpp"
 #include "dsl/nearest.hpp"
 #include "dsl/parallel.hpp"
 #include "dsl/size.hpp"
-#include "dsl/lists.hpp"
 
 namespace actorpp::dsl {
 namespace {
@@ -160,7 +160,8 @@ void add_data_keys(std::vector<Key>& keys) {
       });
 
   const Table<Data> fields{keys, "data.fields", &Topology::data};
-  for (const char* name : {"text", "prompt", "completion", "messages", "input_ids", "labels", "chosen", "rejected", "instruction", "input", "output", "system"}) {
+  for (const char* name : {"text", "prompt", "completion", "messages", "input_ids", "labels",
+                           "chosen", "rejected", "instruction", "input", "output", "system"}) {
     fields.add(
         name, "the name of a field in the data", shape::text(),
         [=](const Given& given, Data& into) { into.fields[name] = given.text(); },
@@ -367,7 +368,8 @@ void add_fp8_keys(std::vector<Key>& keys) {
 void add_optimizer_keys(std::vector<Key>& keys) {
   using Optimizer = Topology::Optimizer;
   const Table<Optimizer> optimizer{keys, "optimizer", &Topology::optimizer};
-  optimizer.add("name", &Optimizer::algorithm, choice<Topology::Algorithm>({"adamw", "sgd", "muon"}));
+  optimizer.add("name", &Optimizer::algorithm,
+                choice<Topology::Algorithm>({"adamw", "sgd", "muon"}));
   optimizer.add("lr", &Optimizer::lr, not_negative());
   optimizer.add(
       "betas", &Optimizer::betas,
@@ -378,14 +380,15 @@ void add_optimizer_keys(std::vector<Key>& keys) {
        },
        toml_list<std::array<double, 2>>});
   optimizer.add("eps", &Optimizer::eps, positive());
-  keys.push_back({"optimizer", "momentum", fraction().expected, fraction().shape,
-                  [](const Given& given, Topology& into) { into.optimizer.momentum = fraction().read(given); },
-                  [](const Topology& from) {
-                    const Optimizer& own = from.optimizer;
-                    const bool is_default = own.algorithm == Topology::Algorithm::Muon && own.momentum == 0 &&
-                                       !from.origins.contains("optimizer.momentum");
-                    return text_if(!is_default, toml_text(own.momentum));
-                  }});
+  keys.push_back(
+      {"optimizer", "momentum", fraction().expected, fraction().shape,
+       [](const Given& given, Topology& into) { into.optimizer.momentum = fraction().read(given); },
+       [](const Topology& from) {
+         const Optimizer& own = from.optimizer;
+         const bool is_default = own.algorithm == Topology::Algorithm::Muon && own.momentum == 0 &&
+                                 !from.origins.contains("optimizer.momentum");
+         return text_if(!is_default, toml_text(own.momentum));
+       }});
   optimizer.add("adjust_lr", &Optimizer::adjust_lr,
                 choice<Topology::AdjustLr>({"original", "match_rms_adamw"}));
   optimizer.add("weight_decay", &Optimizer::weight_decay, not_negative());

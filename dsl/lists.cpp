@@ -88,7 +88,9 @@ InlineTable<Topology::ParameterGroup> group_keys() {
 }  // namespace
 
 Key train_data_key() {
-  return {"data", "train", R"(a file, a folder, a glob, a list of files, or "random")",
+  return {"data",
+          "train",
+          R"(a file, a folder, a glob, a list of files, or "random")",
           data_shape(true),
           [](const Given& given, Topology& into) {
             Topology::Data& data = into.data;
@@ -105,7 +107,10 @@ Key train_data_key() {
 }
 
 Key eval_data_key() {
-  return {"data", "eval", "a file, a folder, a glob or a list of files", data_shape(false),
+  return {"data",
+          "eval",
+          "a file, a folder, a glob or a list of files",
+          data_shape(false),
           [](const Given& given, Topology& into) {
             read_data_entries(given, false, into.data.eval, into.data.eval_sources);
           },
@@ -115,7 +120,9 @@ Key eval_data_key() {
 }
 
 Key parameter_groups_key() {
-  return {"optimizer", "groups", "a list of tables, each under [[optimizer.groups]]",
+  return {"optimizer",
+          "groups",
+          "a list of tables, each under [[optimizer.groups]]",
           shape::list(group_keys().shape()),
           [](const Given& given, Topology& into) {
             if (!given.is_list()) given.mismatch();
@@ -128,7 +135,8 @@ Key parameter_groups_key() {
           [](const Topology& from) {
             std::vector<std::string> texts;
             texts.reserve(from.optimizer.groups.size());
-            for (const auto& group : from.optimizer.groups) texts.push_back(group_keys().write(group));
+            for (const auto& group : from.optimizer.groups)
+              texts.push_back(group_keys().write(group));
             return fmt::format("[{}]", fmt::join(texts, ", "));
           }};
 }

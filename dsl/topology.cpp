@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "actorpp/error.hpp"
+#include "dsl/adapter_config.hpp"
 #include "dsl/document.hpp"
 #include "dsl/given.hpp"
 #include "dsl/keys.hpp"
@@ -13,7 +14,6 @@
 #include "dsl/parallel.hpp"
 #include "dsl/toml_text.hpp"
 #include "dsl/unknown_key.hpp"
-#include "dsl/adapter_config.hpp"
 
 namespace actorpp {
 namespace {
@@ -82,7 +82,8 @@ void check_fine_tuning(const Topology& topology) {
   const Topology::Optimizer& optimizer = topology.optimizer;
   const bool muon = optimizer.algorithm == Topology::Algorithm::Muon;
   refuse_if(topology.model.quantize != Topology::Quantize::None && !topology.model.lora,
-            "model.quantize", "quantized weights are frozen; add [model.lora] to train adapters on them");
+            "model.quantize",
+            "quantized weights are frozen; add [model.lora] to train adapters on them");
   refuse_if(data.eval_fraction > 0 && !data.eval.empty(), "data.eval_fraction",
             "data.eval is given too; remove one of them");
   refuse_if(data.eval_fraction > 0 && data.train.empty(), "data.eval_fraction",
@@ -110,7 +111,8 @@ void complete_from_adapter(Topology& topology) {
     return *stored;
   };
   const auto complete = [&](const std::string& name, auto field) {
-    if (!topology.origins.contains("model.lora." + name)) *model.lora.*field = *adapter().lora.*field;
+    if (!topology.origins.contains("model.lora." + name))
+      *model.lora.*field = *adapter().lora.*field;
   };
   using Lora = Topology::Lora;
   complete("rank", &Lora::rank);

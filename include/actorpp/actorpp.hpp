@@ -7,6 +7,7 @@
 #include "actorpp/events.hpp"
 #include "actorpp/front_end.hpp"
 #include "actorpp/model.hpp"
+#include "actorpp/objective.hpp"
 #include "actorpp/optimizer.hpp"
 #include "actorpp/runtime.hpp"
 #include "actorpp/sampling.hpp"
@@ -14,4 +15,3 @@
 #include "actorpp/simulate.hpp"
 #include "actorpp/topology.hpp"
 #include "actorpp/values.hpp"
-#include "actorpp/objective.hpp"

@@ -127,7 +127,7 @@ struct EndEvent {
   bool interrupted = false;                // by a signal
   std::vector<int64_t> peak_memory_bytes;  // by rank
   std::vector<HeldBytes> held;             // by worker
-  bool stopped_early = false;  // by train.patience
+  bool stopped_early = false;              // by train.patience
 };
 
 using Event = std::variant<StartEvent, ResumeEvent, StepEvent, EvalEvent, RebalanceEvent,

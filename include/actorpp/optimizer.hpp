@@ -21,7 +21,7 @@ struct ParameterUpdate {
   std::vector<at::Tensor> state;   // by `Optimizer::state`; they start at zero
   double lr = 0;                   // after [optimizer]'s schedule, and its group's lr_scale
   int64_t number = 1;              // of this update, from 1
-  double weight_decay = 0;  // [optimizer]'s or its group's, for `update` to apply
+  double weight_decay = 0;         // [optimizer]'s or its group's, for `update` to apply
 };
 
 /// Takes the place of `optimizer.name`. Its state is sharded, saved and moved as AdamW's is.

@@ -17,10 +17,10 @@
 #include "actorpp/error.hpp"
 #include "actorpp/events.hpp"
 #include "actorpp/model.hpp"
+#include "actorpp/objective.hpp"
 #include "actorpp/optimizer.hpp"
 #include "actorpp/sampling.hpp"
 #include "actorpp/topology.hpp"
-#include "actorpp/objective.hpp"
 
 namespace actorpp {
 

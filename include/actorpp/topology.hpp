@@ -60,7 +60,7 @@ struct Topology {
     std::string tokenizer = "auto";             // or "bytes", an absolute folder, a hub name
     std::map<std::string, std::string> fields;  // our name -> the file's name
     std::filesystem::path chat_template;        // empty: the tokenizer's
-    std::vector<Source> train_sources;  // by place in `train`; it may be shorter
+    std::vector<Source> train_sources;          // by place in `train`; it may be shorter
     std::vector<Source> eval_sources;
     double eval_fraction = 0;
     bool pack = false;

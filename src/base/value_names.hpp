@@ -24,7 +24,7 @@ inline constexpr std::string_view reference = "reference";  // float64, as in Co
 inline constexpr std::string_view loss = "loss";      // float64 sum over scored rows, unscaled
 inline constexpr std::string_view scored = "scored";  // how many rows that was
 inline constexpr std::string_view balance_loss = "balance_loss";  // float64: its part of the mean
-inline constexpr std::string_view metrics = "metrics";  // float64 sums: an Objective's
+inline constexpr std::string_view metrics = "metrics";            // float64 sums: an Objective's
 inline constexpr std::string_view correct = "correct";  // evaluating: rows whose argmax is right
 // When predicting, a row for each scored token: its likeliest id and its loss in float64, and on
 // the CPU its sample, its place among that sample's scored tokens, and its target.

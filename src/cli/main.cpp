@@ -182,7 +182,9 @@ class CommandLine {
                          [this] { commands::show_data(data_, output_); });
     add_topology(data, data_.topology)->required();
     add_json(data);
-    data->add_option("--samples", data_.samples, "How many to print")->check(CLI::Range(0, 1 << 20))->capture_default_str();
+    data->add_option("--samples", data_.samples, "How many to print")
+        ->check(CLI::Range(0, 1 << 20))
+        ->capture_default_str();
     data->add_flag("--eval", data_.eval, "Show the evaluation's data");
 
     CLI::App* simulate = add("simulate", "Predict a step from a topology or from bare costs",
@@ -239,7 +241,8 @@ class CommandLine {
         ->required();
     command->add_option("out", export_.out, "The folder to make")->required();
     command->add_flag("--merge-lora", export_.merge_lora, "Fold the adapters into the weights");
- command->add_option("--dtype", export_.dtype, "float32, bfloat16, float16 or source; else the run's output.dtype");
+    command->add_option("--dtype", export_.dtype,
+                        "float32, bfloat16, float16 or source; else the run's output.dtype");
   }
 
   void add_editing_commands() {

@@ -33,7 +33,8 @@ std::string as_json(const Generation& generation) {
 std::string describe(const EvalEvent& result) {
   if (!result.metrics.empty()) {
     std::string line = fmt::format("loss {:.4f}", result.loss);
-    for (const auto& [name, value] : result.metrics) line += fmt::format(", {} {:.4g}", name, value);
+    for (const auto& [name, value] : result.metrics)
+      line += fmt::format(", {} {:.4g}", name, value);
     return line;
   }
   return fmt::format("loss {:.4f}, perplexity {:.3f}, accuracy {:.2f}% over {} tokens", result.loss,
@@ -69,7 +70,8 @@ int run_command(const LaunchOptions& options) {
 
 int eval_command(const EvalOptions& options, bool json) {
   const auto prepare = [&](const Topology& topology) {
-    if (topology.data.eval.empty() && topology.data.eval_fraction == 0) topology.refuse("data.eval", "is not set; name a file to score");
+    if (topology.data.eval.empty() && topology.data.eval_fraction == 0)
+      topology.refuse("data.eval", "is not set; name a file to score");
     if (options.predictions) PredictionsFile::check(*options.predictions);
   };
   return infer(options.topology, prepare, [&](Runtime& runtime) {
@@ -88,9 +90,9 @@ int generate_command(const GenerateOptions& options, bool json) {
                           options.top_p.value_or(1), options.seed, options.max_new_tokens};
   // Generating must not need the evaluation files.
   const auto prepare = [](Topology& topology) {
- topology.data.eval.clear();
- topology.data.eval_fraction = 0;
- };
+    topology.data.eval.clear();
+    topology.data.eval_fraction = 0;
+  };
   return infer(options.topology, prepare, [&](Runtime& runtime) {
     if (!json) runtime.on_text([](const std::string& more) { std::cout << more << std::flush; });
     const Generation generation = options.chat ? runtime.chat(options.prompt, sampling)

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 
+#include <fmt/ranges.h>
 #include <algorithm>
 #include <map>
-#include <fmt/ranges.h>
 #include <span>
 
 #include "actorpp/commands.hpp"
@@ -34,13 +34,16 @@ struct Lengths {
 
 Lengths measure_lengths(const Batches& batches) {
   Lengths lengths;
-  batches.for_each_sequence({0, batches.samples() + 1}, [&](int64_t number) {
-    const int64_t length = batches.length(number);
-    ++lengths.counts[length];
-    ++lengths.sequences;
-    lengths.tokens += length;
-    lengths.scored += batches.scored_tokens_of(number);
-  }, /*in_any_order=*/true);
+  batches.for_each_sequence(
+      {0, batches.samples() + 1},
+      [&](int64_t number) {
+        const int64_t length = batches.length(number);
+        ++lengths.counts[length];
+        ++lengths.sequences;
+        lengths.tokens += length;
+        lengths.scored += batches.scored_tokens_of(number);
+      },
+      /*in_any_order=*/true);
   return lengths;
 }
 
@@ -66,7 +69,8 @@ std::string printable(const std::string& text) {
   std::string shown;
   for (size_t at = 0; at < text.size(); ++at) {
     auto byte = static_cast<unsigned char>(text[at]);
-    const bool is_c1 = byte == 0xC2 && at + 1 < text.size() && static_cast<unsigned char>(text[at + 1]) < 0xA0;
+    const bool is_c1 =
+        byte == 0xC2 && at + 1 < text.size() && static_cast<unsigned char>(text[at + 1]) < 0xA0;
     if (is_c1) byte = text[++at];
     if (byte == '\n') {
       shown += "\n    ";
@@ -82,8 +86,11 @@ std::string printable(const std::string& text) {
 /// Shows sequences as text, or as ids where there is no tokenizer.
 class SequencePrinter {
  public:
-  SequencePrinter(const Study& study, const Tokenization& tokenization) : encoder_decoder_(study.model.encoder_decoder), has_tokenizer_(!tokenization.folder.empty()) {
-    if (!tokenization.folder.empty() || tokenizes_as_bytes(study.topology)) codec_.emplace(tokenization);
+  SequencePrinter(const Study& study, const Tokenization& tokenization)
+      : encoder_decoder_(study.model.encoder_decoder),
+        has_tokenizer_(!tokenization.folder.empty()) {
+    if (!tokenization.folder.empty() || tokenizes_as_bytes(study.topology))
+      codec_.emplace(tokenization);
   }
 
   /// Runs of tokens, each with its text and whether it is scored.
@@ -92,10 +99,13 @@ class SequencePrinter {
     if (encoder_decoder_) all.push_back(run(sample.tokens, false));
     const std::vector<int32_t>& tokens = encoder_decoder_ ? sample.labels : sample.tokens;
     // Nothing comes before a decoder's first token to predict it.
-    const auto is_scored = [&](size_t at) { return sample.labels[at] != value_names::unscored && (at > 0 || encoder_decoder_); };
+    const auto is_scored = [&](size_t at) {
+      return sample.labels[at] != value_names::unscored && (at > 0 || encoder_decoder_);
+    };
     for (size_t first = 0, end = 0; first < tokens.size(); first = end) {
       while (end < tokens.size() && is_scored(end) == is_scored(first)) ++end;
-      if (tokens[first] >= 0) all.push_back(run(std::span(tokens).subspan(first, end - first), is_scored(first)));
+      if (tokens[first] >= 0)
+        all.push_back(run(std::span(tokens).subspan(first, end - first), is_scored(first)));
     }
     return all;
   }
@@ -104,7 +114,8 @@ class SequencePrinter {
   Json run(std::span<const int32_t> tokens, bool scored) const {
     const std::vector<int64_t> ids(tokens.begin(), tokens.end());
     const bool is_text = codec_ && (has_tokenizer_ || std::ranges::max(ids) < 256);
-    return {{"text", is_text ? codec_->decode(ids, /*with_special_tokens=*/true) : fmt::format(" {} ", fmt::join(ids, " "))},
+    return {{"text", is_text ? codec_->decode(ids, /*with_special_tokens=*/true)
+                             : fmt::format(" {} ", fmt::join(ids, " "))},
             {"token_ids", ids},
             {"scored", scored}};
   }
@@ -121,8 +132,10 @@ std::string samples_text(const Json& samples, bool pairs) {
     const Json& sample = samples[place];
     text += fmt::format("Sample {}\n", place);
     for (size_t index = 0; index < std::min(sample.size(), most_sequences); ++index) {
-      text += fmt::format("  {}:\n    ", !pairs ? fmt::format("record {} of {}", index + 1, sample.size())
-                                         : index % 2 == 0 ? "chosen" : "rejected");
+      text += fmt::format("  {}:\n    ",
+                          !pairs ? fmt::format("record {} of {}", index + 1, sample.size())
+                          : index % 2 == 0 ? "chosen"
+                                           : "rejected");
       for (const Json& run : sample[index]) {
         const std::string shown = printable(run["text"]);
         text += run["scored"].get<bool>() ? "⟦" + shown + "⟧" : shown;
@@ -145,14 +158,18 @@ void show_data(const DataOptions& options, const Output& output) {
   }
   require_data_files(topology, use);
   const Tokenization tokenization{
-      save_tokenizer(topology, fetch_tokenizer(topology, study.model_folder, study.notify), study.model.family).folder};
-  const Batches batches(topology, use, study.model, prepare_samples(topology, use, study.model, tokenization, study.notify));
+      save_tokenizer(topology, fetch_tokenizer(topology, study.model_folder, study.notify),
+                     study.model.family)
+          .folder};
+  const Batches batches(topology, use, study.model,
+                        prepare_samples(topology, use, study.model, tokenization, study.notify));
 
   Json samples = Json::array();
   if (options.samples > 0) {
     const SequencePrinter printer(study, tokenization);
     data::Sample sequence;
-    for (int64_t place = 0; place < std::min<int64_t>(options.samples, batches.samples()); ++place) {
+    for (int64_t place = 0; place < std::min<int64_t>(options.samples, batches.samples());
+         ++place) {
       samples.push_back(Json::array());
       for (const int64_t number : batches.sequences_at(place)) {
         batches.read(number, sequence);
@@ -161,25 +178,38 @@ void show_data(const DataOptions& options, const Output& output) {
     }
   }
   const Lengths lengths = measure_lengths(batches);
-  const double used = static_cast<double>(lengths.tokens) / static_cast<double>(batches.samples() * study.model.sample_tokens());
+  const double used = static_cast<double>(lengths.tokens) /
+                      static_cast<double>(batches.samples() * study.model.sample_tokens());
   const data::RecordCounts& counts = batches.counts();
   if (output.json) {
-    return print_json(output, {{"samples", batches.samples()}, {"records", counts.records}, {"cut", counts.cut},
-                               {"dropped", counts.dropped}, {"unscored", counts.unscored}, {"tokens", lengths.tokens},
-                               {"scored_tokens", lengths.scored}, {"used", used},
-                               {"lengths", {{"min", lengths.quantile(0)}, {"median", lengths.quantile(0.5)},
-                                            {"p90", lengths.quantile(0.9)}, {"p99", lengths.quantile(0.99)},
-                                            {"max", lengths.quantile(1)}}},
+    return print_json(output, {{"samples", batches.samples()},
+                               {"records", counts.records},
+                               {"cut", counts.cut},
+                               {"dropped", counts.dropped},
+                               {"unscored", counts.unscored},
+                               {"tokens", lengths.tokens},
+                               {"scored_tokens", lengths.scored},
+                               {"used", used},
+                               {"lengths",
+                                {{"min", lengths.quantile(0)},
+                                 {"median", lengths.quantile(0.5)},
+                                 {"p90", lengths.quantile(0.9)},
+                                 {"p99", lengths.quantile(0.99)},
+                                 {"max", lengths.quantile(1)}}},
                                {"first_samples", samples}});
   }
   const std::string records = batches.describe();
-  output.stream << samples_text(samples, study.model.sequences > 1)
-                << fmt::format("Data:     {}\n", records.empty() ? counted(batches.samples(), "sample") : records)
-                << fmt::format("Tokens:   {}, of which {} are scored; they fill {:.1f}% of the samples' room\n",
-                               lengths.tokens, lengths.scored, 100 * used)
-                << fmt::format("Lengths:  min {}, median {}, 90% {}, 99% {}, max {}\n", lengths.quantile(0),
-                               lengths.quantile(0.5), lengths.quantile(0.9), lengths.quantile(0.99), lengths.quantile(1))
-                << length_histogram(lengths);
+  output.stream
+      << samples_text(samples, study.model.sequences > 1)
+      << fmt::format("Data:     {}\n",
+                     records.empty() ? counted(batches.samples(), "sample") : records)
+      << fmt::format(
+             "Tokens:   {}, of which {} are scored; they fill {:.1f}% of the samples' room\n",
+             lengths.tokens, lengths.scored, 100 * used)
+      << fmt::format("Lengths:  min {}, median {}, 90% {}, 99% {}, max {}\n", lengths.quantile(0),
+                     lengths.quantile(0.5), lengths.quantile(0.9), lengths.quantile(0.99),
+                     lengths.quantile(1))
+      << length_histogram(lengths);
 }
 
 }  // namespace actorpp::commands

@@ -6,16 +6,16 @@
 #include "actorpp/error.hpp"
 #include "commands/study.hpp"
 #include "data/hub.hpp"
+#include "dsl/toml_text.hpp"
 #include "runtime/recorded_run.hpp"
 #include "runtime/run_inputs.hpp"
 #include "runtime/weights.hpp"
 #include "spec/architecture.hpp"
+#include "spec/lora.hpp"
 #include "store/checkpoint.hpp"
 #include "store/lora_merge.hpp"
 #include "store/model_folder.hpp"
-#include "dsl/toml_text.hpp"
 #include "store/starting_weights.hpp"
-#include "spec/lora.hpp"
 
 namespace actorpp::commands {
 namespace {
@@ -81,10 +81,14 @@ void open_saved(Trained& trained, bool merges) {
   Topology& topology = trained.topology;
   trained.model = describe_config(topology, stored.config_json);
   const bool needs_source = stored.omits_base && (merges || stored.inputs.own_base);
-  const fs::path source = needs_source ? fetch_base(topology, stored, Fetch::Everything, trained.notify) : "";
-  trained.sources = RunInputs(topology, trained.model, {}, stored, false, trained.notify).export_sources(topology, trained.model);
+  const fs::path source =
+      needs_source ? fetch_base(topology, stored, Fetch::Everything, trained.notify) : "";
+  trained.sources = RunInputs(topology, trained.model, {}, stored, false, trained.notify)
+                        .export_sources(topology, trained.model);
   trained.weights = trained.sources.frozen = open_checkpoint(stored.folder).tensors;
-  if (needs_source) trained.sources.frozen = first_of({trained.weights, open_source(topology, source, trained.model, {})});
+  if (needs_source)
+    trained.sources.frozen =
+        first_of({trained.weights, open_source(topology, source, trained.model, {})});
 }
 
 Trained find_trained(const ExportOptions& options, const Notify& notify) {
@@ -114,7 +118,8 @@ void merge(Trained& trained) {
     head_scale = trained.model.architecture->head().input_scale;
     if (head_scale != 1) config["scale_decoder_outputs"] = false;
   }
-  trained.weights = merge_adapters(trained.model, trained.sources.frozen, trained.weights, head_scale);
+  trained.weights =
+      merge_adapters(trained.model, trained.sources.frozen, trained.weights, head_scale);
   trained.topology.model.lora.reset();
   trained.topology.model.quantize = Topology::Quantize::None;
   trained.topology.optimizer.groups.clear();
@@ -129,8 +134,7 @@ void export_weights(const ExportOptions& options, const Output& output) {
   require_empty_folder(to);
   Trained trained = find_trained(options, warnings_of(output));
   if (options.merge_lora) merge(trained);
-  export_model(to, trained.model, *trained.weights, trained.sources,
-               trained.stored.step);
+  export_model(to, trained.model, *trained.weights, trained.sources, trained.stored.step);
   output.stream << fmt::format("exported {} to {}, as {}\n", trained.stored.folder.string(),
                                to.string(),
                                !trained.model.lora               ? "a Hugging Face model"

@@ -16,7 +16,8 @@ namespace {
 /// hub's weights are not downloaded.
 bool check_weights(const Study& study) {
   const Topology::Model& model = study.topology.model;
-  if (model.lora && !model.lora->source.empty()) open_adapter_folder(model.lora->source, study.model);
+  if (model.lora && !model.lora->source.empty())
+    open_adapter_folder(model.lora->source, study.model);
   if (model.random_init || !model.source.starts_with('/')) return true;
   const std::optional<bool> separate_head = has_separate_head(study.model_folder);
   if (!separate_head) return false;

@@ -162,7 +162,8 @@ std::string time_line(const Study& study, const Cluster& cluster, double hours, 
       cluster.hardware.accelerator ? fmt::format(" ({} GPU hours)", shown(hours * cluster.ranks))
                                    : "",
       counted(steps, "step"),
-      count_text(static_cast<double>(steps) * topology.train.batch_size * study.model.sample_tokens()));
+      count_text(static_cast<double>(steps) * topology.train.batch_size *
+                 study.model.sample_tokens()));
 }
 
 std::string disk_line(const DiskUse& disk) {

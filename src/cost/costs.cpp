@@ -33,7 +33,8 @@ LayerCost estimate_layer(const ModelSpec& model, int index, const Hardware& hard
   };
   // Quantized weights are read, and their copy is written and read.
   const int64_t read_bytes = held.weights * activation_bytes(model);
-  const int64_t weight_bytes = read_bytes - load.fp8_weights + (load.dequantized_bytes > 0 ? held.weight_bytes + read_bytes : 0);
+  const int64_t weight_bytes = read_bytes - load.fp8_weights +
+                               (load.dequantized_bytes > 0 ? held.weight_bytes + read_bytes : 0);
   const int64_t gradient_bytes = held.gradients * element_bytes;
   const double touched_bytes = activation_passes * (load.saved_bytes + load.output_bytes);
   return {.forward = seconds(load.forward_flops, touched_bytes, weight_bytes),
@@ -195,7 +196,7 @@ std::vector<std::vector<int>> stage_layers(const ModelSpec& model, const Layout&
 }
 
 int64_t sharded_bytes(const ModelSpec& model, const std::vector<int>& layers,
-                         const std::vector<bool>& sharded, bool of_experts) {
+                      const std::vector<bool>& sharded, bool of_experts) {
   int64_t bytes = 0;
   std::set<int> shared;
   for (const int layer : layers) {
@@ -204,8 +205,8 @@ int64_t sharded_bytes(const ModelSpec& model, const std::vector<int>& layers,
       if (bucket.of_experts != of_experts) continue;
       if (bucket.is_statistics() || !sharded[bucket.layers.front()]) continue;
       if (bucket.layers.size() == 1 || shared.insert(index).second) {
- bytes += bucket.stored_elements() * stored_element_bytes(model, bucket);
-}
+        bytes += bucket.stored_elements() * stored_element_bytes(model, bucket);
+      }
     }
   }
   return bytes;

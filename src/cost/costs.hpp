@@ -170,6 +170,6 @@ double updated_elements(const ModelSpec& model, const std::vector<int>& layers,
 
 /// The bytes of its weights that ZeRO 3 shards. `sharded` is from `layers_with_sharded_weights`.
 int64_t sharded_bytes(const ModelSpec& model, const std::vector<int>& layers,
-                         const std::vector<bool>& sharded, bool of_experts);
+                      const std::vector<bool>& sharded, bool of_experts);
 
 }  // namespace actorpp

@@ -127,7 +127,8 @@ WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& l
       return parallel_.zero >= zero ? 1.0 / shards(data_parallel, of_experts) : 1;
     };
     const int64_t sharded = parallel_.zero_parameters < 1
-                                ? sharded_bytes(part, layers, sharded_weights_, of_experts) : held.weight_bytes;
+                                ? sharded_bytes(part, layers, sharded_weights_, of_experts)
+                                : held.weight_bytes;
     const double readable = kept_from(3) * sharded + (held.weight_bytes - sharded);
     const double masters = casts ? kept_from(1) * bytes * held.masters : 0;
     const double moments = kept_from(1) * bytes * (held.trained * optimizer_slots_ - held.by_muon);
@@ -137,7 +138,8 @@ WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& l
     memory.offloaded += offload.parameters * readable + offload.optimizer * (masters + moments);
   }
   for (const int layer : layers) {
-    // Each fp8 matrix, in both of its layouts. Resharded or quantized ones keep theirs for one product.
+    // Each fp8 matrix, in both of its layouts. Resharded or quantized ones keep theirs for one
+    // product.
     const LayerLoad& load = part.layers[layer].load;
     if (!reshards_weights(data_parallel, sharded_weights_[layer]) && load.dequantized_bytes == 0) {
       memory.weights += 2.0 * load.fp8_weights;
@@ -145,10 +147,12 @@ WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& l
     for (const int index : part.layers[layer].buckets) {
       const BucketSpec& bucket = part.buckets[index];
       // A tied bucket is saved by its first layer, and each worker that replicates it saves a part.
-      if (!saves_checkpoints_ || bucket.layers.front() != layer || !bucket.has_master_weights()) continue;
-      memory.checkpoint += bytes * bucket.elements * (bucket.trainable ? 1 + optimizer_slots_ - (bucket.uses_muon() ? 1 : 0) : 1) /
-                           data_parallel * (bucket.of_experts ? parallel_.expert : 1) /
-                           bucket.sharers.count;
+      if (!saves_checkpoints_ || bucket.layers.front() != layer || !bucket.has_master_weights())
+        continue;
+      memory.checkpoint +=
+          bytes * bucket.elements *
+          (bucket.trainable ? 1 + optimizer_slots_ - (bucket.uses_muon() ? 1 : 0) : 1) /
+          data_parallel * (bucket.of_experts ? parallel_.expert : 1) / bucket.sharers.count;
     }
   }
   if (accelerator_) {
@@ -173,7 +177,8 @@ double MemoryModel::queued_bytes(const ModelSpec& part, int layer, double sample
 double MemoryModel::working_bytes(const ModelSpec& part, int layer, double samples) const {
   const LayerLoad& load = part.layers[layer].load;
   if (!accelerator_) return samples * backward_bytes(part, layer) + load.dequantized_bytes;
-  double most = saved_bytes(part, layer, false, samples) + samples * load.temporary_bytes + load.dequantized_bytes;
+  double most = saved_bytes(part, layer, false, samples) + samples * load.temporary_bytes +
+                load.dequantized_bytes;
   if (chunks_logits_ && load.logits.columns > 0) {
     const auto tokens = static_cast<int64_t>(std::min(samples * load.logits.rows, 1e15));
     most += 1.0 * load.logits.copies * loss_chunk_rows(tokens, load.logits.columns) *

@@ -124,9 +124,9 @@ StepTime predict_step(const ModelSpec& model, const Layout& layout, const Costs&
     const double reducing = ends[stage].reduction.seconds + slowdown *
                                                                 costs.norm_seconds_per_element *
                                                                 gradients / layout.data_parallel();
-    const double updating =
-        ends[stage].refresh.seconds + slowdown * ends[stage].muon.seconds + slowdown * costs.update_seconds_per_element *
-                                          updated_elements(model, layers[stage], layout);
+    const double updating = ends[stage].refresh.seconds + slowdown * ends[stage].muon.seconds +
+                            slowdown * costs.update_seconds_per_element *
+                                updated_elements(model, layers[stage], layout);
     step.reduce_seconds = std::max(step.reduce_seconds, reducing);
     step.update_seconds = std::max(step.update_seconds, updating);
     all_reducing += reducing;

@@ -5,8 +5,8 @@
 
 #include "dsl/parallel.hpp"
 #include "program/shard_layout.hpp"
-#include "spec/precision.hpp"
 #include "spec/parameter_groups.hpp"
+#include "spec/precision.hpp"
 
 namespace actorpp {
 namespace {
@@ -57,7 +57,8 @@ class TrafficCounter {
         links_(costs.links),
         sharded_(costs.sharded_weights),
         offload_(topology.parallel.offload),
-        rows_(costs.samples * static_cast<double>(part.sequences * topology.data.seq_len) / frame.context),
+        rows_(costs.samples * static_cast<double>(part.sequences * topology.data.seq_len) /
+              frame.context),
         value_bytes_(static_cast<double>(activation_bytes(part))) {}
 
   LayerTraffic count(int layer) const {
@@ -272,14 +273,16 @@ Exchange muon_exchange(const BucketSpec& bucket, const Layout& frame, const Cost
   double flops = 0;
   for (const ParameterSpec& parameter : bucket.parameters) {
     const std::vector<int64_t>& whole = parameter.whole_shape();
-    const auto [narrow, wide] = std::minmax<double>({1.0 * whole.back(), 1.0 * whole[whole.size() - 2]});
+    const auto [narrow, wide] =
+        std::minmax<double>({1.0 * whole.back(), 1.0 * whole[whole.size() - 2]});
     const double matrices = whole.size() == 3 ? parameter.shape.front() : 1;
     flops += matrices * newton_schulz_steps * 2 * narrow * narrow * (2 * wide + narrow);
   }
   const Holders holders(frame, costs.links, bucket.of_experts);
   const double bytes = 2.0 * bucket.elements;  // in bf16
   // Without ZeRO each has the whole update already, and needs the whole result.
-  const double to_replicas = others(holders.shards) * (frame.zero > 0 ? 2 * bytes / holders.shards : bytes);
+  const double to_replicas =
+      others(holders.shards) * (frame.zero > 0 ? 2 * bytes / holders.shards : bytes);
   const double to_tensor = others(frame.tensor) * 2 * bytes / holders.shards;
   return {to_replicas + to_tensor,
           holders.link.seconds(to_replicas) + costs.links.tensor.seconds(to_tensor) +

@@ -1,15 +1,16 @@
 #include "data/batches.hpp"
 
 #include <fmt/format.h>
-#include <algorithm>
 #include <fmt/ranges.h>
+#include <algorithm>
 
-#include "data/order.hpp"
 #include "base/text.hpp"
+#include "data/order.hpp"
 
 namespace actorpp {
 
-Batches::Batches(const Topology& topology, DataUse use, const ModelSpec& model, const std::string& prepared)
+Batches::Batches(const Topology& topology, DataUse use, const ModelSpec& model,
+                 const std::string& prepared)
     : width_(model.sequences),
       shuffle_(topology.data.shuffle && use == DataUse::Train),
       seed_(topology.train.seed),
@@ -41,7 +42,8 @@ std::string Batches::fingerprint() const {
   if (random()) return fmt::format("random-{}", seq_len_);
   if (sources_.size() == 1) return fmt::format("{:016x}", sources_.front().fingerprint());
   RunningDigest hash;
-  for (const data::SampleSource& source : sources_) hash.add(fmt::format("{} ", source.fingerprint()));
+  for (const data::SampleSource& source : sources_)
+    hash.add(fmt::format("{} ", source.fingerprint()));
   hash.add(fmt::format("{}", shares_));
   return hash.result().xxh3;
 }
@@ -71,10 +73,12 @@ std::vector<int64_t> Batches::sequences_at(int64_t place) const {
       place -= sources_[source].samples();
     }
   }
-  return sequences_of(source, data::sample_at(place, sources_[source].samples(), shuffle_, seed_ + source));
+  return sequences_of(source,
+                      data::sample_at(place, sources_[source].samples(), shuffle_, seed_ + source));
 }
 
-void Batches::for_each_sequence(SampleRange range, const std::function<void(int64_t)>& visit, bool in_any_order) const {
+void Batches::for_each_sequence(SampleRange range, const std::function<void(int64_t)>& visit,
+                                bool in_any_order) const {
   if (!in_any_order || random() || range.count <= samples()) {
     for (int64_t place = range.first; place < range.first + range.count; ++place) {
       std::ranges::for_each(sequences_at(place), std::ref(visit));
@@ -118,11 +122,13 @@ int64_t Batches::sequences(SampleRange range) const {
 }
 
 Values Batches::microbatch(SampleRange range) const {
-  return data::pack_samples(range, decoder_, [&](int64_t place, std::vector<data::Sample>& sequences) {
-    const std::vector<int64_t> numbers = sequences_at(place);
-    sequences.resize(numbers.size());
-    for (size_t index = 0; index < numbers.size(); ++index) read(numbers[index], sequences[index]);
-  });
+  return data::pack_samples(range, decoder_,
+                            [&](int64_t place, std::vector<data::Sample>& sequences) {
+                              const std::vector<int64_t> numbers = sequences_at(place);
+                              sequences.resize(numbers.size());
+                              for (size_t index = 0; index < numbers.size(); ++index)
+                                read(numbers[index], sequences[index]);
+                            });
 }
 
 void Batches::read(int64_t number, data::Sample& sample) const {

@@ -2,15 +2,15 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
-#include <functional>
 
 #include "actorpp/events.hpp"
 #include "actorpp/topology.hpp"
-#include "data/sample_source.hpp"
 #include "data/microbatch.hpp"
+#include "data/sample_source.hpp"
 #include "data/tokenization.hpp"
 #include "spec/model_spec.hpp"
 
@@ -47,7 +47,8 @@ class Batches final : public Samples {
   /// The sequences of the sample at a place, by numbers that no shuffle and no epoch changes.
   std::vector<int64_t> sequences_at(int64_t place) const;
   /// Visits those of a range's samples. `in_any_order`, it visits all once if that is less work.
-  void for_each_sequence(SampleRange range, const std::function<void(int64_t number)>& visit, bool in_any_order = false) const;
+  void for_each_sequence(SampleRange range, const std::function<void(int64_t number)>& visit,
+                         bool in_any_order = false) const;
   void read(int64_t number, data::Sample& sample) const;
   int64_t length(int64_t number) const;
   int64_t scored_tokens_of(int64_t number) const;

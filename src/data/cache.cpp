@@ -3,12 +3,12 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <sys/stat.h>
 #include <cstdlib>
 #include <optional>
 #include <random>
 #include <system_error>
 #include <utility>
-#include <sys/stat.h>
 
 #include "actorpp/error.hpp"
 #include "store/run_folder.hpp"
@@ -90,15 +90,15 @@ void Draft::publish() {
   });
 }
 
-std::string remembered(const std::vector<fs::path>& files, std::string_view what, const Notify& notify,
-                       const std::function<std::string()>& compute) {
+std::string remembered(const std::vector<fs::path>& files, std::string_view what,
+                       const Notify& notify, const std::function<std::string()>& compute) {
   constexpr int64_t least_bytes = 1 << 16;  // smaller files are read as fast as an entry
   int64_t bytes = 0;
   const auto state = [&] {
     RunningDigest key;
     key.add(what);
     for (const fs::path& file : files) {
-      struct stat status {};
+      struct stat status{};
       if (stat(file.c_str(), &status) == 0) bytes += status.st_size;
       key.add(fmt::format(" {} {} {} {}.{} {}.{}", file.string(), status.st_ino, status.st_size,
                           status.st_mtim.tv_sec, status.st_mtim.tv_nsec, status.st_ctim.tv_sec,
@@ -117,20 +117,23 @@ std::string remembered(const std::vector<fs::path>& files, std::string_view what
   } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): writing it fails too, and says so
   }
   std::string result = compute();
-  if (state() != key) refuse_path(files.front(), "changed while it was read; start again once it is whole");
+  if (state() != key)
+    refuse_path(files.front(), "changed while it was read; start again once it is whole");
   try {
     Draft draft(cache_path(key, "checked"));
     draft.append(result + "\n");
     draft.publish();
   } catch (const InputError& error) {
-    notify(fmt::format("warning: {}; until then each start reads all of {}", error.what(), files.front().string()));
+    notify(fmt::format("warning: {}; until then each start reads all of {}", error.what(),
+                       files.front().string()));
   }
   return result;
 }
 
-Part remembered_part(const std::vector<fs::path>& files, std::string_view what, const Notify& notify,
-                     const std::function<Part()>& compute) {
-  const Part part = part_from_text(remembered(files, what, notify, [&] { return to_text(compute()); }));
+Part remembered_part(const std::vector<fs::path>& files, std::string_view what,
+                     const Notify& notify, const std::function<Part()>& compute) {
+  const Part part =
+      part_from_text(remembered(files, what, notify, [&] { return to_text(compute()); }));
   std::error_code absent;
   return std::cmp_equal(fs::file_size(part.file, absent), part.file_bytes) ? part : compute();
 }

@@ -8,9 +8,9 @@
 #include <string_view>
 #include <vector>
 
+#include "actorpp/events.hpp"
 #include "data/part.hpp"
 #include "store/files.hpp"
-#include "actorpp/events.hpp"
 
 namespace actorpp::data {
 

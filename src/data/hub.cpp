@@ -81,7 +81,8 @@ fs::path fetch_model(const Topology& topology, Fetch what, const Notify& notify)
     topology.refuse(
         "model.source",
         fmt::format("{} holds a PEFT adapter ({}), and this key names a whole model; name it in "
- "model.lora.source to train it on, or merge it with `actorpp export FOLDER merged --merge-lora`",
+                    "model.lora.source to train it on, or merge it with `actorpp export FOLDER "
+                    "merged --merge-lora`",
                     model.source, folder_names::adapter_config));
   }
   if (is_hub_name(model.source) && !fs::exists(folder / folder_names::config)) {

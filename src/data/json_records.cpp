@@ -17,7 +17,8 @@ namespace {
 /// The file as the parser reads it, which knows its line and bounds a record's size and depth.
 class RecordBuffer : public std::streambuf {
  public:
-  RecordBuffer(const InputFile& file, const Origin& origin) : file_(file), origin_(origin), block_(1 << 16) {}
+  RecordBuffer(const InputFile& file, const Origin& origin)
+      : file_(file), origin_(origin), block_(1 << 16) {}
 
   int64_t line() {
     line_ += std::count(counted_, gptr(), '\n');
@@ -57,12 +58,12 @@ class RecordBuffer : public std::streambuf {
 
   int underflow() override {
     if (depth_ > max_record_depth) {
-      origin_.refuse(record_line_,
-                  fmt::format("the record is nested over {} deep; flatten it", max_record_depth));
+      origin_.refuse(record_line_, fmt::format("the record is nested over {} deep; flatten it",
+                                               max_record_depth));
     }
     if (record_line_ > 0 && offset_ - record_offset_ > max_record_bytes) {
       origin_.refuse(record_line_,
-                  fmt::format("the record is over {} MB; split it", max_record_bytes >> 20));
+                     fmt::format("the record is over {} MB; split it", max_record_bytes >> 20));
     }
     line();
     int64_t bytes = std::min<int64_t>(std::ssize(block_), file_.size() - offset_);
@@ -105,7 +106,8 @@ std::string reason(const nlohmann::json::exception& error) {
 
 }  // namespace
 
-void for_each_json_record(const InputFile& file, const Origin& origin, const std::function<void(JsonRecord&)>& visit) {
+void for_each_json_record(const InputFile& file, const Origin& origin,
+                          const std::function<void(JsonRecord&)>& visit) {
   RecordBuffer buffer(file, origin);
   std::istream stream(&buffer);
   bool in_array = false;
@@ -119,7 +121,7 @@ void for_each_json_record(const InputFile& file, const Origin& origin, const std
     }
     if (next != '{') {
       origin.refuse(line,
-                  R"(expected a JSON object in UTF-8, such as {"text": "..."}, one to a line)");
+                    R"(expected a JSON object in UTF-8, such as {"text": "..."}, one to a line)");
     }
     const int64_t first = buffer.position();
     const auto text = [&] { return file.read_string(first, buffer.position() - first); };
@@ -128,13 +130,12 @@ void for_each_json_record(const InputFile& file, const Origin& origin, const std
       stream >> record.object;
     } catch (const nlohmann::json::exception& error) {
       if (buffer.at_end()) {
-        origin.refuse(line,
-                    "the file is cut off inside this record; complete it or remove it");
+        origin.refuse(line, "the file is cut off inside this record; complete it or remove it");
       }
       const int64_t seen = buffer.line();
-      origin.refuse(line,
-          fmt::format("the record is not valid JSON{}: {}",
-                      seen > line + 1 ? fmt::format(" near line {}", seen) : "", reason(error)));
+      origin.refuse(line, fmt::format("the record is not valid JSON{}: {}",
+                                      seen > line + 1 ? fmt::format(" near line {}", seen) : "",
+                                      reason(error)));
     }
     record.end_byte = buffer.position();
     visit(record);

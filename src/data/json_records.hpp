@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "store/files.hpp"
 #include "data/origin.hpp"
+#include "store/files.hpp"
 
 namespace actorpp::data {
 
@@ -22,6 +22,7 @@ struct JsonRecord {
 
 /// Visits each object of a JSONL file or of a JSON array, holding only one at a time.
 /// Throws InputError.
-void for_each_json_record(const InputFile& file, const Origin& origin, const std::function<void(JsonRecord&)>& visit);
+void for_each_json_record(const InputFile& file, const Origin& origin,
+                          const std::function<void(JsonRecord&)>& visit);
 
 }  // namespace actorpp::data

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <span>
-#include <cmath>
 #include <utility>
 
 namespace actorpp::data {
@@ -44,7 +44,9 @@ inline int64_t sample_at(int64_t place, int64_t count, bool shuffle, uint64_t se
 inline std::pair<size_t, int64_t> source_at(int64_t place, std::span<const double> shares) {
   size_t source = 0;
   for (; source + 1 < shares.size(); ++source) {
-    const auto taken = [&](int64_t places) { return std::llround(static_cast<double>(places) * shares[source]); };
+    const auto taken = [&](int64_t places) {
+      return std::llround(static_cast<double>(places) * shares[source]);
+    };
     if (taken(place + 1) > taken(place)) return {source, taken(place)};
     place -= taken(place);
   }

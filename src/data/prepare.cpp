@@ -12,7 +12,8 @@ namespace actorpp {
 namespace data {
 namespace {
 
-SampleRules rules_of(const Topology& topology, const ModelSpec& model, const Tokenization& tokenization) {
+SampleRules rules_of(const Topology& topology, const ModelSpec& model,
+                     const Tokenization& tokenization) {
   const Topology::Data& data = topology.data;
   const bool asked = data.apply_chat_template.value_or(false);
   if (asked && model.encoder_decoder) {
@@ -35,8 +36,11 @@ SampleRules rules_of(const Topology& topology, const ModelSpec& model, const Tok
 /// Checks and converts the entries of one key.
 class Preparation {
  public:
-  Preparation(const Topology& topology, SampleRules rules, const Tokenization& tokenization, const Notify& notify)
-      : rules_(std::move(rules)), notify_(notify), tokenizer_(topology, rules_, tokenization, notify) {}
+  Preparation(const Topology& topology, SampleRules rules, const Tokenization& tokenization,
+              const Notify& notify)
+      : rules_(std::move(rules)),
+        notify_(notify),
+        tokenizer_(topology, rules_, tokenization, notify) {}
 
   /// Adds a part for each of the entry's inputs.
   void add(const Entry& entry, std::vector<Part>& parts, RecordCounts& counts) {
@@ -53,7 +57,8 @@ class Preparation {
     }
     own.dropped = summary.dropped;
     tell(entry.path, summary, own, empty);
-    for (const auto count : {&RecordCounts::records, &RecordCounts::cut, &RecordCounts::dropped, &RecordCounts::unscored}) {
+    for (const auto count : {&RecordCounts::records, &RecordCounts::cut, &RecordCounts::dropped,
+                             &RecordCounts::unscored}) {
       counts.*count += own.*count;
     }
   }
@@ -71,16 +76,18 @@ class Preparation {
     }
     if (input.format == Format::Megatron) {
       const auto prefix = std::filesystem::path(input.path).replace_extension();
-      return remembered_part({megatron_file(prefix, ".bin", ".BIN"), megatron_file(prefix, ".idx", ".IDX")},
-                             fmt::format("megatron {}", rules_.vocab_size), notify_,
-                             [&] { return prepare_megatron(prefix, rules_.vocab_size); });
+      return remembered_part(
+          {megatron_file(prefix, ".bin", ".BIN"), megatron_file(prefix, ".idx", ".IDX")},
+          fmt::format("megatron {}", rules_.vocab_size), notify_,
+          [&] { return prepare_megatron(prefix, rules_.vocab_size); });
     }
     DataFile file(input, reader_, notify_);
     if (is_stream) return prepare_text(file, rules_, tokenizer_, notify_);
     return prepare_records(file, rules_, tokenizer_, notify_, summary);
   }
 
-  void tell(const std::string& name, const Summary& summary, const RecordCounts& counts, int64_t empty) const {
+  void tell(const std::string& name, const Summary& summary, const RecordCounts& counts,
+            int64_t empty) const {
     for (const std::string& note : summary.notes()) notify_(fmt::format("{}: {}", name, note));
     const auto count = [&](int64_t some, int64_t total, const std::string& what) {
       if (some > 0) notify_(fmt::format("{}: {} of {} {}", name, some, total, what));
@@ -103,14 +110,16 @@ class Preparation {
 };
 
 /// `inputs` are those of the parts.
-void require_windows(const std::vector<Part>& parts, const std::vector<Input>& inputs, int64_t seq_len) {
+void require_windows(const std::vector<Part>& parts, const std::vector<Input>& inputs,
+                     int64_t seq_len) {
   for (const Section& section : sections_of(parts, seq_len)) {
     const Format format = inputs[section.first_part].format;
     if (section.samples > 0 || (format != Format::Text && format != Format::Megatron)) continue;
     const bool several = section.end_part - section.first_part > 1;
-    refuse_path(inputs[section.first_part].path,
-                "has {} tokens{}, fewer than one window of data.seq_len = {}; lower that, or add text",
-                section.tokens, several ? " with the files that follow it" : "", seq_len);
+    refuse_path(
+        inputs[section.first_part].path,
+        "has {} tokens{}, fewer than one window of data.seq_len = {}; lower that, or add text",
+        section.tokens, several ? " with the files that follow it" : "", seq_len);
   }
 }
 
@@ -123,15 +132,18 @@ void require_scored(const Topology& topology, const Prepared& prepared) {
   for (const PreparedSource& source : prepared.sources) {
     if (std::ranges::any_of(source.parts, scores)) return;
   }
-  topology.refuse("data.train", fmt::format("no sample has a scored token within data.seq_len = {}, so nothing "
-                                            "would be learnt; raise that, or check the labels", seq_len));
+  topology.refuse("data.train",
+                  fmt::format("no sample has a scored token within data.seq_len = {}, so nothing "
+                              "would be learnt; raise that, or check the labels",
+                              seq_len));
 }
 
 }  // namespace
 }  // namespace data
 
 bool has_data(const Topology::Data& data, DataUse use) {
-  return use == DataUse::Train ? data.random || !data.train.empty() : !data.eval.empty() || data.eval_fraction > 0;
+  return use == DataUse::Train ? data.random || !data.train.empty()
+                               : !data.eval.empty() || data.eval_fraction > 0;
 }
 
 void require_data_files(const Topology& topology, DataUse use) {
@@ -142,7 +154,8 @@ std::string prepare_data(const Topology& topology, DataUse use, const ModelSpec&
                          const std::filesystem::path& model_folder, const Notify& notify) {
   if (use == DataUse::Train && topology.data.random) return data::to_text(data::Prepared());
   const std::filesystem::path source = fetch_tokenizer(topology, model_folder, notify);
-  return prepare_samples(topology, use, model, {.folder = save_tokenizer(topology, source, model.family).folder}, notify);
+  return prepare_samples(topology, use, model,
+                         {.folder = save_tokenizer(topology, source, model.family).folder}, notify);
 }
 
 std::vector<int64_t> end_of_turn_tokens(const std::string& prepared) {
@@ -163,9 +176,11 @@ std::string prepare_samples(const Topology& topology, DataUse use, const ModelSp
   const bool held_out = use == DataUse::Eval && topology.data.eval_fraction > 0;
   const Notify tell = notify && !held_out ? notify : [](const std::string&) {};
   const std::vector<data::Entry> entries = data::find_entries(topology, use, tell);
-  data::Preparation preparation(topology, data::rules_of(topology, model, tokenization), tokenization, tell);
+  data::Preparation preparation(topology, data::rules_of(topology, model, tokenization),
+                                tokenization, tell);
   for (auto entry = entries.begin(); entry != entries.end();) {
-    data::PreparedSource& source = prepared.sources.emplace_back(data::PreparedSource{.weight = entry->weight});
+    data::PreparedSource& source =
+        prepared.sources.emplace_back(data::PreparedSource{.weight = entry->weight});
     std::vector<data::Input> inputs;
     for (const auto end = source.weight > 0 ? entry + 1 : entries.end(); entry != end; ++entry) {
       preparation.add(*entry, source.parts, prepared.counts);
@@ -174,10 +189,13 @@ std::string prepare_samples(const Topology& topology, DataUse use, const ModelSp
     data::require_windows(source.parts, inputs, topology.data.seq_len);
     const data::SampleSource samples(source, topology.data, use, model.sequences);
     if (samples.records() == 0) {
-      topology.refuse("data.eval_fraction", fmt::format("{} has only one sample, so none can be held out; "
-                                                        "give data.eval", inputs.front().path.string()));
+      topology.refuse("data.eval_fraction",
+                      fmt::format("{} has only one sample, so none can be held out; "
+                                  "give data.eval",
+                                  inputs.front().path.string()));
     }
-    if (topology.data.pack && use == DataUse::Train) source.packs = samples.pack(topology.data.seq_len);
+    if (topology.data.pack && use == DataUse::Train)
+      source.packs = samples.pack(topology.data.seq_len);
   }
   if (use == DataUse::Train) data::require_scored(topology, prepared);
   return data::to_text(prepared);

@@ -14,7 +14,8 @@ namespace actorpp::data {
 /// Whole lines, which survive mpirun and logs. Short work shows none, and long work ever fewer.
 class ProgressBar {
  public:
-  ProgressBar(std::string name, Notify notify) : name_(std::move(name)), notify_(std::move(notify)) {}
+  ProgressBar(std::string name, Notify notify)
+      : name_(std::move(name)), notify_(std::move(notify)) {}
 
   void show(double share_done) {
     constexpr int width = 20;

@@ -86,8 +86,7 @@ Python::~Python() {
   }
 }
 
-nlohmann::json Python::call(const nlohmann::json& request,
-                            const OnPiece& on_piece) {
+nlohmann::json Python::call(const nlohmann::json& request, const OnPiece& on_piece) {
   ask(request);
   return answer(on_piece);
 }

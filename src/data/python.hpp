@@ -26,8 +26,7 @@ class Python {
 
   /// The request's last reply, which has an "error" if the input was bad. Throws RunError for a
   /// failure that may pass.
-  nlohmann::json call(const nlohmann::json& request,
-                      const OnPiece& on_piece = {});
+  nlohmann::json call(const nlohmann::json& request, const OnPiece& on_piece = {});
 
   /// The two halves of `call`, between which the script works.
   void ask(const nlohmann::json& request);

@@ -12,9 +12,9 @@
 
 #include "base/value_names.hpp"
 #include "data/json_records.hpp"
-#include "dsl/nearest.hpp"
 #include "data/record_fields.hpp"
 #include "data/record_forms.hpp"
+#include "dsl/nearest.hpp"
 
 namespace actorpp::data {
 namespace {
@@ -46,7 +46,8 @@ class RecordReader : RecordFields {
   Record read() {
     std::string kind = form();
     if (kind.empty() && find("prompt") != nullptr) kind = "completion";
-    if (kind.empty()) refuse_missing(R"("text", "prompt" and "completion", "messages" or "input_ids")");
+    if (kind.empty())
+      refuse_missing(R"("text", "prompt" and "completion", "messages" or "input_ids")");
     Record result{.line = record_.line};
     if (kind == "input_ids") {
       result.content = sample();
@@ -291,9 +292,10 @@ class RecordReader : RecordFields {
   void check_length(const std::string& field, int64_t length) const {
     if (length == 0) refuse(R"("{}" is empty; remove the record)", name(field));
     if (length > rules_.seq_len && !rules_.drops_overlong) {
-      refuse(R"("{}" has {} tokens, more than data.seq_len = {}; raise that, cut the sample, or set )"
- R"(data.overlong = "drop")",
-             name(field), length, rules_.seq_len);
+      refuse(
+          R"("{}" has {} tokens, more than data.seq_len = {}; raise that, cut the sample, or set )"
+          R"(data.overlong = "drop")",
+          name(field), length, rules_.seq_len);
     }
   }
 
@@ -320,7 +322,8 @@ class RecordReader : RecordFields {
 
 }  // namespace
 
-std::vector<Record> read_record(JsonRecord& record, const SampleRules& rules, const Origin& origin) {
+std::vector<Record> read_record(JsonRecord& record, const SampleRules& rules,
+                                const Origin& origin) {
   std::vector<Record> records;
   std::vector<Rewritten> rewritten = rewrite_record(record, rules, origin);
   if (rewritten.empty()) {

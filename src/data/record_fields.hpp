@@ -52,7 +52,9 @@ class RecordFields {
 
   bool ignored(const std::string& field) const { return !field.empty() && name(field).empty(); }
 
-  bool renamed(const std::string& field) const { return rules_.fields.contains(field) && !ignored(field); }
+  bool renamed(const std::string& field) const {
+    return rules_.fields.contains(field) && !ignored(field);
+  }
 
   /// The field that marks the record's form; empty if it has none of the four. One that data.fields
   /// renames wins over one that a stray field suggests, and else the first.

@@ -16,9 +16,8 @@ Ordered message_of(const char* role, const std::string& content) {
 }
 
 bool is_other_message(const nlohmann::json& message) {
-  return message.is_object() &&
-         ((message.contains("from") && !message.contains("role")) ||
-          (message.contains("content") && message["content"].is_array()));
+  return message.is_object() && ((message.contains("from") && !message.contains("role")) ||
+                                 (message.contains("content") && message["content"].is_array()));
 }
 
 class Rewriter : RecordFields {
@@ -44,8 +43,9 @@ class Rewriter : RecordFields {
       if (find(field) != nullptr) return {sharegpt(field)};
     }
     if (find("chosen") != nullptr && find("rejected") != nullptr) {
-      refuse(R"(this is a preference pair; set train.objective = "dpo", or learn its better answer )"
-             R"(with data.fields = {{ completion = "chosen" }})");
+      refuse(
+          R"(this is a preference pair; set train.objective = "dpo", or learn its better answer )"
+          R"(with data.fields = {{ completion = "chosen" }})");
     }
     return {};
   }
@@ -68,7 +68,8 @@ class Rewriter : RecordFields {
   std::string text(const std::string& field) {
     const Ordered value = take(field);
     if (value.is_null()) return "";
-    if (!value.is_string()) refuse(R"("{}" must be a string, but is {})", name(field), shown(*find(field)));
+    if (!value.is_string())
+      refuse(R"("{}" must be a string, but is {})", name(field), shown(*find(field)));
     return value;
   }
 
@@ -76,7 +77,8 @@ class Rewriter : RecordFields {
     Rewritten made{rest_, prompt_messages, used_};
     for (const std::string& field : used_) made.object.erase(field);
     for (const char* field : {"input_ids", "messages", "prompt", "completion", "text"}) {
-      if (!made.object.value(field, Ordered()).is_null() && !ignored(field)) made.left_out.emplace_back(field);
+      if (!made.object.value(field, Ordered()).is_null() && !ignored(field))
+        made.left_out.emplace_back(field);
       made.object.erase(field);
     }
     made.object.update(fields);
@@ -88,8 +90,10 @@ class Rewriter : RecordFields {
     for (const Ordered& part : parts) {
       const Ordered own = part.is_object() ? part.value("text", Ordered()) : part;
       if (!own.is_string() || (part.is_object() && part.value("type", Ordered("text")) != "text")) {
-        refuse(R"(message {} has a part that is not {{"type": "text", "text": "..."}}, and only text )"
-               "is trained on", number);
+        refuse(
+            R"(message {} has a part that is not {{"type": "text", "text": "..."}}, and only text )"
+            "is trained on",
+            number);
       }
       joined += own.get<std::string>();
     }
@@ -98,13 +102,15 @@ class Rewriter : RecordFields {
 
   void rename_sharegpt(Ordered& message, size_t number) const {
     static const std::map<std::string, std::string> roles = {
-        {"assistant", "assistant"}, {"bard", "assistant"},  {"bing", "assistant"}, {"chatgpt", "assistant"},
-        {"gpt", "assistant"},       {"model", "assistant"}, {"human", "user"},     {"user", "user"},
-        {"system", "system"},       {"observation", "tool"}, {"tool", "tool"}};
+        {"assistant", "assistant"}, {"bard", "assistant"}, {"bing", "assistant"},
+        {"chatgpt", "assistant"},   {"gpt", "assistant"},  {"model", "assistant"},
+        {"human", "user"},          {"user", "user"},      {"system", "system"},
+        {"observation", "tool"},    {"tool", "tool"}};
     const Ordered from = message["from"];
     const auto role = roles.find(from.is_string() ? lower_case(from.get<std::string>()) : "");
     if (role == roles.end()) {
-      refuse(R"(message {} is from {}; use "human", "gpt", "system" or "tool")", number, shown(json(from)));
+      refuse(R"(message {} is from {}; use "human", "gpt", "system" or "tool")", number,
+             shown(json(from)));
     }
     Ordered renamed = {{"role", role->second}, {"content", message.value("value", Ordered())}};
     message.erase("from");
@@ -119,12 +125,14 @@ class Rewriter : RecordFields {
     if (given.is_string()) return Ordered::array({message_of(role, given)});
     if (given.is_object()) given = Ordered::array({given});
     if (!given.is_array()) {
-      refuse(R"("{}" must be a string or a list of messages, but is {})", name(field), shown(json(given)));
+      refuse(R"("{}" must be a string or a list of messages, but is {})", name(field),
+             shown(json(given)));
     }
     for (size_t index = 0; index < given.size(); ++index) {
       Ordered& message = given[index];
       if (!message.is_object()) continue;
-      if (message.contains("from") && !message.contains("role")) rename_sharegpt(message, index + 1);
+      if (message.contains("from") && !message.contains("role"))
+        rename_sharegpt(message, index + 1);
       if (message.value("content", Ordered()).is_array()) {
         message["content"] = joined_parts(message["content"], index + 1);
       }
@@ -157,8 +165,10 @@ class Rewriter : RecordFields {
     add_system(messages);
     const size_t asked = messages.size();
     const Ordered answers = messages_of(answer, "assistant", field);
-    if (std::ranges::none_of(answers, [](const Ordered& each) { return has_role(each, "assistant"); })) {
-      refuse(R"("{}" has no message with the role "assistant", so there is nothing to learn)", name(field));
+    if (std::ranges::none_of(answers,
+                             [](const Ordered& each) { return has_role(each, "assistant"); })) {
+      refuse(R"("{}" has no message with the role "assistant", so there is nothing to learn)",
+             name(field));
     }
     messages.insert(messages.end(), answers.begin(), answers.end());
     return result({{"messages", std::move(messages)}}, asked);
@@ -171,9 +181,9 @@ class Rewriter : RecordFields {
     const std::string output = text("output");
     if (!rules_.templates_alpaca) {
       const std::string system = text("system");
-      const std::string prompt =
-          fmt::format("{}### Instruction:\n{}\n\n{}### Response:\n", system.empty() ? "" : system + "\n\n",
-                      instruction, input.empty() ? "" : "### Input:\n" + input + "\n\n");
+      const std::string prompt = fmt::format("{}### Instruction:\n{}\n\n{}### Response:\n",
+                                             system.empty() ? "" : system + "\n\n", instruction,
+                                             input.empty() ? "" : "### Input:\n" + input + "\n\n");
       return result({{"prompt", prompt}, {"completion", output}});
     }
     Ordered asked = Ordered::array();
@@ -211,13 +221,17 @@ class Rewriter : RecordFields {
   }
 
   std::vector<Rewritten> preference() {
-    Ordered prompt = take(find("prompt") == nullptr && find("conversations") != nullptr ? "conversations" : "prompt");
+    Ordered prompt = take(
+        find("prompt") == nullptr && find("conversations") != nullptr ? "conversations" : "prompt");
     Ordered chosen = require("chosen");
     Ordered rejected = require("rejected");
-    if (chosen.is_string() && rejected.is_string() && prompt.is_null()) split_texts(prompt, chosen, rejected);
-    if (chosen.is_string() && rejected.is_string() && prompt.is_string() && !rules_.templates_pairs) {
+    if (chosen.is_string() && rejected.is_string() && prompt.is_null())
+      split_texts(prompt, chosen, rejected);
+    if (chosen.is_string() && rejected.is_string() && prompt.is_string() &&
+        !rules_.templates_pairs) {
       if (prompt.get<std::string>().empty()) {
-        refuse(R"(the pair has no prompt; give "{}", or name its field in data.fields)", name("prompt"));
+        refuse(R"(the pair has no prompt; give "{}", or name its field in data.fields)",
+               name("prompt"));
       }
       return {result({{"prompt", prompt}, {"completion", chosen}}),
               result({{"prompt", prompt}, {"completion", rejected}})};
@@ -225,8 +239,11 @@ class Rewriter : RecordFields {
     chosen = messages_of(chosen, "assistant", "chosen");
     rejected = messages_of(rejected, "assistant", "rejected");
     const bool repeats_prompt = !chosen.empty() && !has_role(chosen.front(), "assistant");
-    if (prompt.is_null() || (repeats_prompt && !prompt.is_array())) split_messages(prompt, chosen, rejected);
-    if (prompt.empty()) refuse(R"(the two conversations share no first message, and there is no "{}")", name("prompt"));
+    if (prompt.is_null() || (repeats_prompt && !prompt.is_array()))
+      split_messages(prompt, chosen, rejected);
+    if (prompt.empty())
+      refuse(R"(the two conversations share no first message, and there is no "{}")",
+             name("prompt"));
     return {exchange(prompt, chosen, "chosen"), exchange(prompt, rejected, "rejected")};
   }
 
@@ -236,7 +253,8 @@ class Rewriter : RecordFields {
 
 }  // namespace
 
-std::vector<Rewritten> rewrite_record(JsonRecord& record, const SampleRules& rules, const Origin& origin) {
+std::vector<Rewritten> rewrite_record(JsonRecord& record, const SampleRules& rules,
+                                      const Origin& origin) {
   if (rules.conversion == 1) return {};
   return Rewriter(record, rules, origin).rewrite();
 }

@@ -16,6 +16,7 @@ struct Rewritten {
 
 /// Of Alpaca's and ShareGPT's records, and of those with lists of messages or of text parts. A
 /// preference pair gives two, and a record that needs no rewriting none. Throws InputError.
-std::vector<Rewritten> rewrite_record(JsonRecord& record, const SampleRules& rules, const Origin& origin);
+std::vector<Rewritten> rewrite_record(JsonRecord& record, const SampleRules& rules,
+                                      const Origin& origin);
 
 }  // namespace actorpp::data

@@ -4,16 +4,16 @@
 #include <algorithm>
 #include <map>
 #include <set>
-#include <vector>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "base/value_names.hpp"
 #include "data/cache.hpp"
 #include "data/formats.hpp"
 #include "data/json_records.hpp"
-#include "dsl/nearest.hpp"
 #include "data/progress_bar.hpp"
+#include "dsl/nearest.hpp"
 
 namespace actorpp::data {
 namespace {
@@ -38,7 +38,9 @@ class SampleWriter {
       return;
     }
     if (rules_.pairs && !rules_.encoder_decoder) share_prompt(sequences);
-    const bool overlong = any([&](const Sample& each) { return std::max(each.tokens.size(), each.labels.size()) > limit; });
+    const bool overlong = any([&](const Sample& each) {
+      return std::max(each.tokens.size(), each.labels.size()) > limit;
+    });
     // As in TRL, a pair whose prompt leaves no room is dropped: it would compare nothing.
     const auto is_all_prompt = [&](const Sample& each) { return prompt_length(each) >= limit; };
     if (overlong && (rules_.drops_overlong || (rules_.pairs && any(is_all_prompt)))) {
@@ -67,7 +69,8 @@ class SampleWriter {
   static void share_prompt(std::span<Sample> pair) {
     const size_t shared = std::min(prompt_length(pair[0]), prompt_length(pair[1]));
     for (Sample& sample : pair) {
-      for (size_t at = shared, end = prompt_length(sample); at < end; ++at) sample.labels[at] = sample.tokens[at];
+      for (size_t at = shared, end = prompt_length(sample); at < end; ++at)
+        sample.labels[at] = sample.tokens[at];
     }
   }
 
@@ -82,8 +85,8 @@ class SampleWriter {
     entry.tokens = std::ssize(sample.tokens);
     entry.labels = std::ssize(sample.labels);
     // Nothing comes before a decoder's first token to predict it.
-    entry.scored =
-        std::count_if(sample.labels.begin() + (rules_.encoder_decoder ? 0 : 1), sample.labels.end(), is_scored);
+    entry.scored = std::count_if(sample.labels.begin() + (rules_.encoder_decoder ? 0 : 1),
+                                 sample.labels.end(), is_scored);
     index_.append(bytes_of(&entry));
     hash_.add(bytes_of(&entry));
     contents_.unscored += entry.scored == 0 ? 1 : 0;
@@ -97,25 +100,30 @@ class SampleWriter {
   Contents contents_;
 };
 
-Contents convert(DataFile& file, const SampleRules& rules, Tokenizer& tokenizer, const Notify& notify, Draft& draft) {
+Contents convert(DataFile& file, const SampleRules& rules, Tokenizer& tokenizer,
+                 const Notify& notify, Draft& draft) {
   const InputFile& content = file.content();
   const Origin& origin = file.origin();
   SampleWriter writer(draft, rules);
   Summary summary;
   const Tokenizer::Receiver receiver{origin, summary, [&](std::vector<Sample> samples) {
-    const size_t width = rules.pairs ? 2 : 1;
-    for (size_t first = 0; first < samples.size(); first += width) writer.add(std::span(samples).subspan(first, width));
-  }};
+                                       const size_t width = rules.pairs ? 2 : 1;
+                                       for (size_t first = 0; first < samples.size();
+                                            first += width)
+                                         writer.add(std::span(samples).subspan(first, width));
+                                     }};
   std::vector<Record> batch;
   ProgressBar bar(std::filesystem::path(origin.name).filename(), notify);
   bool tokenizing = false;
   for_each_json_record(content, origin, [&](JsonRecord& record) {
     std::ranges::move(read_record(record, rules, origin), std::back_inserter(batch));
     summary.add(batch.back());
-    if (!tokenizing && !tokenizer.is_bytes() && !std::holds_alternative<Sample>(batch.back().content)) {
+    if (!tokenizing && !tokenizer.is_bytes() &&
+        !std::holds_alternative<Sample>(batch.back().content)) {
       tokenizing = true;
       // Tokenizing is far slower than checking, so a bad last line should not wait for it.
-      for_each_json_record(content, origin, [&](JsonRecord& later) { read_record(later, rules, origin); });
+      for_each_json_record(content, origin,
+                           [&](JsonRecord& later) { read_record(later, rules, origin); });
       tokenizer.require_for(origin.name);
       notify("Tokenizing " + origin.name);
     }
@@ -136,17 +144,19 @@ Contents convert(DataFile& file, const SampleRules& rules, Tokenizer& tokenizer,
 
 }  // namespace
 
-Part prepare_records(DataFile& file, const SampleRules& rules, Tokenizer& tokenizer, const Notify& notify,
-                     Summary& summary) {
+Part prepare_records(DataFile& file, const SampleRules& rules, Tokenizer& tokenizer,
+                     const Notify& notify, Summary& summary) {
   RunningDigest key;
   key.add(file.digest());
   key.add(fmt::format("records {} {} {} {} {} {}", rules.conversion, tokenizer.identity(),
                       rules.vocab_size, rules.seq_len, rules.encoder_decoder, rules.fields));
   // A run of the first release may depend on the tokens that it cached.
   if (rules.conversion > 1 || rules.drops_overlong) {
-    key.add(fmt::format("{} {} {} {}", rules.pairs, rules.drops_overlong, rules.templates_pairs, rules.templates_alpaca));
+    key.add(fmt::format("{} {} {} {}", rules.pairs, rules.drops_overlong, rules.templates_pairs,
+                        rules.templates_alpaca));
   }
-  Part part = cached_part(key.value(), [&](Draft& draft) { return convert(file, rules, tokenizer, notify, draft); });
+  Part part = cached_part(
+      key.value(), [&](Draft& draft) { return convert(file, rules, tokenizer, notify, draft); });
   const Summary own = Summary::from_text(read_summary(part));
   part.end_of_turn_tokens.assign(own.end_of_turn_tokens.begin(), own.end_of_turn_tokens.end());
   summary.add(own);

@@ -22,7 +22,8 @@ int64_t scaled(int64_t a, int64_t b, int64_t c, bool up = false) {
 }
 
 /// Best fit, longest first. The packs and their records are in the order of the lengths' places.
-std::vector<std::vector<int64_t>> best_fit_decreasing(const std::vector<int64_t>& lengths, int64_t capacity) {
+std::vector<std::vector<int64_t>> best_fit_decreasing(const std::vector<int64_t>& lengths,
+                                                      int64_t capacity) {
   std::vector<int64_t> order(lengths.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(), [&](int64_t index) { return lengths[index]; });
@@ -46,15 +47,17 @@ std::vector<std::vector<int64_t>> best_fit_decreasing(const std::vector<int64_t>
 
 }  // namespace
 
-SampleSource::SampleSource(const PreparedSource& prepared, const Topology::Data& settings, DataUse use, int width)
+SampleSource::SampleSource(const PreparedSource& prepared, const Topology::Data& settings,
+                           DataUse use, int width)
     : corpus_(prepared.parts, settings.seq_len),
       width_(width),
       all_records_(corpus_.samples() / width),
       holds_out_(use == DataUse::Eval && settings.eval_fraction > 0),
       pack_contents_(prepared.packs.contents) {
   if (settings.eval_fraction > 0 && all_records_ > 1) {
-    held_out_ = std::clamp<int64_t>(std::llround(settings.eval_fraction * static_cast<double>(all_records_)),
-                                    1, all_records_ - 1);
+    held_out_ = std::clamp<int64_t>(
+        std::llround(settings.eval_fraction * static_cast<double>(all_records_)), 1,
+        all_records_ - 1);
   }
   if (prepared.packs.file.empty()) return;
   check_visible(prepared.packs);
@@ -64,7 +67,8 @@ SampleSource::SampleSource(const PreparedSource& prepared, const Topology::Data&
 uint64_t SampleSource::fingerprint() const {
   if (held_out_ == 0 && width_ == 1 && !packs_) return corpus_.fingerprint();
   RunningDigest hash;
-  hash.add(fmt::format("{} {} {} {} {}", corpus_.fingerprint(), held_out_, holds_out_, width_, pack_contents_.hash));
+  hash.add(fmt::format("{} {} {} {} {}", corpus_.fingerprint(), held_out_, holds_out_, width_,
+                       pack_contents_.hash));
   return hash.value();
 }
 
@@ -78,7 +82,8 @@ void SampleSource::add_sequences(int64_t sample, std::vector<int64_t>& numbers) 
   std::vector<int64_t> own = {sample};
   if (packs_) {
     constexpr int64_t bytes = sizeof(int64_t);
-    const auto [first, end] = packs_->read<std::array<int64_t, 2>>(pack_contents_.index_offset + sample * bytes);
+    const auto [first, end] =
+        packs_->read<std::array<int64_t, 2>>(pack_contents_.index_offset + sample * bytes);
     own.resize((end - first) / bytes);
     packs_->read(first, own.data(), end - first);
   }
@@ -100,7 +105,8 @@ Part SampleSource::pack(int64_t seq_len) const {
     for (int64_t first = 0; first < records(); first += packing_window) {
       std::vector<int64_t> lengths(std::min(packing_window, records() - first));
       for (int64_t index = 0; index < std::ssize(lengths) * width_; ++index) {
-        lengths[index / width_] += corpus_.length(first_sequence(first + index / width_) + index % width_);
+        lengths[index / width_] +=
+            corpus_.length(first_sequence(first + index / width_) + index % width_);
       }
       for (std::vector<int64_t>& pack : best_fit_decreasing(lengths, seq_len * width_)) {
         for (int64_t& record : pack) record += first;

@@ -13,7 +13,8 @@ namespace actorpp::data {
 /// data.eval_fraction. A record is `width` sequences in a row. Safe to share among threads.
 class SampleSource {
  public:
-  SampleSource(const PreparedSource& prepared, const Topology::Data& settings, DataUse use, int width);
+  SampleSource(const PreparedSource& prepared, const Topology::Data& settings, DataUse use,
+               int width);
 
   const Corpus& corpus() const { return corpus_; }
   int64_t records() const { return holds_out_ ? held_out_ : all_records_ - held_out_; }

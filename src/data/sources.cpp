@@ -18,11 +18,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-const std::map<std::string, Format> formats_by_extension = {
-    {".txt", Format::Text},        {".jsonl", Format::Records},     {".json", Format::Records},
-    {".ndjson", Format::Records},  {".jsonlines", Format::Records}, {".bin", Format::Megatron},
-    {".idx", Format::Megatron},    {".parquet", Format::Parquet},   {".arrow", Format::Arrow},
-    {".csv", Format::Csv},         {".tsv", Format::Tsv}};
+const std::map<std::string, Format> formats_by_extension = {{".txt", Format::Text},
+                                                            {".jsonl", Format::Records},
+                                                            {".json", Format::Records},
+                                                            {".ndjson", Format::Records},
+                                                            {".jsonlines", Format::Records},
+                                                            {".bin", Format::Megatron},
+                                                            {".idx", Format::Megatron},
+                                                            {".parquet", Format::Parquet},
+                                                            {".arrow", Format::Arrow},
+                                                            {".csv", Format::Csv},
+                                                            {".tsv", Format::Tsv}};
 const std::map<std::string, std::string> compressions = {
     {".gz", "gzip"}, {".gzip", "gzip"}, {".zst", "zstd"}, {".zstd", "zstd"}, {".bz2", "bz2"}};
 /// Formats that are refused, since they would otherwise be trained on silently as plain text.
@@ -44,8 +50,10 @@ Input file_input(const fs::path& path) {
   const auto [extension, compression] = extension_of(path);
   const auto known = formats_by_extension.find(extension);
   const Format format = known == formats_by_extension.end() ? Format::Text : known->second;
-  const bool is_binary = format == Format::Megatron || format == Format::Parquet || format == Format::Arrow;
-  if (std::ranges::count(foreign_extensions, extension) > 0 || (is_binary && !compression.empty())) {
+  const bool is_binary =
+      format == Format::Megatron || format == Format::Parquet || format == Format::Arrow;
+  if (std::ranges::count(foreign_extensions, extension) > 0 ||
+      (is_binary && !compression.empty())) {
     refuse_path(path,
                 "{}{} files are not read; unpack it, or convert it to JSONL (.jsonl), Parquet or "
                 "plain text (.txt)",
@@ -93,13 +101,15 @@ void add_folder(std::vector<Input>& inputs, const fs::path& folder, const Notify
                        counted(std::ssize(left_out), "file"), left_out.front()));
   }
   if (!held_out.empty() && inputs.size() > before + 1) {
-    notify(fmt::format(R"({}: all of its data files are read, {} too; for one split, add split = "NAME")",
-                       folder.string(), held_out));
+    notify(fmt::format(
+        R"({}: all of its data files are read, {} too; for one split, add split = "NAME")",
+        folder.string(), held_out));
   }
 }
 
 /// Adds the paths beneath `start` that match the names of `pattern`, where "**" is any folders.
-void match_glob(const fs::path& start, std::span<const fs::path> pattern, std::set<fs::path>& found) {
+void match_glob(const fs::path& start, std::span<const fs::path> pattern,
+                std::set<fs::path>& found) {
   if (pattern.empty()) {
     found.insert(start);
     return;
@@ -111,7 +121,8 @@ void match_glob(const fs::path& start, std::span<const fs::path> pattern, std::s
     return match_glob(start / pattern.front(), pattern.subspan(1), found);
   }
   for (const fs::directory_entry& entry : fs::directory_iterator(start, absent)) {
-    if (fnmatch(pattern.front().c_str(), entry.path().filename().c_str(), FNM_PERIOD) != 0) continue;
+    if (fnmatch(pattern.front().c_str(), entry.path().filename().c_str(), FNM_PERIOD) != 0)
+      continue;
     const bool descends = any_depth && pattern.size() > 1;
     if (descends && (!entry.is_directory() || entry.is_symlink())) continue;
     match_glob(entry, descends ? pattern : pattern.subspan(1), found);
@@ -119,7 +130,8 @@ void match_glob(const fs::path& start, std::span<const fs::path> pattern, std::s
 }
 
 /// Empty if the path names nothing.
-std::vector<Input> inputs_of(const fs::path& path, const Topology::Data::Source& options, const Notify& notify) {
+std::vector<Input> inputs_of(const fs::path& path, const Topology::Data::Source& options,
+                             const Notify& notify) {
   std::error_code error;
   if (!options.split.empty()) {
     if (path.is_absolute() && !fs::is_directory(path, error)) return {};
@@ -147,7 +159,8 @@ std::vector<Input> inputs_of(const fs::path& path, const Topology::Data::Source&
 std::vector<fs::path> files_beneath(const fs::path& folder) {
   std::vector<fs::path> files;
   try {
-    for (fs::recursive_directory_iterator next(folder, fs::directory_options::follow_directory_symlink);
+    for (fs::recursive_directory_iterator next(folder,
+                                               fs::directory_options::follow_directory_symlink);
          next != fs::recursive_directory_iterator(); ++next) {
       if (is_hidden(*next)) next.disable_recursion_pending();
       if (!is_hidden(*next) && !next->is_directory()) files.push_back(*next);
@@ -178,12 +191,13 @@ std::vector<Entry> find_entries(const Topology& topology, DataUse use, const Not
     const bool typed = topology.origins.contains(key) && topology.origins.at(key) == "--set";
     const bool is_glob = path.string().find_first_of("*?[") != std::string::npos;
     topology.refuse(
-        key, fmt::format("{} {}; a relative path starts at {}{}", path.string(),
-                         is_glob ? "matches no file" : "does not exist or cannot be reached",
-                         typed ? "the working directory" : "the topology file's folder",
-                         is_glob || path.has_extension()
-                             ? ""
-                             : R"(. A dataset on the hub is { path = "OWNER/NAME", split = "train" })"));
+        key,
+        fmt::format("{} {}; a relative path starts at {}{}", path.string(),
+                    is_glob ? "matches no file" : "does not exist or cannot be reached",
+                    typed ? "the working directory" : "the topology file's folder",
+                    is_glob || path.has_extension()
+                        ? ""
+                        : R"(. A dataset on the hub is { path = "OWNER/NAME", split = "train" })"));
   }
   return entries;
 }

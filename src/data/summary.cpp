@@ -18,7 +18,8 @@ void add_left_out(Summary::Form& form, const auto& fields) {
 }  // namespace
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Summary::Form, records, left_out)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Summary, forms, remarks, end_of_turn_tokens, dropped)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Summary, forms, remarks, end_of_turn_tokens,
+                                                dropped)
 
 void Summary::add(const Record& record) {
   if (record.form.empty()) return;

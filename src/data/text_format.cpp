@@ -52,7 +52,8 @@ Part prepare_bytes(const InputFile& file, bool lasts) {
 
 }  // namespace
 
-Part prepare_text(DataFile& file, const SampleRules& rules, Tokenizer& tokenizer, const Notify& notify) {
+Part prepare_text(DataFile& file, const SampleRules& rules, Tokenizer& tokenizer,
+                  const Notify& notify) {
   const std::string& name = file.origin().name;
   if (file.is_plain()) file.content();  // which checks its start
   if (tokenizer.is_bytes()) {
@@ -70,13 +71,14 @@ Part prepare_text(DataFile& file, const SampleRules& rules, Tokenizer& tokenizer
     ProgressBar bar(std::filesystem::path(name).filename(), notify);
     Contents contents;
     RunningDigest hash;
-    tokenizer.encode_text_file(content.path(), name, [&](const std::vector<int32_t>& tokens, double done) {
- bar.show(done);
-      const std::string_view bytes = bytes_of(tokens.data(), tokens.size());
-      draft.append(bytes);
-      hash.add(bytes);
-      contents.count += std::ssize(tokens);
-    });
+    tokenizer.encode_text_file(
+        content.path(), name, [&](const std::vector<int32_t>& tokens, double done) {
+          bar.show(done);
+          const std::string_view bytes = bytes_of(tokens.data(), tokens.size());
+          draft.append(bytes);
+          hash.add(bytes);
+          contents.count += std::ssize(tokens);
+        });
     contents.hash = hash.value();
     return contents;
   });

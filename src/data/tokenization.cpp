@@ -103,11 +103,15 @@ SavedTokenizer save_tokenizer(const Topology& topology, const fs::path& folder,
 TextCodec::TextCodec(const Tokenization& tokenization) {
   if (tokenization.folder.empty()) return;
   python_ = std::make_shared<data::Python>();
-  checked(python_->call({{"do", "load"}, {"folder", tokenization.folder.string()}, {"date", tokenization.template_date}}));
+  checked(python_->call({{"do", "load"},
+                         {"folder", tokenization.folder.string()},
+                         {"date", tokenization.template_date}}));
 }
 
 std::vector<int64_t> TextCodec::encode(const std::string& text, bool as_message) const {
-  if (python_) return checked(python_->call({{"do", "encode"}, {"text", text}, {"as_message", as_message}}))["tokens"];
+  if (python_)
+    return checked(
+        python_->call({{"do", "encode"}, {"text", text}, {"as_message", as_message}}))["tokens"];
   if (as_message) {
     throw InputError("the bytes tokenizer has no chat template, which Runtime::chat needs");
   }
@@ -117,7 +121,8 @@ std::vector<int64_t> TextCodec::encode(const std::string& text, bool as_message)
 
 std::string TextCodec::decode(const std::vector<int64_t>& tokens, bool with_special_tokens) const {
   if (python_) {
-    return checked(python_->call({{"do", "decode"}, {"tokens", tokens}, {"special", with_special_tokens}}))["text"];
+    return checked(python_->call(
+        {{"do", "decode"}, {"tokens", tokens}, {"special", with_special_tokens}}))["text"];
   }
   // A model may emit any byte, and ids beyond them; both become U+FFFD where they are not UTF-8.
   std::string bytes;

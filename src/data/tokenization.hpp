@@ -2,9 +2,9 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <vector>
-#include <memory>
 
 #include "actorpp/topology.hpp"
 

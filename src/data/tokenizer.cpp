@@ -2,17 +2,17 @@
 
 #include <fmt/format.h>
 
-#include <utility>
 #include <algorithm>
+#include <utility>
 
 #include "actorpp/error.hpp"
 #include "base/value_names.hpp"
+#include "cost/hardware.hpp"
 #include "data/hub.hpp"
 #include "data/json_records.hpp"
 #include "store/companions.hpp"
 #include "store/files.hpp"
 #include "store/folder_names.hpp"
-#include "cost/hardware.hpp"
 
 namespace actorpp::data {
 namespace {
@@ -109,8 +109,8 @@ Sample Tokenizer::encode_bytes(const Record& record, const Origin& origin) const
   const json& texts = std::get<json>(record.content);
   if (texts.contains("messages")) {
     origin.refuse(record.line,
-                "messages need a chat template, and the bytes tokenizer has none; set "
-                "data.tokenizer to a chat model's");
+                  "messages need a chat template, and the bytes tokenizer has none; set "
+                  "data.tokenizer to a chat model's");
   }
   Sample sample{bytes_of_field(texts, "prompt"),
                 bytes_of_field(texts, texts.contains("text") ? "text" : "completion")};
@@ -164,8 +164,10 @@ void Tokenizer::finish_oldest(const Receiver& receiver) {
     }
     const json reply = python->answer();
     idle_.push_back(python);
-    if (reply.contains("error")) receiver.origin.refuse(texts.at(reply.value("record", 0))->line, reply["error"]);
-    receiver.summary.add(Summary{.remarks = reply["remarks"], .end_of_turn_tokens = reply["end_of_turn_tokens"]});
+    if (reply.contains("error"))
+      receiver.origin.refuse(texts.at(reply.value("record", 0))->line, reply["error"]);
+    receiver.summary.add(
+        Summary{.remarks = reply["remarks"], .end_of_turn_tokens = reply["end_of_turn_tokens"]});
     for (size_t index = 0; index < texts.size(); ++index) {
       const json& sample = reply["samples"].at(index);
       texts[index]->content = Sample{sample[0], sample[1]};
@@ -177,11 +179,13 @@ void Tokenizer::finish_oldest(const Receiver& receiver) {
   receiver.take(std::move(samples));
 }
 
-void Tokenizer::encode_text_file(const fs::path& file, const std::string& name,
-                                 const std::function<void(const std::vector<int32_t>&, double)>& on_piece) {
+void Tokenizer::encode_text_file(
+    const fs::path& file, const std::string& name,
+    const std::function<void(const std::vector<int32_t>&, double)>& on_piece) {
   require_for(name);
-  const json reply = pythons_.front()->call({{"do", "text_file"}, {"file", file.string()}, {"name", name}},
-                                            [&](const json& each) { on_piece(each["piece"], each["done"]); });
+  const json reply =
+      pythons_.front()->call({{"do", "text_file"}, {"file", file.string()}, {"name", name}},
+                             [&](const json& each) { on_piece(each["piece"], each["done"]); });
   if (reply.contains("error")) throw InputError(reply["error"]);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <filesystem>
 #include <functional>
 #include <map>
@@ -9,7 +10,6 @@
 #include <set>
 #include <string>
 #include <vector>
-#include <deque>
 
 #include "actorpp/events.hpp"
 #include "actorpp/topology.hpp"

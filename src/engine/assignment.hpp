@@ -6,21 +6,21 @@
 #include <optional>
 #include <vector>
 
+#include "actorpp/objective.hpp"
 #include "actorpp/optimizer.hpp"
 #include "actorpp/topology.hpp"
 #include "comm/backend.hpp"
 #include "data/samples.hpp"
 #include "nn/layer.hpp"
-#include "store/tensor_source.hpp"
-#include "actorpp/objective.hpp"
 #include "store/starting_weights.hpp"
+#include "store/tensor_source.hpp"
 
 namespace actorpp {
 
 /// What the workers of a rank share, and only read.
 struct Assignment {
   Topology topology;
-  bool training = true;       // without it there are no gradients and no optimizer state
+  bool training = true;  // without it there are no gradients and no optimizer state
   at::ScalarType export_type = at::kFloat;
 
   /// The first that has a tensor gives it. A weight that none has is initialized.

@@ -53,7 +53,8 @@ Feed::Feed(const Assignment& assignment, const Placement& placement, int worker,
       parts_(int64_t{layout_->replicas} * layout_->schedule.chunks) {
   const ModelSpec& model = placement.model();
   const auto count_terms = [&] {
-    if (assignment.objective->mean == Objective::Mean::OverTokens) return data_->scored_tokens(samples_);
+    if (assignment.objective->mean == Objective::Mean::OverTokens)
+      return data_->scored_tokens(samples_);
     return data_->sequences(samples_) / model.sequences;
   };
   if (const auto* train = std::get_if<protocol::Train>(&order)) {
@@ -66,7 +67,8 @@ Feed::Feed(const Assignment& assignment, const Placement& placement, int worker,
       const Range range = split_range(samples_.count, part, parts_);
       terms += data_->scored_tokens({samples_.first + range.first, range.count});
     }
-    loss_scale_ = at::scalar_tensor(train->loss_scale / std::max(1.0, static_cast<double>(terms)), at::kDouble);
+    loss_scale_ = at::scalar_tensor(train->loss_scale / std::max(1.0, static_cast<double>(terms)),
+                                    at::kDouble);
     if (model.balance == Topology::Moe::Balance::Sample) {
       step_sequences_ = at::scalar_tensor(data_->sequences(samples_), at::kLong);
     }

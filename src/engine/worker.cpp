@@ -161,13 +161,13 @@ void Worker::begin() {
   done_ = {.worker = index_};
   idle_since_ = context_.now();
   std::visit(Overloaded{[&](const Prepare& each) { prepare(each); },
-[&](const Train& train) {
+                        [&](const Train& train) {
                           follow_trace(train.step);
                           if (train.with_operators) profiler_.emplace(timer_);
                           done_.notice = engine_.begin_step(train.step);
                           begin_passes(Mode::Train, train.step);
                           pass_context_.loss_scale = train.loss_scale;
-                          
+
                           pass_context_.expert_counter = &expert_counter_;
                         },
                         [&](const Evaluate& evaluate) {
@@ -198,8 +198,9 @@ void Worker::prepare(const Prepare& order) {
   if (!again) backend_->open();
   engine_.place(machine_.placement());
   const ModelSpec& model = machine_.placement()->model();
-  const auto weights = starting_weights(
-      model, order.reference ? assignment_.reference_sources : assignment_.sources, assignment_.topology.train.seed);
+  const auto weights =
+      starting_weights(model, order.reference ? assignment_.reference_sources : assignment_.sources,
+                       assignment_.topology.train.seed);
   for (auto& [index, bucket] : engine_.buckets()) {
     // The base under an adapter is the reference's too.
     const BucketSpec& spec = bucket.spec();
@@ -264,7 +265,8 @@ void Worker::end_action(const Action& action) {
       if (const Value* balance = outputs.find(names::balance_loss)) {
         balance_losses_.push_back(download(balance->tensor));
       }
-      if (const Value* metrics = outputs.find(names::metrics)) metrics_.push_back(download(metrics->tensor));
+      if (const Value* metrics = outputs.find(names::metrics))
+        metrics_.push_back(download(metrics->tensor));
       done_.tally.scored += outputs.at(names::scored).item<int64_t>();
       if (order<Evaluate>() != nullptr) corrects_.push_back(download(outputs.at(names::correct)));
       if (layout().index(index_, Axis::Tensor) == 0) predictions_.add(outputs);
@@ -339,7 +341,8 @@ Payload Worker::read_local_shards(const Read& read) {
   Values values;
   for (const TensorSlice& slice : engine_.owned(read.gradient ? gradient_slot : weight_slot)) {
     if (slice.parameter->name != read.name || slice.values.numel() == 0) continue;
-    const at::Tensor copy = slice.values.to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+    const at::Tensor copy =
+        slice.values.to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
     values.set(std::to_string(slice.offset), read.gradient ? copy.mul_(read.scale) : copy);
   }
   return to_payload(std::move(values), nullptr);
@@ -376,8 +379,8 @@ void Worker::save(int64_t step) {
 void Worker::export_weights() {
   std::vector<TensorSlice> slices = engine_.owned(weight_slot);
   std::erase_if(slices, [](const TensorSlice& slice) { return slice.parameter->frozen; });
-  write_export_part(assignment_.topology.output.dir / "model", index_, machine_.placement()->model(), slices,
-                    assignment_.export_type);
+  write_export_part(assignment_.topology.output.dir / "model", index_,
+                    machine_.placement()->model(), slices, assignment_.export_type);
 }
 
 void Worker::report(const std::string& doing, const std::exception& error, bool bad_input) const {

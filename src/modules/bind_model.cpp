@@ -36,7 +36,8 @@ void refuse_built_in_features(const Topology& topology) {
   refuse_if(topology.data.random || !topology.data.train.empty(), "data.train", "use Data::train");
   refuse_if(!topology.data.eval.empty(), "data.eval", "use Data::eval");
   refuse_if(topology.data.pack, "data.pack", "pack the samples of Data::train");
-  refuse_if(topology.train.objective != Topology::Objective::Sft, "train.objective", "use Model::loss");
+  refuse_if(topology.train.objective != Topology::Objective::Sft, "train.objective",
+            "use Model::loss");
   if (topology.train.precision == Topology::Precision::Fp8) {
     topology.refuse("train.precision",
                     R"("fp8" is only for the built-in models; use "bf16", "fp16" or "fp32")");

@@ -104,9 +104,11 @@ void Inventory::lay_out(const std::map<std::string, std::string>& tied, ModelSpe
     names.push_back(tensor.name);
     const Topology::ParameterGroup group = group_of(spec.optimizer, names);
     const Role role = entry.role == Role::Trained && group.frozen ? Role::Frozen : entry.role;
-    tensor.update = update_settings(spec.optimizer, group,
-                                    role == Role::Trained && entry.shape.size() == 2 && layers.size() == 1);
-    const auto [found, is_new] = bucket_of.try_emplace({layers, role, tensor.update.muon}, spec.buckets.size());
+    tensor.update =
+        update_settings(spec.optimizer, group,
+                        role == Role::Trained && entry.shape.size() == 2 && layers.size() == 1);
+    const auto [found, is_new] =
+        bucket_of.try_emplace({layers, role, tensor.update.muon}, spec.buckets.size());
     if (is_new) {
       for (const int layer : layers) spec.layers[layer].buckets.push_back(found->second);
       spec.buckets.push_back({.layers = {layers.begin(), layers.end()},

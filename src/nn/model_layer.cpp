@@ -9,7 +9,7 @@ namespace nn {
 ModelLayer::ModelLayer(const LayerWeights& weights)
     : layer_(weights.layer()),
       in_encoder_(layer_ < weights.spec().encoder_layers),
- forces_gradient_(weights.spec().layer_forces_gradient(layer_)),
+      forces_gradient_(weights.spec().layer_forces_gradient(layer_)),
       lengths_name_(weights.spec().encoder_decoder && !in_encoder_ ? value_names::decoder_lengths
                                                                    : value_names::lengths) {}
 
@@ -20,7 +20,8 @@ ForwardResult ModelLayer::forward(const Values& inputs, const Context& context) 
 
   const at::AutoDispatchBelowADInplaceOrView without_autograd;
   Pass pass(inputs, context, layer_);
-  if (forces_gradient(pass) && pass.has(hidden)) pass.put(hidden, require_gradient(pass, pass.get(hidden)));
+  if (forces_gradient(pass) && pass.has(hidden))
+    pass.put(hidden, require_gradient(pass, pass.get(hidden)));
   compute(pass, pass.rows(lengths_name_));
   if (pass.cache() != nullptr) pass.cache()->position += lengths(pass).front();
   return pass.finish();

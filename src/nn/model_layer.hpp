@@ -31,7 +31,9 @@ class ModelLayer : public LayerInstance {
  protected:
   /// Of the whole samples in the stack that this layer is in; for a bridge, the decoder's.
   std::span<const int64_t> lengths(Pass& pass) const { return pass.integers(lengths_name_); }
-  bool forces_gradient(const Pass& pass) const { return forces_gradient_ && pass.mode() == Mode::Train; }
+  bool forces_gradient(const Pass& pass) const {
+    return forces_gradient_ && pass.mode() == Mode::Train;
+  }
   bool follows_encoder() const { return lengths_name_ == value_names::decoder_lengths; }
 
  private:

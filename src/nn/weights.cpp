@@ -15,7 +15,8 @@ at::Tensor Weight::dense() const {
 
 ops::Nf4Values nf4_values(const BucketSpec& bucket, const at::Tensor& words, int64_t first) {
   const int64_t groups = bucket.elements / bucket.nf4_group;
-  return {words.slice(0, groups).view(at::kByte), words.slice(0, 0, groups), bucket.nf4_group, first};
+  return {words.slice(0, groups).view(at::kByte), words.slice(0, 0, groups), bucket.nf4_group,
+          first};
 }
 
 LayerWeights::LayerWeights(const ModelSpec& spec, int layer, const std::vector<BucketView>& buckets)
@@ -71,10 +72,11 @@ Weight LayerWeights::joined(const std::vector<std::string>& names) const {
   };
   const BucketView& bucket = *first.bucket;
   if (first.parameter->quantized) {
-    return {.value = bucket.weights.new_empty({}, ops::activation_type(spec_.precision)).expand(shape),
-            .revision = bucket.revision,
-            .resharded = bucket.resharded,
-            .quantized = nf4_values(*first.bucket_spec, bucket.weights, first.parameter->offset)};
+    return {
+        .value = bucket.weights.new_empty({}, ops::activation_type(spec_.precision)).expand(shape),
+        .revision = bucket.revision,
+        .resharded = bucket.resharded,
+        .quantized = nf4_values(*first.bucket_spec, bucket.weights, first.parameter->offset)};
   }
   Weight weight{view(bucket.weights), view(bucket.gradient), bucket.revision, bucket.resharded};
   if (first.parameter->offset == 0) {

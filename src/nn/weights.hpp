@@ -2,13 +2,13 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
 #include <string>
 #include <vector>
-#include <optional>
 
 #include "nn/layer.hpp"
-#include "spec/architecture.hpp"
 #include "ops/nf4.hpp"
+#include "spec/architecture.hpp"
 
 namespace actorpp::nn {
 

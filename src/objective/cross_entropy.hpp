@@ -23,7 +23,8 @@ struct ScoredLogits {
 /// gradient, so that there is only ever one tensor of that size. It may overwrite them without.
 at::Tensor cross_entropy(const ScoredLogits& scored, std::optional<double> scale);
 
-/// Each token's loss, and its likeliest id, of equals the lowest. They leave the logits as they are.
+/// Each token's loss, and its likeliest id, of equals the lowest. They leave the logits as they
+/// are.
 at::Tensor token_losses(const ScoredLogits& scored);
 at::Tensor likeliest_ids(const ScoredLogits& scored);
 

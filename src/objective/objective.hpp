@@ -13,6 +13,7 @@ struct ObjectiveResult {
   at::Tensor gradient;  // of the loss by the log-probabilities, if it was asked for
 };
 
-ObjectiveResult run_objective(const Objective& objective, Completions completions, bool differentiates);
+ObjectiveResult run_objective(const Objective& objective, Completions completions,
+                              bool differentiates);
 
 }  // namespace actorpp

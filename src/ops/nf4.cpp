@@ -27,7 +27,8 @@ constexpr std::array<float, nf4_levels.size() - 1> nf4_midpoints = [] {
 template <int run>
 at::Tensor nearest_levels(const at::Tensor& scaled) {
   if (!scaled.is_cpu()) {
-    const at::Tensor bounds = upload(at::tensor(at::ArrayRef<float>(nf4_midpoints)), scaled.device());
+    const at::Tensor bounds =
+        upload(at::tensor(at::ArrayRef<float>(nf4_midpoints)), scaled.device());
     return at::bucketize(scaled, bounds, /*out_int32=*/true).to(at::kByte);
   }
   // Counting in runs of a fixed length vectorizes, which ATen's binary search does not.
@@ -57,7 +58,8 @@ void dequantize_on_cpu(T* out, int64_t count, const Nf4Values& values) {
   cpu::parallel_for(groups, group, [&](int64_t begin, int64_t end) {
     std::array<T, nf4_levels.size()> table{};
     for (int64_t index = first_group + begin; index < first_group + end; ++index) {
-      for (size_t code = 0; code < table.size(); ++code) table[code] = nf4_levels[code] * maxima[index];
+      for (size_t code = 0; code < table.size(); ++code)
+        table[code] = nf4_levels[code] * maxima[index];
       const int64_t last = std::min((index + 1) * group, first + count);
       int64_t at = std::max(index * group, first);
       if (at % 2 != 0) {
@@ -80,8 +82,9 @@ at::Tensor quantize_nf4(const at::Tensor& values, const at::Tensor& maxima, int6
   constexpr int run = 16;
   constexpr double least_maximum = 1e-38;  // a block of zeros stays zeros
   const int64_t count = values.numel();
-  at::Tensor scaled =
-      values.view({-1, group}).mul(maxima.clamp_min(least_maximum).reciprocal_().unsqueeze(1)).flatten();
+  at::Tensor scaled = values.view({-1, group})
+                          .mul(maxima.clamp_min(least_maximum).reciprocal_().unsqueeze(1))
+                          .flatten();
   if (count % run != 0) scaled = at::cat({scaled, scaled.new_zeros({run - count % run})});
   const at::Tensor pairs = nearest_levels<run>(scaled).view({-1, 2}).narrow(0, 0, (count + 1) / 2);
   return pairs.select(1, 1).add(pairs.select(1, 0), 16);
@@ -91,9 +94,9 @@ void dequantize_nf4(const at::Tensor& out, const Nf4Values& values) {
   if (out.numel() == 0) return;
   const OperatorScope scope("dequantize", 0, out, out.numel() / 2);
   if (!out.is_cpu()) return cuda::kernels_for(out).dequantize_nf4(out, values);
-  AT_DISPATCH_FLOATING_TYPES_AND2(at::kBFloat16, at::kHalf, out.scalar_type(), "dequantize_nf4", [&] {
-    dequantize_on_cpu(out.data_ptr<scalar_t>(), out.numel(), values);
-  });
+  AT_DISPATCH_FLOATING_TYPES_AND2(
+      at::kBFloat16, at::kHalf, out.scalar_type(), "dequantize_nf4",
+      [&] { dequantize_on_cpu(out.data_ptr<scalar_t>(), out.numel(), values); });
 }
 
 }  // namespace actorpp::ops

@@ -8,8 +8,8 @@
 
 #include "actorpp/error.hpp"
 #include "ops/ops.hpp"
-#include "store/tensor_source.hpp"
 #include "optim/muon.hpp"
+#include "store/tensor_source.hpp"
 
 namespace actorpp {
 namespace {
@@ -37,9 +37,13 @@ double weight_decay_of(const Topology::Optimizer& settings, const ParameterSpec&
 
 class OwnOptimizer final : public GroupOptimizer {
  public:
-  OwnOptimizer(Topology::Optimizer settings, Optimizer own) : settings_(std::move(settings)), own_(std::move(own)) { check_optimizer(own_); }
+  OwnOptimizer(Topology::Optimizer settings, Optimizer own)
+      : settings_(std::move(settings)), own_(std::move(own)) {
+    check_optimizer(own_);
+  }
 
-  std::vector<std::string_view> state(const BucketSpec& /*bucket*/) const override { return {own_.state.begin(), own_.state.end()};
+  std::vector<std::string_view> state(const BucketSpec& /*bucket*/) const override {
+    return {own_.state.begin(), own_.state.end()};
   }
 
   void update(const protocol::Update& step, std::vector<ShardUpdate> shards) const override {
@@ -47,7 +51,9 @@ class OwnOptimizer final : public GroupOptimizer {
     for (ShardUpdate& shard : shards) {
       if (step.gradient_scale != 1) shard.gradient.mul_(step.gradient_scale);
       own_.update({shard.parameter->name, shard.parameter->whole_shape(), shard.weight,
-                   shard.gradient, std::move(shard.state), step.lr * shard.parameter->update.lr_scale, step.update, weight_decay_of(settings_, *shard.parameter)});
+                   shard.gradient, std::move(shard.state),
+                   step.lr * shard.parameter->update.lr_scale, step.update,
+                   weight_decay_of(settings_, *shard.parameter)});
       shard.gradient.zero_();
       if (shard.rounded.defined()) ops::round_into(shard.rounded, shard.weight);
     }
@@ -89,8 +95,9 @@ class BuiltInOptimizer final : public GroupOptimizer {
   /// The factor on the learning rate, the weight decay, and Muon's factor on its direction.
   std::array<double, 3> rates_of(const ShardUpdate& shard) const {
     const ParameterSpec& parameter = *shard.parameter;
-    return {parameter.update.lr_scale, weight_decay_of(settings_, parameter),
-            parameter.update.muon ? muon_lr_factor(settings_.adjust_lr, parameter.whole_shape()) : 1};
+    return {
+        parameter.update.lr_scale, weight_decay_of(settings_, parameter),
+        parameter.update.muon ? muon_lr_factor(settings_.adjust_lr, parameter.whole_shape()) : 1};
   }
 
   void update_from(const protocol::Update& step, const ShardUpdate& first, int64_t elements) const {
@@ -108,7 +115,8 @@ class BuiltInOptimizer final : public GroupOptimizer {
     }
     // Without momentum, SGD's weight decay is the same as Muon's decoupled one.
     const bool plain = muon || state.empty();
-    ops::sgd(all(weight), all(gradient), plain ? at::Tensor() : all(state[0]), rule, plain ? 0 : settings_.momentum);
+    ops::sgd(all(weight), all(gradient), plain ? at::Tensor() : all(state[0]), rule,
+             plain ? 0 : settings_.momentum);
     if (rounded.defined()) ops::round_into(all(rounded), all(weight));
   }
 

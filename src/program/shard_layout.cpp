@@ -8,7 +8,8 @@ namespace {
 
 constexpr int64_t max_row_units = 64;
 
-int64_t largest_block(const ModelSpec& model, bool only_trained, int expert = 1, bool stored = true) {
+int64_t largest_block(const ModelSpec& model, bool only_trained, int expert = 1,
+                      bool stored = true) {
   int64_t largest = 1;
   for (const LayerSpec& layer : model.layers) {
     if (layer.kind != LayerKind::Block) continue;
@@ -16,7 +17,8 @@ int64_t largest_block(const ModelSpec& model, bool only_trained, int expert = 1,
     for (const int index : layer.buckets) {
       const BucketSpec& bucket = model.buckets[index];
       if (bucket.is_statistics() || (only_trained && !bucket.trainable)) continue;
-      elements += (stored ? bucket.stored_elements() : bucket.elements) / (bucket.of_experts ? expert : 1);
+      elements +=
+          (stored ? bucket.stored_elements() : bucket.elements) / (bucket.of_experts ? expert : 1);
     }
     largest = std::max(largest, elements);
   }
@@ -106,7 +108,9 @@ Sharding::Sharding(const Placement& placement, int worker, Topology::Offload off
   const std::vector<bool> sharded = layers_with_sharded_weights(model, layout.zero_parameters);
   // From the whole model, because the sharers of a bucket must split it alike.
   const int64_t unit_elements =
-      (largest_block(placement.model(), false, layout.expert, /*stored=*/false) + layout.tensor - 1) / layout.tensor;
+      (largest_block(placement.model(), false, layout.expert, /*stored=*/false) + layout.tensor -
+       1) /
+      layout.tensor;
   layouts_.resize(model.buckets.size());
   for (int bucket = 0; bucket < std::ssize(layouts_); ++bucket) {
     if (model.buckets[bucket].is_statistics()) continue;

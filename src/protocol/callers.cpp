@@ -10,7 +10,7 @@ namespace actorpp::protocol {
 std::string call_name(Request::Kind kind) {
   constexpr std::array names = {"train()",    "step()",     "backward()", "update()",
                                 "evaluate()", "generate()", "generate()", "parameter()",
-                                "gradient()", "save()",     "finish()", "Runtime()"};
+                                "gradient()", "save()",     "finish()",   "Runtime()"};
   return names.at(static_cast<size_t>(kind));
 }
 

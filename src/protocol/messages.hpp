@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
-#include <span>
 
 #include "actorpp/events.hpp"
 #include "actorpp/sampling.hpp"
@@ -210,7 +210,7 @@ struct Request {
     Parameter,
     Gradient,
     Save,
-    Finish,  // the export, the last checkpoint and the last evaluation
+    Finish,     // the export, the last checkpoint and the last evaluation
     Reference,  // the Predictions of an Objective's reference for a handed batch
   };
   Kind kind = Kind::Train;
@@ -228,7 +228,7 @@ struct Call {
   bool listens = false;  // it wants News, and answers each with Heard
   std::string note;
   bool wants_predictions = false;  // it answers each Predictions with Heard too
-  bool wants_tokens = false;  // likewise each Generated
+  bool wants_tokens = false;       // likewise each Generated
 };
 struct Heard {};
 /// Ends a Train after the step that is under way.

@@ -47,7 +47,7 @@ void StageMachine::accept(Order order) {
                           passes_.clear();
                         },
                         [&](const Prepare&) { stale_ = Stale::All; },
- [&](const SetOffload& set) {
+                        [&](const SetOffload& set) {
                           sharding_ = Sharding(*placement_, sharding_.worker(), set.offload);
                           stale_ = Stale::All;
                           passes_.clear();

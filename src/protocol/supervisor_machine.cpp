@@ -103,8 +103,8 @@ std::vector<Command> SupervisorMachine::receive(Message message, double now) {
                    announce(CheckpointEvent{checkpoint_.value().publish.progress.step,
                                             *checkpoint_->stall_seconds});
                    checkpoint_.reset();
- keep_best_if_published();
- retire_if_sound();
+                   keep_best_if_published();
+                   retire_if_sound();
                    advance();
                  },
                  [&](Call& call) { take(std::move(call)); },
@@ -169,9 +169,9 @@ void SupervisorMachine::conclude(const Train& train) {
   for (Done& answer : answers_) step_.workers.push_back(std::move(answer.profile));
   step_.expert_load = expert_load_of(answers_);
   if (topology_.moe.balance == Topology::Moe::Balance::Sample) {
- step_.balance_loss = tally.balance_loss;
- }
- step_.metrics = metrics_of(tally);
+    step_.balance_loss = tally.balance_loss;
+  }
+  step_.metrics = metrics_of(tally);
   if (progress_.loss_scale) step_.loss_scale = train.loss_scale;
   // An overflow that a lower loss scale may cure is no sign of divergence.
   const bool curable = step_.skipped && train.loss_scale > 1 && std::isfinite(step_.loss);
@@ -221,7 +221,8 @@ void SupervisorMachine::conclude(const Update& update) {
   if (const auto offload = job_.correct_offload ? job_.correct_offload(step_) : std::nullopt) {
     agenda_.emplace_back(SetOffload{*offload});
   }
-  plan_checkpoint_and_evaluation(due(progress_.step, topology_.checkpoint.every) && non_finite_steps_ == 0, evaluates);
+  plan_checkpoint_and_evaluation(
+      due(progress_.step, topology_.checkpoint.every) && non_finite_steps_ == 0, evaluates);
   if (const auto better =
           job_.rebalance ? job_.rebalance(layout_, step_, steps_left) : std::nullopt) {
     agenda_.emplace_back(Move{better->blocks, better->recompute});
@@ -241,7 +242,8 @@ void SupervisorMachine::judge(const EvalEvent& evaluation) {
   if (!topology_.checkpoint.keep_best) return;
   best_is_unmarked_ = true;
   const auto is_save = [](const Order& order) { return std::holds_alternative<Save>(order); };
-  if (saved_step_ != step && std::ranges::none_of(agenda_, is_save)) agenda_.emplace_front(Save{step});
+  if (saved_step_ != step && std::ranges::none_of(agenda_, is_save))
+    agenda_.emplace_front(Save{step});
   keep_best_if_published();
 }
 
@@ -271,8 +273,10 @@ void SupervisorMachine::conclude(const Evaluate& evaluate) {
   // A model that does not count its right answers reports a negative number.
   const double accuracy =
       per_token(static_cast<double>(tally.correct), tally.correct < 0 ? 0 : tally.scored);
-  const double perplexity = job_.metrics ? std::numeric_limits<double>::quiet_NaN() : std::exp(loss);
-  const EvalEvent result{progress_.step, loss, perplexity, accuracy, tally.scored, metrics_of(tally)};
+  const double perplexity =
+      job_.metrics ? std::numeric_limits<double>::quiet_NaN() : std::exp(loss);
+  const EvalEvent result{progress_.step, loss,         perplexity,
+                         accuracy,       tally.scored, metrics_of(tally)};
   announce(result);
   if (request_->kind == Request::Kind::Evaluate) reply_.result = result;
   if (!evaluates_handed()) evaluated_step_ = progress_.step;

@@ -11,11 +11,11 @@
 #include "actorpp/events.hpp"
 #include "actorpp/topology.hpp"
 #include "mesh/layout.hpp"
+#include "protocol/best_evaluation.hpp"
 #include "protocol/callers.hpp"
 #include "protocol/loss_scale.hpp"
 #include "protocol/messages.hpp"
 #include "protocol/stall_detector.hpp"
-#include "protocol/best_evaluation.hpp"
 
 namespace actorpp {
 
@@ -50,7 +50,7 @@ struct Job {
   std::vector<int64_t> stop_tokens;   // each ends a generation
   std::optional<StartEvent> opening;  // announced before the first request that is part of the run
   OffloadPolicy correct_offload;      // may be empty
-  std::optional<int64_t> short_positions;  // as in ModelSpec
+  std::optional<int64_t> short_positions;           // as in ModelSpec
   std::optional<std::vector<std::string>> metrics;  // their names, if there is an Objective
 };
 
@@ -78,7 +78,8 @@ struct FinishExport {
 struct Abort {
   std::string text;
 };
-using Command = std::variant<Envelope, Event, Publish, Retire, KeepBest, BeginExport, FinishExport, Abort>;
+using Command =
+    std::variant<Envelope, Event, Publish, Retire, KeepBest, BeginExport, FinishExport, Abort>;
 
 /// Serves the clients' requests, each as a sequence of orders, and every worker answers one order
 /// before the next is given. Carry out the commands in the order in which they come.
@@ -136,11 +137,16 @@ class SupervisorMachine {
   Tally total() const;
   double mean_of(double sum, const Tally& tally) const;
   std::vector<Metric> metrics_of(const Tally& tally) const;
-  bool tracks_best() const { return topology_.checkpoint.keep_best || topology_.train.patience > 0; }
-  bool stops_early() const {
-    return progress_.best.exhausts(topology_.train.patience) && progress_.step < topology_.train.steps;
+  bool tracks_best() const {
+    return topology_.checkpoint.keep_best || topology_.train.patience > 0;
   }
-  bool interrupted() const { return signalled_ && progress_.step < topology_.train.steps && !stops_early(); }
+  bool stops_early() const {
+    return progress_.best.exhausts(topology_.train.patience) &&
+           progress_.step < topology_.train.steps;
+  }
+  bool interrupted() const {
+    return signalled_ && progress_.step < topology_.train.steps && !stops_early();
+  }
 
   Topology topology_;
   Layout layout_;

@@ -23,7 +23,8 @@ void SupervisorMachine::take(Call call) {
     announce(*std::exchange(job_.opening, std::nullopt));
     if (progress_.step > 0) announce(ResumeEvent{progress_.step});
   }
-  if (std::exchange(prepared_reference_, reference) != reference) agenda_.emplace_back(Prepare{reference});
+  if (std::exchange(prepared_reference_, reference) != reference)
+    agenda_.emplace_back(Prepare{reference});
   plan_request();
   advance();
 }
@@ -68,7 +69,8 @@ void SupervisorMachine::plan_closing() {
   if (non_finite_steps_ > 1) return stop_diverged();
   closing_ = true;
   const bool checkpoints = topology_.checkpoint.every > 0;
-  const bool evaluates = job_.eval_samples > 0 && !interrupted() && evaluated_step_ != progress_.step;
+  const bool evaluates =
+      job_.eval_samples > 0 && !interrupted() && evaluated_step_ != progress_.step;
   plan_checkpoint_and_evaluation(checkpoints && progress_.step > 0 && saved_step_ != progress_.step,
                                  evaluates && tracks_best());
   retire_if_sound();
@@ -131,8 +133,10 @@ Train SupervisorMachine::next_step() const {
 Evaluate SupervisorMachine::evaluation_from(int64_t sample) const {
   // One to a microbatch, so that a sequence's figure is the same whichever others are needed.
   const bool reference = request_->kind == Kind::Reference;
-  const int64_t most = reference ? int64_t{layout_.replicas} * layout_.schedule.chunks : topology_.train.batch_size;
-  return {sample, std::min(most, samples_to_evaluate() - sample), callers_.want_predictions(), reference};
+  const int64_t most =
+      reference ? int64_t{layout_.replicas} * layout_.schedule.chunks : topology_.train.batch_size;
+  return {sample, std::min(most, samples_to_evaluate() - sample), callers_.want_predictions(),
+          reference};
 }
 
 int64_t SupervisorMachine::samples_to_evaluate() const {
@@ -140,7 +144,8 @@ int64_t SupervisorMachine::samples_to_evaluate() const {
 }
 
 bool SupervisorMachine::evaluates_handed() const {
-  return (request_->kind == Kind::Evaluate || request_->kind == Kind::Reference) && request_->handed;
+  return (request_->kind == Kind::Evaluate || request_->kind == Kind::Reference) &&
+         request_->handed;
 }
 
 bool SupervisorMachine::wants_spans(int64_t step) const {

@@ -7,8 +7,8 @@
 // Structured bindings stop compiling when a struct gains a member that is not listed here.
 // NOLINTBEGIN(bugprone-macro-parentheses): Type is a type
 #define ACTORPP_FIELDS(Type, ...)   \
-  static auto fields(Type& value) { \
-    auto& [__VA_ARGS__] = value;    \
+  static auto fields(Type& whole) { \
+    auto& [__VA_ARGS__] = whole;    \
     return std::tie(__VA_ARGS__);   \
   }
 // NOLINTEND(bugprone-macro-parentheses)

@@ -33,7 +33,8 @@ void Console::show(const Event& event) {
     show_step(*step);
   } else if (const auto* resume = std::get_if<ResumeEvent>(&event)) {
     say(fmt::format("resuming after step {}", resume->step));
-  } else if (const auto* eval = std::get_if<EvalEvent>(&event); eval != nullptr && !eval->metrics.empty()) {
+  } else if (const auto* eval = std::get_if<EvalEvent>(&event);
+             eval != nullptr && !eval->metrics.empty()) {
     std::string line = fmt::format("step {}: eval loss {:.4f}", eval->step, eval->loss);
     for (const auto& [name, value] : eval->metrics) line += fmt::format(", {} {:.4g}", name, value);
     say(line);
@@ -48,7 +49,8 @@ void Console::show(const Event& event) {
     say(fmt::format("step {}: checkpoint written", checkpoint->step));
   } else if (const auto* end = std::get_if<EndEvent>(&event)) {
     say(fmt::format("\n{} after step {} of {}, in {}{}", end->interrupted ? "Stopped" : "Finished",
-                    end->step, total_steps_, long_time_text(elapsed_seconds_), end->stopped_early ? ", as the evaluation loss has stopped improving" : ""));
+                    end->step, total_steps_, long_time_text(elapsed_seconds_),
+                    end->stopped_early ? ", as the evaluation loss has stopped improving" : ""));
   }
 }
 

@@ -135,7 +135,8 @@ void Meter::add_review(Profile& profile) const {
 
 std::optional<Profile> Meter::profile() const {
   if (seconds_ <= 0) return std::nullopt;
-  const double flops = sample_flops(model_) / static_cast<double>(model_.sequences * topology_.data.seq_len) *
+  const double flops = sample_flops(model_) /
+                       static_cast<double>(model_.sequences * topology_.data.seq_len) *
                        static_cast<double>(input_tokens_);
   Profile profile{.description = describe(topology_, model_, layout_),
                   .first_step = first_step_,

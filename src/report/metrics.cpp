@@ -43,10 +43,10 @@ struct EventLine {
   }
   Json operator()(const EvalEvent& eval) const {
     Json line = {{"event", "eval"},           {"step", eval.step},
-            {"loss", eval.loss},         {"perplexity", eval.perplexity},
-            {"accuracy", eval.accuracy}, {"tokens", eval.tokens}};
- for (const auto& [name, value] : eval.metrics) line[name] = value;
- return line;
+                 {"loss", eval.loss},         {"perplexity", eval.perplexity},
+                 {"accuracy", eval.accuracy}, {"tokens", eval.tokens}};
+    for (const auto& [name, value] : eval.metrics) line[name] = value;
+    return line;
   }
   Json operator()(const RebalanceEvent& move) const {
     return {{"event", "rebalance"},
@@ -100,7 +100,8 @@ void add_line(const Json& line, History& history) {
   const std::string event = line.at("event");
   if (event == "start") history.end.reset();
   if (event == "end") {
-    history.end = {.step = line.at("step"), .interrupted = line.value("interrupted", false),
+    history.end = {.step = line.at("step"),
+                   .interrupted = line.value("interrupted", false),
                    .stopped_early = line.value("stopped_early", false)};
   }
   if (event == "rebalance") {

@@ -8,8 +8,8 @@
 #include "base/text.hpp"
 #include "dsl/model_config.hpp"
 #include "dsl/settings.hpp"
-#include "spec/precision.hpp"
 #include "protocol/learning_rate.hpp"
+#include "spec/precision.hpp"
 
 namespace actorpp::report {
 namespace {
@@ -29,8 +29,8 @@ std::string model_setting(const Topology::Model& model) {
 
 std::string adapter_setting(const std::optional<Topology::Lora>& lora) {
   if (!lora) return "none: all weights are trained";
-  return fmt::format("{}{} of rank {}, alpha {}, dropout {}, on {}", lora->rslora ? "rs" : "", lora->dora ? "DoRA" : "LoRA", lora->rank, lora->alpha,
-                     lora->dropout,
+  return fmt::format("{}{} of rank {}, alpha {}, dropout {}, on {}", lora->rslora ? "rs" : "",
+                     lora->dora ? "DoRA" : "LoRA", lora->rank, lora->alpha, lora->dropout,
                      lora->targets.empty() ? "PEFT's default linears"
                                            : fmt::format("{}", fmt::join(lora->targets, ", ")));
 }
@@ -55,7 +55,8 @@ std::string optimizer_setting(const Topology& topology) {
   const Topology::Optimizer& optimizer = topology.optimizer;
   return fmt::format("{}, learning rate {}, {} schedule, {}, weight decay {}, {}",
                      word("optimizer.name"), optimizer.lr, word("optimizer.schedule"),
-                     counted(warmup_steps(optimizer, topology.train.steps), "warm-up step"), optimizer.weight_decay,
+                     counted(warmup_steps(optimizer, topology.train.steps), "warm-up step"),
+                     optimizer.weight_decay,
                      optimizer.clip_norm > 0
                          ? fmt::format("norm clipped at {}", optimizer.clip_norm)
                          : "no clipping");

@@ -93,13 +93,15 @@ void TensorBoardLog::append(const Event& event) {
                   static_cast<double>(step->input_tokens) / step->seconds}});
     if (step->loss_scale) add_scalars(step->step, {{"train/loss_scale", *step->loss_scale}});
     if (step->balance_loss) add_scalars(step->step, {{"train/balance_loss", *step->balance_loss}});
- for (const auto& [name, value] : step->metrics) add_scalars(step->step, {{("train/" + name).c_str(), value}});
+    for (const auto& [name, value] : step->metrics)
+      add_scalars(step->step, {{("train/" + name).c_str(), value}});
   }
   if (const auto* eval = std::get_if<EvalEvent>(&event)) {
     add_scalars(eval->step, {{"eval/loss", eval->loss},
                              {"eval/perplexity", eval->perplexity},
                              {"eval/accuracy", eval->accuracy}});
- for (const auto& [name, value] : eval->metrics) add_scalars(eval->step, {{("eval/" + name).c_str(), value}});
+    for (const auto& [name, value] : eval->metrics)
+      add_scalars(eval->step, {{("eval/" + name).c_str(), value}});
   }
 }
 

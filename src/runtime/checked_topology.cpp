@@ -64,9 +64,10 @@ void write_nothing(Topology& topology) {
 
 /// Nodes may mount files in other places, and have other devices and cores.
 bool may_differ(const std::string& key) {
-  constexpr std::array keys = {"model.source",    "data.train",          "data.eval",
-                               "data.tokenizer",  "output.dir",          "train.threads",
-                               "pipeline.device", "pipeline.device_map", "data.chat_template", "model.lora.source"};
+  constexpr std::array keys = {"model.source",     "data.train",          "data.eval",
+                               "data.tokenizer",   "output.dir",          "train.threads",
+                               "pipeline.device",  "pipeline.device_map", "data.chat_template",
+                               "model.lora.source"};
   return std::ranges::count(keys, key) > 0;
 }
 

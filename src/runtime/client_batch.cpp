@@ -87,9 +87,10 @@ class TokenBatch final : public Samples {
     return scored;
   }
   Values microbatch(SampleRange range) const override {
-    return data::pack_samples(
-        range, data::decoder_tokens_of(*model_),
-        [&](int64_t place, std::vector<data::Sample>& sequences) { sequences = {samples_.at(place)}; });
+    return data::pack_samples(range, data::decoder_tokens_of(*model_),
+                              [&](int64_t place, std::vector<data::Sample>& sequences) {
+                                sequences = {samples_.at(place)};
+                              });
   }
 
  private:

@@ -69,7 +69,8 @@ class TextStream {
     constexpr std::string_view broken = "\xEF\xBF\xBD";
     tokens_.push_back(token);
     std::string text = codec.decode(tokens_);
-    while (text.ends_with(broken) || text.ends_with(' ')) text.resize(text.size() - (text.back() == ' ' ? 1 : broken.size()));
+    while (text.ends_with(broken) || text.ends_with(' '))
+      text.resize(text.size() - (text.back() == ' ' ? 1 : broken.size()));
     return rest_of(text);
   }
 
@@ -84,7 +85,8 @@ class TextStream {
 };
 
 template <class State>
-std::vector<int64_t> generate_tokens(State& state, const std::vector<int64_t>& prompt, const Sampling& sampling,
+std::vector<int64_t> generate_tokens(State& state, const std::vector<int64_t>& prompt,
+                                     const Sampling& sampling,
                                      const std::function<void(const int64_t&)>& on_token = {}) {
   check_request(state.startup(), sampling);
   check_prompt(prompt, sampling.max_new_tokens, *state.startup().model);
@@ -92,7 +94,8 @@ std::vector<int64_t> generate_tokens(State& state, const std::vector<int64_t>& p
 }
 
 template <class State>
-Generation generate_text(State& state, const std::string& prompt, bool as_message, const Sampling& sampling) {
+Generation generate_text(State& state, const std::string& prompt, bool as_message,
+                         const Sampling& sampling) {
   state.admit(Kind::Generate);
   check_request(state.startup(), sampling);
   std::optional<TextCodec> codec;  // on the first rank
@@ -104,8 +107,10 @@ Generation generate_text(State& state, const std::string& prompt, bool as_messag
   std::string_view bytes = encoded;
   TextStream stream;
   std::function<void(const int64_t&)> on_token;
-  if (codec && state.streams_text()) on_token = [&](int64_t token) { state.tell_text(stream.add(*codec, token)); };
-  Generation result{.token_ids = generate_tokens(state, read_bytes<std::vector<int64_t>>(bytes), sampling, on_token)};
+  if (codec && state.streams_text())
+    on_token = [&](int64_t token) { state.tell_text(stream.add(*codec, token)); };
+  Generation result{.token_ids = generate_tokens(state, read_bytes<std::vector<int64_t>>(bytes),
+                                                 sampling, on_token)};
   result.text = state.from_first([&] {
     std::string text = codec->decode(result.token_ids);
     if (on_token) state.tell_text(stream.rest_of(text));

@@ -51,9 +51,10 @@ void require_safe_folder(const Topology& topology, bool overwrite) {
         fmt::format("no run wrote {}, and this one would replace it; move it", file.string()));
   }
   if (!overwrite) return;
-  for (const auto& [key, input] : {std::pair{"model.source", topology.model.source},
-                                   {"data.tokenizer", topology.data.tokenizer},
- {"model.lora.source", topology.model.lora.value_or(Topology::Lora()).source}}) {
+  for (const auto& [key, input] :
+       {std::pair{"model.source", topology.model.source},
+        {"data.tokenizer", topology.data.tokenizer},
+        {"model.lora.source", topology.model.lora.value_or(Topology::Lora()).source}}) {
     if (input.empty() || is_hub_name(input)) continue;
     if (!lies_within(input, run.model_folder) && !lies_within(input, folder / "checkpoints"))
       continue;

@@ -7,10 +7,10 @@
 
 #include "comm/payload.hpp"
 #include "dsl/nearest.hpp"
+#include "nn/weights.hpp"
 #include "protocol/callers.hpp"
 #include "runtime/state.hpp"
 #include "store/shards.hpp"
-#include "nn/weights.hpp"
 
 namespace actorpp {
 namespace {
@@ -44,15 +44,20 @@ std::vector<std::string> names_in(const ModelSpec& model, bool buffers = false) 
   return names;
 }
 
-/// The workers give parts of their buckets' buffers, and those of one tensor worker make a whole one.
-at::Tensor dequantized(const Placement& placement, const ParameterSpec& parameter, const Job::Answer& answer) {
+/// The workers give parts of their buckets' buffers, and those of one tensor worker make a whole
+/// one.
+at::Tensor dequantized(const Placement& placement, const ParameterSpec& parameter,
+                       const Job::Answer& answer) {
   std::map<const ModelSpec*, at::Tensor> buffers;
   for (const auto& [worker, slices] : answer.local_shards) {
     // Only experts differ along their axis, which ZeRO shards the rest over.
     const bool of_experts = find_parameter(placement.model(), parameter.name).bucket->of_experts;
-    const ModelSpec& part = placement.part_of(of_experts ? worker : worker % placement.layout().tensor);
+    const ModelSpec& part =
+        placement.part_of(of_experts ? worker : worker % placement.layout().tensor);
     at::Tensor& words = buffers[&part];
-    if (!words.defined()) words = at::empty({find_parameter(part, parameter.name).bucket->stored_elements()}, at::kFloat);
+    if (!words.defined())
+      words =
+          at::empty({find_parameter(part, parameter.name).bucket->stored_elements()}, at::kFloat);
     for (const Value& slice : tensors_of(slices).values) {
       words.narrow(0, std::stoll(slice.name), slice.tensor.numel()).copy_(slice.tensor);
     }

@@ -70,7 +70,8 @@ void follow_move(Topology& stored, const Topology& now) {
     stored.model.source = now.model.source;
   }
   if (moved(stored.data.tokenizer, now.data.tokenizer)) stored.data.tokenizer = now.data.tokenizer;
-  if (stored.model.lora && now.model.lora && moved(stored.model.lora->source, now.model.lora->source)) {
+  if (stored.model.lora && now.model.lora &&
+      moved(stored.model.lora->source, now.model.lora->source)) {
     stored.model.lora->source = now.model.lora->source;
   }
   if (moved(stored.data.chat_template, now.data.chat_template)) {

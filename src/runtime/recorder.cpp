@@ -10,12 +10,12 @@
 #include "device/failure.hpp"
 #include "plan/resolve/devices.hpp"
 #include "plan/resolve/resolve.hpp"
+#include "protocol/learning_rate.hpp"
 #include "report/files.hpp"
 #include "runtime/overwrite.hpp"
 #include "runtime/recorded_run.hpp"
 #include "store/export_record.hpp"
 #include "store/run_folder.hpp"
-#include "protocol/learning_rate.hpp"
 
 namespace actorpp {
 
@@ -81,7 +81,8 @@ void Recorder::name_the_model(const EndEvent& end) const {
   *options_->console << fmt::format("Model:  {}{}\n", folder.string(), kind) << std::flush;
   const std::filesystem::path best = folder.parent_path() / "checkpoints" / "best";
   if (!startup_->topology().checkpoint.keep_best || !is_symlink(best)) return;
-  *options_->console << fmt::format("Best:   {} ({})\n", best.string(), read_symlink(best).string()) << std::flush;
+  *options_->console << fmt::format("Best:   {} ({})\n", best.string(), read_symlink(best).string())
+                     << std::flush;
 }
 
 void Recorder::open() {
@@ -91,7 +92,8 @@ void Recorder::open() {
   std::ostream* console = options_->console;
   if (console != nullptr) {
     *console << describe_layout(topology, *startup_->model, layout)
- << (startup_->data_line.empty() ? "" : "Data:     " + startup_->data_line + "\n") << std::flush;
+             << (startup_->data_line.empty() ? "" : "Data:     " + startup_->data_line + "\n")
+             << std::flush;
   }
   if (options_->on_warning) give_warnings(options_->on_warning);
   if (startup_->has_folder()) {

@@ -10,14 +10,15 @@
 
 namespace actorpp {
 
-/// The log-probabilities that model.source gives the sequences of one use. The workers compute those
-/// that the cache lacks before they load the weights to train, so there is never a second model.
-/// All ranks make one.
+/// The log-probabilities that model.source gives the sequences of one use. The workers compute
+/// those that the cache lacks before they load the weights to train, so there is never a second
+/// model. All ranks make one.
 class Reference {
  public:
   /// Before the job starts. `needed` are the places of the samples that the run will take, and
   /// count only on the first rank. `data` is null where a rank has none.
-  Reference(const Session& session, Startup& startup, std::shared_ptr<const Samples> data, SampleRange needed);
+  Reference(const Session& session, Startup& startup, std::shared_ptr<const Samples> data,
+            SampleRange needed);
 
   /// The data, with value_names::reference once `adopt` has been called.
   std::shared_ptr<const Samples> data() const;

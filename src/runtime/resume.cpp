@@ -35,7 +35,8 @@ bool changes_the_run(const std::string& key, bool same_samples) {
   if (key.starts_with("data.")) return !same_samples && key != "data.eval";
   return key.starts_with("optimizer.") || key.starts_with("moe.") || key == "train.seed" ||
          key == "train.batch_size" || key == "model.source" || key == "model.revision" ||
-         key == "model.init" || key == "model.lora.source" || key == "train.objective" || key == "dpo.beta";
+         key == "model.init" || key == "model.lora.source" || key == "train.objective" ||
+         key == "dpo.beta";
 }
 
 std::vector<Change> changed_keys(const Topology& topology, Topology stored, bool same_samples) {
@@ -110,7 +111,8 @@ std::vector<Change> changes_since(const CheckpointState& stored, const Topology&
   return changes;
 }
 
-protocol::Progress resume_point(const Topology& topology, const CheckpointState& stored, const std::string& eval_fingerprint) {
+protocol::Progress resume_point(const Topology& topology, const CheckpointState& stored,
+                                const std::string& eval_fingerprint) {
   const Topology before = Topology::parse(stored.topology_toml, topology.output.dir);
   // Another optimizer starts with no state, and its bias correction must know that.
   const bool same_optimizer = before.optimizer.algorithm == topology.optimizer.algorithm;
@@ -119,7 +121,8 @@ protocol::Progress resume_point(const Topology& topology, const CheckpointState&
   if (stored.loss_scale && before.train.loss_scale == topology.train.loss_scale) {
     progress.loss_scale = {stored.loss_scale->first, stored.loss_scale->second};
   }
-  const bool same_loss = before.train.objective == topology.train.objective && before.dpo.beta == topology.dpo.beta;
+  const bool same_loss =
+      before.train.objective == topology.train.objective && before.dpo.beta == topology.dpo.beta;
   if (same_loss && stored.eval_fingerprint == eval_fingerprint) progress.best = stored.best;
   return progress;
 }
@@ -128,7 +131,8 @@ std::optional<int64_t> finished_step(const Topology& topology, const protocol::P
   const int64_t checkpoint_step = saved.step;
   const RecordedRun run(topology.output.dir);
   const int64_t exported = run.exported_step().value_or(0);
-  const int64_t steps = saved.best.exhausts(topology.train.patience) ? saved.step : topology.train.steps;
+  const int64_t steps =
+      saved.best.exhausts(topology.train.patience) ? saved.step : topology.train.steps;
   // model/ may be the only copy of its steps. One whose checkpoint was lost is trained again.
   const bool unsaved = run.topology && run.topology->checkpoint.every == 0;
   if (exported > checkpoint_step && (exported > steps || (exported == steps && unsaved))) {
@@ -154,7 +158,8 @@ std::optional<int64_t> finished_without_checkpoint(const Topology& topology, boo
                      has_result ? "" : allow_changes_hint);
     }
     const std::optional<int64_t> exported = run.exported_step();
-    const bool stopped_early = ended && run.end->stopped_early && run.topology->train.patience == topology.train.patience;
+    const bool stopped_early =
+        ended && run.end->stopped_early && run.topology->train.patience == topology.train.patience;
     if (exported >= topology.train.steps || (exported && stopped_early)) return exported;
     // A run that died before its first checkpoint starts again.
     if (!has_result || (!ended && !exported && run.last_step == run.topology->train.steps))

@@ -34,7 +34,8 @@ std::vector<Change> changes_since(const CheckpointState& stored, const Topology&
                                   const std::string& data_fingerprint, bool allowed);
 
 /// Where a run goes on from.
-protocol::Progress resume_point(const Topology& topology, const CheckpointState& stored, const std::string& eval_fingerprint);
+protocol::Progress resume_point(const Topology& topology, const CheckpointState& stored,
+                                const std::string& eval_fingerprint);
 
 /// For a folder with a checkpoint. The step at which its run finished, if nothing is left to train
 /// or export.

@@ -125,9 +125,10 @@ RunInputs::RunInputs(const Topology& topology, const ModelSpec& model, const fs:
   source_has_changed_ = base != 0 && base != base_identity_;
   if (source_has_changed_ && model.lora) {
     if (stored.is_checkpoint ? stored.omits_base : !own_base_) {
-      topology.refuse("model.source",
-                      fmt::format("{} has changed since the adapter in {} was trained on it; restore it",
-                                  topology.model.source, stored.folder.string()));
+      topology.refuse(
+          "model.source",
+          fmt::format("{} has changed since the adapter in {} was trained on it; restore it",
+                      topology.model.source, stored.folder.string()));
     }
     own_base_ = true;
   }
@@ -200,7 +201,8 @@ void RunInputs::add_stop_tokens(const std::vector<int64_t>& tokens) {
 
 std::string RunInputs::source_identity(const Topology& topology) const {
   if (topology.model.random_init) return "random";
-  return base_identity_ != 0 ? fmt::to_string(base_identity_) : topology.model.source + "@" + topology.model.revision;
+  return base_identity_ != 0 ? fmt::to_string(base_identity_)
+                             : topology.model.source + "@" + topology.model.revision;
 }
 
 ExportSources RunInputs::export_sources(const Topology& topology, const ModelSpec& model) const {
@@ -214,11 +216,13 @@ ExportSources RunInputs::export_sources(const Topology& topology, const ModelSpe
       // PEFT generates with the base's generation config, and never reads the adapter's.
       .inputs = {tokenization.conversion, tokenization.template_date, asked_revision,
                  model.lora && (own_base_ || stops_differ),
-                 tokenization.conversion == 1 ? tokenization.first_identity : 0, base_identity_, source_dtype_, source.quantize == Topology::Quantize::Nf4}};
+                 tokenization.conversion == 1 ? tokenization.first_identity : 0, base_identity_,
+                 source_dtype_, source.quantize == Topology::Quantize::Nf4}};
   const std::optional<at::ScalarType> type = export_type(topology.output.dtype, source_dtype_);
   if (!type) {
-    topology.refuse("output.dtype", R"(an older release started this run, and did not record the "source"'s )"
-                                    R"(type; name it, as "bfloat16")");
+    topology.refuse("output.dtype",
+                    R"(an older release started this run, and did not record the "source"'s )"
+                    R"(type; name it, as "bfloat16")");
   }
   sources.type = *type;
 

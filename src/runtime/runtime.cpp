@@ -85,9 +85,13 @@ void Runtime::on_prediction(std::function<void(const Prediction&)> callback) {
   state_->add_prediction_callback(std::move(callback));
 }
 
-void Runtime::on_token(std::function<void(int64_t)> callback) { state_->add_token_callback(std::move(callback)); }
+void Runtime::on_token(std::function<void(int64_t)> callback) {
+  state_->add_token_callback(std::move(callback));
+}
 
-void Runtime::on_text(std::function<void(const std::string&)> callback) { state_->add_text_callback(std::move(callback)); }
+void Runtime::on_text(std::function<void(const std::string&)> callback) {
+  state_->add_text_callback(std::move(callback));
+}
 
 int64_t Runtime::steps_taken() const { return state_->steps_taken(); }
 const Topology& Runtime::topology() const { return state_->startup().topology(); }

@@ -221,7 +221,8 @@ Startup start_up(Session& session, Topology topology, std::optional<OwnModel> ow
     const bool names_commit = stored.topology && asked_revision == stored.topology->model.revision;
     startup.inputs.asked_revision = names_commit ? stored.inputs.revision : asked_revision;
     // Old tokenization rules matter only for the run's own eval data, to reproduce its figures.
-    if (options.inference && stored.topology && stored.topology->data.eval != topology.data.eval && topology.data.eval_fraction == 0) {
+    if (options.inference && stored.topology && stored.topology->data.eval != topology.data.eval &&
+        topology.data.eval_fraction == 0) {
       startup.inputs.tokenization.conversion = newest_conversion;
     }
   });
@@ -268,7 +269,8 @@ std::shared_ptr<const Samples> open_data(const Session& session, Startup& startu
       rank <= layout.rank_of(layout.worker(first_stage, layout.pipeline_groups() - 1));
   session.together([&] {
     if (feeds || session.first()) {
-      const auto batches = std::make_shared<const Batches>(startup.topology(), use, *startup.model, prepared);
+      const auto batches =
+          std::make_shared<const Batches>(startup.topology(), use, *startup.model, prepared);
       if (use == DataUse::Train) startup.data_line = batches->describe();
       data = batches;
     }

@@ -26,8 +26,8 @@ struct Startup {
   std::optional<OwnModel> own;
   std::shared_ptr<const TensorSource> own_weights;  // the initial ones
   std::filesystem::path model_folder;  // empty where a checkpoint has all that is needed
-  std::filesystem::path base_folder;  // for a checkpoint that omits its base
-  std::string data_line;  // what the user is told of the training's records
+  std::filesystem::path base_folder;   // for a checkpoint that omits its base
+  std::string data_line;               // what the user is told of the training's records
   StoredRun stored;
   RunInputs inputs;
   std::vector<Change> allowed_changes;

@@ -2,20 +2,20 @@
 
 #include <fmt/format.h>
 
+#include <c10/util/ScopeExit.h>
 #include <cmath>
 #include <exception>
 #include <utility>
-#include <c10/util/ScopeExit.h>
 
 #include "data/batches.hpp"
 #include "device/failure.hpp"
 #include "modules/bind.hpp"
+#include "objective/objective.hpp"
 #include "plan/resolve/resolve.hpp"
 #include "protocol/callers.hpp"
 #include "protocol/learning_rate.hpp"
 #include "runtime/memory_limit.hpp"
 #include "runtime/weights.hpp"
-#include "objective/objective.hpp"
 
 namespace actorpp {
 namespace {
@@ -82,7 +82,8 @@ Runtime::State::State(const Topology& topology, std::optional<OwnModel> own,
 void Runtime::State::choose_objective() {
   std::optional<Objective>& objective = startup_.setup.assignment.objective;
   const Topology& topology = startup_.topology();
-  if (topology.train.objective == Topology::Objective::Dpo) objective = dpo_objective(topology.dpo.beta);
+  if (topology.train.objective == Topology::Objective::Dpo)
+    objective = dpo_objective(topology.dpo.beta);
   if (options_.objective) objective = options_.objective;
   if (!objective) return;
   if (startup_.own) {
@@ -104,7 +105,8 @@ std::vector<Reference> Runtime::State::find_references() {
   if (assignment.training && startup_.has_data(DataUse::Train) && found_.finished.empty()) {
     const int64_t most_steps = std::numeric_limits<int64_t>::max() / 4 / train.batch_size;
     add(assignment.train_data,
-        {job.start.cursor, std::clamp<int64_t>(train.steps - job.start.step, 0, most_steps) * train.batch_size});
+        {job.start.cursor,
+         std::clamp<int64_t>(train.steps - job.start.step, 0, most_steps) * train.batch_size});
   }
   if (startup_.has_data(DataUse::Eval)) add(assignment.eval_data, {0, job.eval_samples});
   return references;
@@ -182,7 +184,8 @@ std::function<void(const Argument&)> Runtime::State::telling_all(
 }
 
 Job::Meanwhile Runtime::State::listening(const std::atomic<bool>* stop) {
-  return {telling_all(callbacks_), stop, telling_all(prediction_callbacks_), telling_all(token_callbacks_)};
+  return {telling_all(callbacks_), stop, telling_all(prediction_callbacks_),
+          telling_all(token_callbacks_)};
 }
 
 Event Runtime::State::call_on(Kind kind, const Batch* batch) {
@@ -201,11 +204,15 @@ Event Runtime::State::call_on(Kind kind, const Batch* batch) {
   const std::optional<Objective>& objective = startup_.setup.assignment.objective;
   const bool uses_reference = objective && objective->uses_reference;
   if (batch != nullptr && (uses_reference || startup_.model->sequences > 1)) {
-    throw InputError(call_name(kind) + ": an objective with pairs or a reference takes no batch; name "
-                                       "the records in data.train or data.eval");
+    throw InputError(call_name(kind) +
+                     ": an objective with pairs or a reference takes no batch; name "
+                     "the records in data.train or data.eval");
   }
-  if (uses_reference && !evaluates && (steps_taken_ >= topology.train.steps || !found_.finished.empty())) {
-    topology.refuse("train.steps", fmt::format("the reference has scored the samples up to step {}; raise it", steps_taken_));
+  if (uses_reference && !evaluates &&
+      (steps_taken_ >= topology.train.steps || !found_.finished.empty())) {
+    topology.refuse(
+        "train.steps",
+        fmt::format("the reference has scored the samples up to step {}; raise it", steps_taken_));
   }
   std::shared_ptr<const Samples> handed;
   if (batch == nullptr) {
@@ -277,7 +284,8 @@ void Runtime::State::tell_text(const std::string& more) {
   if (!more.empty()) telling_all(text_callbacks_)(more);
 }
 
-std::vector<int64_t> Runtime::State::generate(protocol::Request request, const std::function<void(const int64_t&)>& on_token) {
+std::vector<int64_t> Runtime::State::generate(protocol::Request request,
+                                              const std::function<void(const int64_t&)>& on_token) {
   const auto users = token_callbacks_;
   const auto restore = c10::make_scope_exit([&] { token_callbacks_ = users; });
   if (on_token) token_callbacks_.push_back(on_token);

@@ -10,10 +10,10 @@
 #include "actors/job.hpp"
 #include "runtime/client_batch.hpp"
 #include "runtime/recorder.hpp"
+#include "runtime/reference.hpp"
 #include "runtime/session.hpp"
 #include "runtime/startup.hpp"
 #include "store/run_folder.hpp"
-#include "runtime/reference.hpp"
 
 namespace actorpp {
 
@@ -53,7 +53,8 @@ class Runtime::State {
   bool streams_text() const { return !text_callbacks_.empty(); }
   void tell_text(const std::string& more);
   /// `on_token` is called after the user's callbacks, if it is not empty.
-  std::vector<int64_t> generate(protocol::Request request, const std::function<void(const int64_t&)>& on_token);
+  std::vector<int64_t> generate(protocol::Request request,
+                                const std::function<void(const int64_t&)>& on_token);
 
  private:
   template <class Argument>

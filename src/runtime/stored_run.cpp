@@ -4,13 +4,13 @@
 
 #include <utility>
 
+#include "dsl/adapter_config.hpp"
 #include "runtime/recorded_run.hpp"
 #include "runtime/resume.hpp"
 #include "spec/config.hpp"
 #include "store/export_record.hpp"
 #include "store/folder_names.hpp"
 #include "store/manifest.hpp"
-#include "dsl/adapter_config.hpp"
 
 namespace actorpp {
 namespace fs = std::filesystem;
@@ -108,21 +108,25 @@ Topology topology_of(const StoredRun& stored) {
     topology.model.revision = "main";
   }
   if (topology.model.source.empty()) {
-    refuse_path(stored.folder / folder_names::adapter_config, "has no base_model_name_or_path; add it");
+    refuse_path(stored.folder / folder_names::adapter_config,
+                "has no base_model_name_or_path; add it");
   }
   return topology;
 }
 
 fs::path fetch_base(Topology& topology, const StoredRun& stored, Fetch what, const Notify& notify) {
-  const fs::path run_dir = fs::absolute(stored.folder / (stored.is_checkpoint ? "../.." : "..")).lexically_normal();
-  const fs::path moved = moved_with_run(topology.model.source, stored.topology.value_or(topology), run_dir);
+  const fs::path run_dir =
+      fs::absolute(stored.folder / (stored.is_checkpoint ? "../.." : "..")).lexically_normal();
+  const fs::path moved =
+      moved_with_run(topology.model.source, stored.topology.value_or(topology), run_dir);
   if (!fs::exists(topology.model.source) && fs::exists(moved)) topology.model.source = moved;
   try {
     return fetch_model(topology, what, notify);
   } catch (const InputError& error) {
     if (!stored.omits_base) throw;
-    throw InputError(fmt::format("{}. {} holds only adapters, and needs the model that they were trained on",
-                                 error.what(), stored.folder.string()));
+    throw InputError(
+        fmt::format("{}. {} holds only adapters, and needs the model that they were trained on",
+                    error.what(), stored.folder.string()));
   }
 }
 

@@ -7,8 +7,8 @@
 
 #include "actorpp/events.hpp"
 #include "actorpp/topology.hpp"
-#include "store/pinned_inputs.hpp"
 #include "data/hub.hpp"
+#include "store/pinned_inputs.hpp"
 
 // The trained weights that a folder holds, and what they were trained with. All throw InputError.
 namespace actorpp {
@@ -47,6 +47,7 @@ StoredRun require_stored_run(const std::filesystem::path& folder, const Notify& 
 Topology topology_of(const StoredRun& stored);
 
 /// The folder of model.source. If that has moved with the run's folder, `topology` follows it.
-std::filesystem::path fetch_base(Topology& topology, const StoredRun& stored, Fetch what, const Notify& notify);
+std::filesystem::path fetch_base(Topology& topology, const StoredRun& stored, Fetch what,
+                                 const Notify& notify);
 
 }  // namespace actorpp

@@ -9,6 +9,7 @@
 
 #include "device/failure.hpp"
 #include "optim/optimizer.hpp"
+#include "plan/explain/outlook.hpp"
 #include "plan/rebalance/rebalancer.hpp"
 #include "plan/resolve/given_split.hpp"
 #include "plan/resolve/resolve.hpp"
@@ -17,7 +18,6 @@
 #include "runtime/resume.hpp"
 #include "runtime/startup.hpp"
 #include "runtime/weights.hpp"
-#include "plan/explain/outlook.hpp"
 
 namespace actorpp {
 namespace {
@@ -83,7 +83,8 @@ void brief_supervisor(const Session& session, Startup& startup, const Rebalancer
   // A random base, or one that an older release's checkpoint holds, may be nowhere else.
   const StoredRun& stored = startup.stored;
   supervision.checkpoint.omits_base =
-      startup.model->lora && (stored.is_checkpoint ? stored.omits_base : !topology.model.random_init);
+      startup.model->lora &&
+      (stored.is_checkpoint ? stored.omits_base : !topology.model.random_init);
   const auto& eval_data = startup.setup.assignment.eval_data;
   if (eval_data) supervision.checkpoint.eval_fingerprint = eval_data->fingerprint();
 }
@@ -110,8 +111,7 @@ void check_optimizer_state(Startup& startup, bool allow_changes) {
 
 void resolve_run(const Session& session, Startup& startup, const Rebalancer& rebalancer) {
   Topology& topology = startup.topology();
-  topology.train.steps = session.from_first(
-      [&] {
+  topology.train.steps = session.from_first([&] {
     const auto& data = startup.setup.assignment.train_data;
     return steps_of_run(topology, data ? std::optional(data->samples()) : std::nullopt);
   });
@@ -143,7 +143,8 @@ FoundRun find_start(const Session& session, Startup& startup, const RuntimeOptio
   });
   supervision.job.start.step = stored.step;
   if (!startup.own) {
-    supervision.export_sources.frozen = starting_weights(*startup.model, startup.setup.assignment.sources, topology.train.seed);
+    supervision.export_sources.frozen =
+        starting_weights(*startup.model, startup.setup.assignment.sources, topology.train.seed);
   }
 
   const auto last_step = session.from_first([&]() -> std::optional<int64_t> {
@@ -163,7 +164,9 @@ FoundRun find_start(const Session& session, Startup& startup, const RuntimeOptio
   return {fmt::format("The run in {} is finished, at step {}{}; {}give --overwrite to start again.",
                       topology.output.dir.string(), *last_step,
                       startup.allowed_changes.empty() ? "" : ", so the changes train nothing",
-                      !resumes ? "" : *last_step < topology.train.steps ? "raise train.patience to go on, or " : "raise train.steps to go on, or "),
+                      !resumes                            ? ""
+                      : *last_step < topology.train.steps ? "raise train.patience to go on, or "
+                                                          : "raise train.steps to go on, or "),
           supervision.job.start.step == stored.step};
 }
 

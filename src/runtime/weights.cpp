@@ -24,7 +24,8 @@ std::string untrained_weights(const Startup& startup) {
 
 void use_base(Startup& startup, const fs::path& folder, const Notify& notify) {
   if (startup.topology().model.random_init) return;
-  startup.setup.assignment.sources.push_back(open_source(startup.topology(), folder, *startup.model, notify));
+  startup.setup.assignment.sources.push_back(
+      open_source(startup.topology(), folder, *startup.model, notify));
 }
 
 /// Returns what to call the weights.

@@ -16,7 +16,8 @@ std::shared_ptr<const TensorSource> open_source(const Topology& topology,
 
 /// Adds the untrained weights to the sources, unless they are to be random.
 void use_source_weights(const Session& session, Startup& startup);
-/// Adds the stored checkpoint's tensors, and the base that it omits. Throws InputError if it is another model's.
+/// Adds the stored checkpoint's tensors, and the base that it omits. Throws InputError if it is
+/// another model's.
 CheckpointState use_checkpoint(Startup& startup);
 
 /// For inference: the stored run's weights, or else the source's. Returns what to call them. All

@@ -2,8 +2,8 @@
 #include "spec/precision.hpp"
 
 #include <algorithm>
-#include <utility>
 #include <numeric>
+#include <utility>
 
 namespace actorpp {
 

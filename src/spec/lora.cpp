@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "spec/architecture.hpp"
 #include "spec/components/components.hpp"
 #include "spec/config.hpp"
-#include "spec/architecture.hpp"
 
 namespace actorpp {
 namespace {
@@ -70,7 +70,8 @@ bool lies_within(const std::string& name, const std::string& module) {
 }
 
 /// A tied table is trained under all of its names, so PEFT must be given each.
-void resolve_modules_to_save(const Topology& topology, const ModelSpec& model, Topology::Lora& lora) {
+void resolve_modules_to_save(const Topology& topology, const ModelSpec& model,
+                             Topology::Lora& lora) {
   std::vector<std::string> names = model.architecture->tied_names();
   const std::vector<std::string> tied = names;
   for (const BucketSpec& bucket : model.buckets) {
@@ -78,15 +79,19 @@ void resolve_modules_to_save(const Topology& topology, const ModelSpec& model, T
   }
   const auto module_of = [](const std::string& name) { return name.substr(0, name.rfind('.')); };
   for (const std::string& module : lora.modules_to_save) {
-    if (std::ranges::any_of(names, [&](auto& name) { return lies_within(module_of(name), module); })) continue;
-    topology.refuse("model.lora.modules_to_save",
-                    fmt::format(R"("{}" names no module of this model; its modules are such as {} and {})",
-                                module, module_of(names.front()), module_of(names.back())));
+    if (std::ranges::any_of(names,
+                            [&](auto& name) { return lies_within(module_of(name), module); }))
+      continue;
+    topology.refuse(
+        "model.lora.modules_to_save",
+        fmt::format(R"("{}" names no module of this model; its modules are such as {} and {})",
+                    module, module_of(names.front()), module_of(names.back())));
   }
   if (std::ranges::none_of(tied, [&](auto& name) { return saves_whole(lora, name); })) return;
   for (const std::string& name : tied) {
     const std::string module = module_of(name);
-    if (!saves_whole(lora, name)) lora.modules_to_save.push_back(module.substr(module.rfind('.') + 1));
+    if (!saves_whole(lora, name))
+      lora.modules_to_save.push_back(module.substr(module.rfind('.') + 1));
   }
 }
 
@@ -102,7 +107,8 @@ void check_targets(const Topology& topology, const Topology::Lora& lora,
     if (!lora.dora || !is_adapted(each) || (each.in_block && each.other_names.empty())) continue;
     topology.refuse("model.lora.dora",
                     fmt::format("serves the blocks' linears, and not {}; leave that out of "
-                                "model.lora.targets", each.in_layer));
+                                "model.lora.targets",
+                                each.in_layer));
   }
 }
 

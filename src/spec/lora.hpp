@@ -1,9 +1,9 @@
 #pragma once
 
+#include <cmath>
 #include <optional>
 #include <string>
 #include <vector>
-#include <cmath>
 
 #include "actorpp/topology.hpp"
 #include "spec/model_spec.hpp"

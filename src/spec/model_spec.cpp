@@ -119,7 +119,9 @@ void resolve_balance(const Topology& topology, Config& config, ModelSpec& spec) 
 
 void force_gradients(ModelSpec& spec) {
   const bool saves_modules = spec.lora && !spec.lora->modules_to_save.empty();
-  if (!saves_modules && std::ranges::none_of(spec.optimizer.groups, &Topology::ParameterGroup::frozen)) return;
+  if (!saves_modules &&
+      std::ranges::none_of(spec.optimizer.groups, &Topology::ParameterGroup::frozen))
+    return;
   for (const LayerSpec& layer : spec.layers) {
     spec.forces_gradient.push_back(std::ranges::any_of(
         layer.buckets, [&](int bucket) { return spec.buckets[bucket].trainable; }));
@@ -209,7 +211,7 @@ ModelSpec describe_model(const Topology& topology, const std::filesystem::path& 
                  .fp8 = topology.fp8,
                  .sequences = topology.train.objective == Topology::Objective::Dpo ? 2 : 1,
                  .optimizer = topology.optimizer,
- .source_dtype = "float32"};
+                 .source_dtype = "float32"};
   for (const char* key : {"torch_dtype", "dtype"}) {
     if (config.value(key).is_string()) spec.source_dtype = config.value(key);
   }
@@ -236,9 +238,11 @@ ModelSpec describe_model(const Topology& topology, const std::filesystem::path& 
   spec.lora = resolve_lora(topology, spec, family.lora_targets);
   spec.quantize = topology.model.quantize;
   if (spec.quantize != Topology::Quantize::None && spec.transposed_linears) {
-    topology.refuse("model.quantize",
-                    fmt::format(R"({} stores its linears transposed, across nf4's blocks; use "none", )"
-                                R"(and train.precision = "bf16" to halve them)", spec.family));
+    topology.refuse(
+        "model.quantize",
+        fmt::format(R"({} stores its linears transposed, across nf4's blocks; use "none", )"
+                    R"(and train.precision = "bf16" to halve them)",
+                    spec.family));
   }
   if (spec.lora || spec.balance != Topology::Moe::Balance::None) declare_model(spec);
   check_groups(topology, spec);

@@ -49,7 +49,7 @@ struct ParameterSpec {
   std::vector<int64_t> shape;
   Initializer initializer;
   std::vector<std::string> aliases;  // other names that folders store it under
-  bool adapter = false;  // LoRA's or DoRA's own, such as "MODULE.lora_A.weight"
+  bool adapter = false;              // LoRA's or DoRA's own, such as "MODULE.lora_A.weight"
   int64_t offset = 0;                // in its bucket, in elements
   std::optional<Shard> shard;
   /// The gradients of a bucket's sharers are summed. False if each computes the whole gradient,

@@ -3,19 +3,19 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <ATen/ops/empty.h>
 #include <algorithm>
 #include <charconv>
 #include <functional>
 #include <map>
 #include <ranges>
-#include <ATen/ops/empty.h>
 
 #include "actorpp/error.hpp"
 #include "store/companions.hpp"
 #include "store/manifest.hpp"
+#include "store/safetensors.hpp"
 #include "store/shards.hpp"
 #include "store/slice_files.hpp"
-#include "store/safetensors.hpp"
 
 namespace actorpp {
 namespace {
@@ -89,7 +89,8 @@ void refuse_diverged(const std::vector<TensorSlice>& slices) {
   constexpr double largest_weight = 1e6;
   for (const TensorSlice& slice : slices) {
     const int64_t elements = slice.values.numel();
-    // Only a user's frozen weights are still on a device, and fp8's statistics share the weights' slot.
+    // Only a user's frozen weights are still on a device, and fp8's statistics share the weights'
+    // slot.
     if (slice.slot != weight_slot || elements == 0 || !slice.values.is_cpu() ||
         !slice.parameter->name.ends_with(".weight")) {
       continue;

@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "actorpp/events.hpp"
+#include "protocol/best_evaluation.hpp"
 #include "store/companions.hpp"
 #include "store/pinned_inputs.hpp"
 #include "store/tensor_source.hpp"
-#include "protocol/best_evaluation.hpp"
 
 namespace actorpp {
 
@@ -57,7 +57,8 @@ void link_best_checkpoint(const std::filesystem::path& run_dir, int64_t step);
 void publish_checkpoint(const std::filesystem::path& run_dir, const CheckpointState& state,
                         const std::vector<std::string>& receipts, const Companions& companions);
 
-/// Of the checkpoints up to `step`, deletes all but the newest `keep` and the best. Users' files in them stay.
+/// Of the checkpoints up to `step`, deletes all but the newest `keep` and the best. Users' files in
+/// them stay.
 void retire_checkpoints(const std::filesystem::path& run_dir, int64_t step, int keep,
                         const Notify& notify);
 

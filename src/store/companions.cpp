@@ -19,7 +19,8 @@ bool is_companion(const fs::path& within_folder) {
 bool has_chat_template(const Companions& companions) {
   const auto config = companions.find("tokenizer_config.json");
   return companions.contains("chat_template.jinja") ||
-         (config != companions.end() && config->second.find(R"("chat_template")") != std::string::npos);
+         (config != companions.end() &&
+          config->second.find(R"("chat_template")") != std::string::npos);
 }
 
 Companions read_companions(const fs::path& folder) {

@@ -56,8 +56,11 @@ std::string content_checksum(const fs::path& file) {
     const InputFile input(file);
     RunningDigest digest;
     for (const auto& [name, tensor] : list_safetensors(file)) {
-      const int64_t width = tensor.dtype == "F32" ? float_bytes : tensor.dtype.ends_with("F16") ? 2 : 0;
-      digest.add(name + input.read_string(tensor.first_byte, std::min(tensor.elements, sampled_elements) * width));
+      const int64_t width = tensor.dtype == "F32"           ? float_bytes
+                            : tensor.dtype.ends_with("F16") ? 2
+                                                            : 0;
+      digest.add(name + input.read_string(tensor.first_byte,
+                                          std::min(tensor.elements, sampled_elements) * width));
     }
     return digest.result().xxh3;
   } catch (const InputError&) {

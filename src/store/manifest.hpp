@@ -14,7 +14,7 @@
 namespace actorpp {
 
 inline constexpr int rectangles_version = 2;  // the first with slices that are not flat
-inline constexpr int baseless_version = 3;  // the first that may leave out an adapter's base
+inline constexpr int baseless_version = 3;    // the first that may leave out an adapter's base
 inline constexpr int checkpoint_version = 3;  // the newest
 inline constexpr const char* manifest_name = "manifest.json";
 

@@ -11,13 +11,13 @@
 #include <set>
 
 #include "actorpp/error.hpp"
+#include "spec/architecture.hpp"
 #include "spec/lora.hpp"
 #include "store/export_record.hpp"
 #include "store/folder_names.hpp"
 #include "store/published_names.hpp"
 #include "store/safetensors.hpp"
 #include "store/slice_files.hpp"
-#include "spec/architecture.hpp"
 
 namespace actorpp {
 namespace {
@@ -39,8 +39,11 @@ void write_json(const fs::path& path, const json& value) {
 json model_config(const ModelSpec& model, const ExportSources& sources) {
   const Companions& companions = sources.companions;
   json config = json::parse(model.config_json);
-  config["dtype"] = sources.type == at::kFloat ? "float32" : sources.type == at::kHalf ? "float16" : "bfloat16";
-  if (config.contains("torch_dtype")) config["torch_dtype"] = config["dtype"];  // transformers 4's name
+  config["dtype"] = sources.type == at::kFloat  ? "float32"
+                    : sources.type == at::kHalf ? "float16"
+                                                : "bfloat16";
+  if (config.contains("torch_dtype"))
+    config["torch_dtype"] = config["dtype"];  // transformers 4's name
   // transformers refuses a Llama's above 1, and trained weights have no use for it.
   if (config.contains("initializer_range") && config["initializer_range"] > 1) {
     config.erase("initializer_range");
@@ -98,7 +101,8 @@ struct Encoding {
 
 /// Writes files of at most `file_bytes`, or of one tensor. `values` gives the tensor at a place.
 void write_parts(const fs::path& staged, const std::string& writer, const Parameters& parameters,
-                 Encoding encoding, int64_t file_bytes, const std::function<at::Tensor(size_t)>& values) {
+                 Encoding encoding, int64_t file_bytes,
+                 const std::function<at::Tensor(size_t)>& values) {
   for (size_t first = 0, end = 0; first < parameters.size(); first = end) {
     std::vector<TensorHeading> headings;
     for (int64_t bytes = 0; end < parameters.size(); ++end) {
@@ -124,7 +128,8 @@ void copy_to_parts(const fs::path& staged, const std::string& writer, const Para
 }
 
 /// Makes parts of the weights that no worker had whole.
-void join_slices(const fs::path& staged, Parameters parameters, Encoding encoding, int64_t file_bytes) {
+void join_slices(const fs::path& staged, Parameters parameters, Encoding encoding,
+                 int64_t file_bytes) {
   const fs::path sliced = staged / slices_folder;
   if (!fs::exists(sliced)) return;
   Shapes shapes;
@@ -139,7 +144,8 @@ void join_parts(const std::set<fs::path>& parts, const StoredTensors& tensors, c
   if (parts.size() == 1 && list_safetensors(*parts.begin()).size() == tensors.size())
     return rename_durably(*parts.begin(), to);
   std::vector<TensorHeading> headings;
-  for (const auto& [name, tensor] : tensors) headings.push_back({name, tensor.shape, tensor.type()});
+  for (const auto& [name, tensor] : tensors)
+    headings.push_back({name, tensor.shape, tensor.type()});
   SafetensorsWriter writer(to, headings);
   for (const auto& [name, tensor] : tensors) writer.append(tensor);
   writer.finish();
@@ -186,7 +192,8 @@ void assemble_weights(const fs::path& staged, const ModelSpec& model, Encoding e
     const std::vector<std::string> tied = model.architecture->tied_names();
     if (std::ranges::count(tied, parameter->name) == 0) continue;
     for (const std::string& name : tied) {
-      tensors.emplace(folder_names::in_adapter_file(name), tensors.at(encoding.headings(*parameter).front().name));
+      tensors.emplace(folder_names::in_adapter_file(name),
+                      tensors.at(encoding.headings(*parameter).front().name));
     }
   }
   if (adapters || bytes <= file_bytes) {
@@ -257,7 +264,8 @@ std::optional<at::ScalarType> export_type(Topology::Dtype dtype, const std::stri
   using enum Topology::Dtype;
   if (dtype == Source && source_dtype.empty()) return {};
   if (dtype == Bfloat16 || (dtype == Source && source_dtype == "bfloat16")) return at::kBFloat16;
-  return dtype == Float16 || (dtype == Source && source_dtype == "float16") ? at::kHalf : at::kFloat;
+  return dtype == Float16 || (dtype == Source && source_dtype == "float16") ? at::kHalf
+                                                                            : at::kFloat;
 }
 
 void abandon_export(const fs::path& folder, const Notify& notify) {
@@ -271,7 +279,8 @@ void begin_export(const fs::path& folder, const Notify& notify) {
 }
 
 void write_export_part(const fs::path& folder, int part, const ModelSpec& model,
-                       const std::vector<TensorSlice>& weights, at::ScalarType type, int64_t file_bytes) {
+                       const std::vector<TensorSlice>& weights, at::ScalarType type,
+                       int64_t file_bytes) {
   const fs::path staged = staging_path(link_target(folder));
   Parameters parameters;
   std::vector<at::Tensor> wholes;
@@ -286,8 +295,8 @@ void write_export_part(const fs::path& folder, int part, const ModelSpec& model,
     }
   }
   if (!slices.empty()) write_slices(staged / slices_folder / fmt::to_string(part), slices);
-  write_parts(staged, fmt::format("{:05}", part), parameters, {model.lora.has_value(), type}, file_bytes,
-              [&](size_t place) { return wholes[place]; });
+  write_parts(staged, fmt::format("{:05}", part), parameters, {model.lora.has_value(), type},
+              file_bytes, [&](size_t place) { return wholes[place]; });
 }
 
 void finish_export(const fs::path& folder, const ModelSpec& model, const ExportSources& sources,

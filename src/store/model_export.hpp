@@ -30,8 +30,9 @@ std::optional<at::ScalarType> export_type(Topology::Dtype dtype, const std::stri
 /// A model up to this size becomes one file, and a larger one shards of at most this size.
 inline constexpr int64_t shard_bytes = 2'000'000'000;
 
-/// Writers hand in each element of the weights that are not frozen once over all parts; a part may be empty. `folder`
-/// appears, or is replaced, only in `finish_export`, which keeps users' files in it.
+/// Writers hand in each element of the weights that are not frozen once over all parts; a part may
+/// be empty. `folder` appears, or is replaced, only in `finish_export`, which keeps users' files in
+/// it.
 void begin_export(const std::filesystem::path& folder, const Notify& notify = {});
 void write_export_part(const std::filesystem::path& folder, int part, const ModelSpec& model,
                        const std::vector<TensorSlice>& weights, at::ScalarType type = at::kFloat,
@@ -45,8 +46,7 @@ void abandon_export(const std::filesystem::path& folder, const Notify& notify = 
 /// A whole export in one process, holding one tensor at a time. Throws InputError unless `folder`
 /// is absent or empty, so of two processes that write the same one, only one succeeds.
 void export_model(const std::filesystem::path& folder, const ModelSpec& model,
-                  const TensorSource& weights, 
-                  const ExportSources& sources, int64_t step);
+                  const TensorSource& weights, const ExportSources& sources, int64_t step);
 /// Throws InputError unless `folder` is absent or empty.
 void require_empty_folder(const std::filesystem::path& folder);
 

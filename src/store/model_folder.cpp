@@ -10,7 +10,9 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "actorpp/front_end.hpp"
 #include "base/text.hpp"
+#include "spec/architecture.hpp"
 #include "spec/config.hpp"
 #include "spec/precision.hpp"
 #include "store/folder_names.hpp"
@@ -19,8 +21,6 @@
 #include "store/safetensors.hpp"
 #include "store/shards.hpp"
 #include "store/stored_weight.hpp"
-#include "spec/architecture.hpp"
-#include "actorpp/front_end.hpp"
 
 namespace actorpp {
 namespace {
@@ -234,7 +234,8 @@ bool same_values(const StoredTensor& left, const StoredTensor& right) {
   return true;
 }
 
-constexpr std::string_view merge_in_peft = "Merge it with PEFT's merge_and_unload, and use that model";
+constexpr std::string_view merge_in_peft =
+    "Merge it with PEFT's merge_and_unload, and use that model";
 
 void check_adapter_config(const fs::path& folder, const ModelSpec& model, std::string_view cure) {
   const json config = json::parse(read_file(folder / folder_names::adapter_config), nullptr, false);
@@ -248,14 +249,16 @@ void check_adapter_config(const fs::path& folder, const ModelSpec& model, std::s
   if (const char* key = "init_lora_weights"; is_set(key) && config[key].is_string()) {
     const std::string method = config[key];
     if (method != "gaussian" && method != "eva" && method != "orthogonal") {
-      refuse_path(folder, R"(its {} is "{}", which changes the base. {})", key, excerpt(method), merge_in_peft);
+      refuse_path(folder, R"(its {} is "{}", which changes the base. {})", key, excerpt(method),
+                  merge_in_peft);
     }
   }
   if (!model.lora) return;
   if (!config.contains("lora_alpha") || config["lora_alpha"] != model.lora->alpha) {
     refuse_path(folder, "the adapter was not trained with alpha = {}. {}", model.lora->alpha, cure);
   }
-  for (const auto& [key, wanted] : {std::pair("use_rslora", model.lora->rslora), {"use_dora", model.lora->dora}}) {
+  for (const auto& [key, wanted] :
+       {std::pair("use_rslora", model.lora->rslora), {"use_dora", model.lora->dora}}) {
     if (is_set(key) != wanted) refuse_path(folder, "its {} is {}. {}", key, !wanted, cure);
   }
 }
@@ -270,7 +273,8 @@ void leave_out_tied_copies(StoredTensors& stored, const fs::path& folder, const 
     if (name == table) continue;
     const auto copy = stored.extract(folder_names::in_adapter_file(name));
     if (own != stored.end() && copy && same_values(own->second, copy.mapped())) continue;
-    refuse_path(folder, "it has trained {} apart from {}, and the model ties them. {}", name, table, merge_in_peft);
+    refuse_path(folder, "it has trained {} apart from {}, and the model ties them. {}", name, table,
+                merge_in_peft);
   }
 }
 
@@ -307,9 +311,12 @@ std::shared_ptr<const TensorSource> open_model_folder(const fs::path& folder,
     found[name] = unclaimed.take(*parameter, grow_vocabulary && by_token);
     const int64_t rows = found[name].front().shape().front();
     if (by_token && rows < parameter->shape[0] && notify) {
-      notify(fmt::format("{} grows from {} to {} rows, which start as the mean of the others{}",
-                         name, rows, parameter->shape[0],
-                         parameter->frozen ? "; warning: they are frozen, unless model.lora.modules_to_save names them" : ""));
+      notify(fmt::format(
+          "{} grows from {} to {} rows, which start as the mean of the others{}", name, rows,
+          parameter->shape[0],
+          parameter->frozen
+              ? "; warning: they are frozen, unless model.lora.modules_to_save names them"
+              : ""));
     }
   }
   StoredTensors& stored = unclaimed.stored;
@@ -337,13 +344,15 @@ std::shared_ptr<const TensorSource> open_adapter_folder(const fs::path& folder,
   WeightsByParameter found;
   for (const ParameterSpec* parameter : model.list_parameters(/*adapters=*/true)) {
     const std::string name = folder_names::in_adapter_file(parameter->name);
-    if (parameter->saved_with_adapter) leave_out_tied_copies(stored, folder, model, parameter->name);
+    if (parameter->saved_with_adapter)
+      leave_out_tied_copies(stored, folder, model, parameter->name);
     auto weight = unclaimed.take_tensor({name, parameter->shape}, /*may_grow=*/false);
     if (!weight) refuse_path(folder, "the weights lack {}. {}", parameter->name, cure);
     found[parameter->name].push_back(std::move(*weight));
   }
   if (!stored.empty()) {
-    refuse_path(folder, "the model has no place for the adapter's {}. {}", stored.begin()->first, cure);
+    refuse_path(folder, "the model has no place for the adapter's {}. {}", stored.begin()->first,
+                cure);
   }
   return std::make_shared<FolderWeights>(std::move(found));
 }

@@ -14,7 +14,8 @@ class BlockwiseSource final : public TensorSource {
   /// It overwrites the blocks [count, nf4_block], and is given their maxima.
   using Transform = void (*)(const at::Tensor& blocks, const at::Tensor& maxima);
 
-  BlockwiseSource(std::shared_ptr<const TensorSource> source, std::string_view slot, Transform transform)
+  BlockwiseSource(std::shared_ptr<const TensorSource> source, std::string_view slot,
+                  Transform transform)
       : source_(std::move(source)), slot_(slot), transform_(transform) {}
 
   bool has(const ParameterSpec& parameter, std::string_view slot) const override {
@@ -47,9 +48,10 @@ class BlockwiseSource final : public TensorSource {
 }  // namespace
 
 std::shared_ptr<const TensorSource> with_block_maxima(std::shared_ptr<const TensorSource> source) {
-  return std::make_shared<BlockwiseSource>(
-      std::move(source), block_maximum_slot,
-      [](const at::Tensor& blocks, const at::Tensor& maxima) { blocks.copy_(maxima.unsqueeze(1)); });
+  return std::make_shared<BlockwiseSource>(std::move(source), block_maximum_slot,
+                                           [](const at::Tensor& blocks, const at::Tensor& maxima) {
+                                             blocks.copy_(maxima.unsqueeze(1));
+                                           });
 }
 
 std::shared_ptr<const TensorSource> rounded_to_nf4(std::shared_ptr<const TensorSource> source) {

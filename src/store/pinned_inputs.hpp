@@ -15,13 +15,14 @@ struct PinnedInputs {
   bool own_base = false;          // an adapter's base is not model.source as transformers loads it
   uint64_t tokenizer_identity = 0;  // under which conversion 1 cached its tokens
   uint64_t base_identity = 0;       // of model.source's folder, where the run goes back to it
-  std::string source_dtype;  // as model.source's config names it
-  bool nf4 = false;          // an adapter was trained on a base that was rounded so
+  std::string source_dtype;         // as model.source's config names it
+  bool nf4 = false;                 // an adapter was trained on a base that was rounded so
 
   bool recorded() const { return !template_date.empty(); }
 };
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(PinnedInputs, conversion, template_date, revision,
-                                                own_base, tokenizer_identity, base_identity, source_dtype, nf4)
+                                                own_base, tokenizer_identity, base_identity,
+                                                source_dtype, nf4)
 
 }  // namespace actorpp

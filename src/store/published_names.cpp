@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-
 namespace actorpp {
 
 std::vector<TensorHeading> published_tensors(const ParameterSpec& parameter) {

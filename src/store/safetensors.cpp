@@ -138,7 +138,8 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& file,
   for (const auto& [name, shape, type] : headings) {
     TORCH_CHECK(!header.contains(name), name, " was handed in twice for ", file.string());
     const int64_t elements = scaled_product(shape, 1).value();
-    const int64_t begin = std::exchange(end, end + elements * static_cast<int64_t>(c10::elementSize(type)));
+    const int64_t begin =
+        std::exchange(end, end + elements * static_cast<int64_t>(c10::elementSize(type)));
     elements_left_ += elements;
     const char* dtype = type == at::kFloat ? "F32" : type == at::kHalf ? "F16" : "BF16";
     header[name] = {{"dtype", dtype}, {"shape", shape}, {"data_offsets", {begin, end}}};
@@ -159,7 +160,8 @@ void SafetensorsWriter::append(const at::Tensor& values) {
     const at::Tensor piece = flat.narrow(0, done, count).to(at::kCPU, heading.type).contiguous();
     if (heading.type == at::kHalf && piece.isinf().any().item<bool>()) {
       throw RunError(fmt::format(R"({} has a value above 65504, which float16 lacks; export it in )"
-                                 R"("bfloat16" or "float32")", heading.name));
+                                 R"("bfloat16" or "float32")",
+                                 heading.name));
     }
     file_.write(piece.const_data_ptr(), static_cast<int64_t>(piece.nbytes()));
     done += count;

@@ -92,11 +92,13 @@ std::vector<Patch> patches_of(const TensorSlice& slice) {
 }
 
 void scatter_into_whole(const TensorSlice& slice, const at::Tensor& whole) {
-  for (const Patch& patch : patches_of(slice)) place_in_whole(slice, patch, whole).copy_(patch.values);
+  for (const Patch& patch : patches_of(slice))
+    place_in_whole(slice, patch, whole).copy_(patch.values);
 }
 
 void gather_from_whole(const TensorSlice& slice, const at::Tensor& whole) {
-  for (const Patch& patch : patches_of(slice)) patch.values.copy_(place_in_whole(slice, patch, whole));
+  for (const Patch& patch : patches_of(slice))
+    patch.values.copy_(place_in_whole(slice, patch, whole));
 }
 
 std::vector<Rectangle> rectangles_of(Range run, int64_t width) {

@@ -137,7 +137,8 @@ std::shared_ptr<const TensorSource> starting_weights(const ModelSpec& model, Ten
   const auto initial = std::make_shared<InitialValues>(seed);
   auto plain = with_block_maxima(first_of({given, initial}));
   if (!model.lora || !model.lora->dora) return plain;
-  return first_of({given, std::make_shared<InitialMagnitudes>(model, rounded_to_nf4(plain)), plain});
+  return first_of(
+      {given, std::make_shared<InitialMagnitudes>(model, rounded_to_nf4(plain)), plain});
 }
 
 }  // namespace actorpp

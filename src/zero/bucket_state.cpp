@@ -10,8 +10,8 @@
 
 #include "ops/activation_type.hpp"
 #include "ops/ops.hpp"
-#include "store/shards.hpp"
 #include "optim/muon.hpp"
+#include "store/shards.hpp"
 
 namespace actorpp {
 namespace {
@@ -32,7 +32,8 @@ BucketState::BucketState(const BucketSpec& spec, Topology::Precision precision,
       optimizer_(optimizer),
       memory_(memory),
       layout_(std::move(layout)),
-      readable_type_(spec.is_statistics() || spec.nf4_group > 0 ? at::kFloat : ops::activation_type(precision)),
+      readable_type_(spec.is_statistics() || spec.nf4_group > 0 ? at::kFloat
+                                                                : ops::activation_type(precision)),
       segments_(segments_of(layout_, spec.stored_elements())) {
   if (spec.trainable && optimizer != nullptr) state_slots_ = optimizer->state(spec);
   if (!layout_.reshards_weights()) {
@@ -171,7 +172,8 @@ void BucketState::apply_muon_momentum(double gradient_scale, double momentum) co
   for (const Segment& segment : segments_) {
     if (!segment.own) continue;
     const at::Tensor gradient = own_gradient(segment.range);
-    const at::Tensor near = segment.state_offloaded ? memory_.copy(Kind::Offloaded, gradient) : gradient;
+    const at::Tensor near =
+        segment.state_offloaded ? memory_.copy(Kind::Offloaded, gradient) : gradient;
     muon_momentum(near, segment.slots.at(momentum_slot), gradient_scale, momentum);
     if (segment.state_offloaded) copy_across(gradient, near);
   }

@@ -9,9 +9,9 @@
 #include "nn/layer.hpp"
 #include "optim/optimizer.hpp"
 #include "store/tensor_source.hpp"
+#include "zero/frozen_loading.hpp"
 #include "zero/memory_tracker.hpp"
 #include "zero/segment.hpp"
-#include "zero/frozen_loading.hpp"
 
 namespace actorpp {
 

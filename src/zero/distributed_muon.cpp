@@ -53,7 +53,8 @@ class Transfers {
 
   /// What has arrived, in the order of the calls to `receive`.
   std::vector<at::Tensor> run() {
-    if (group_ != nullptr) return group_->all_to_all(std::move(sends_), receives_, options_).wait_all();
+    if (group_ != nullptr)
+      return group_->all_to_all(std::move(sends_), receives_, options_).wait_all();
     std::vector<at::Tensor> own(sends_.size());
     std::ranges::transform(sends_, own.begin(), &ProcessGroup::Outgoing::second);
     return own;
@@ -70,7 +71,8 @@ class Transfers {
 /// i % replicas, and within that one's tensor group to member i / replicas.
 class MuonRound {
  public:
-  MuonRound(const DistributedMuon& muon, ProcessGroup* replicas, std::span<const MuonMatrix> matrices)
+  MuonRound(const DistributedMuon& muon, ProcessGroup* replicas,
+            std::span<const MuonMatrix> matrices)
       : muon_(muon),
         group_(replicas),
         replicas_(replicas != nullptr ? replicas->size() : 1),
@@ -97,7 +99,8 @@ class MuonRound {
     Transfers transfers(sharded ? group_ : nullptr, options_);
     for (size_t index = 0; index < matrices_.size(); ++index) {
       const int owner = owner_of(index);
-      if (sharded || owner == replica_) transfers.send(owner, own_gradient(matrices_[index]).to(options_));
+      if (sharded || owner == replica_)
+        transfers.send(owner, own_gradient(matrices_[index]).to(options_));
       for (int from = 0; sharded && owner == replica_ && from < replicas_; ++from) {
         transfers.receive(from, matrices_[index].held_by(from).count);
       }
@@ -111,7 +114,8 @@ class MuonRound {
     return at::cat(arrived).split_with_sizes(sizes);
   }
 
-  std::vector<at::Tensor> orthogonalize_in_tensor_group(const std::vector<at::Tensor>& shards) const {
+  std::vector<at::Tensor> orthogonalize_in_tensor_group(
+      const std::vector<at::Tensor>& shards) const {
     const Layout& layout = muon_.placement.layout();
     const auto rank = static_cast<size_t>(layout.index(muon_.worker, Axis::Tensor));
     std::vector<ParameterSpec> parts;  // of this worker's matrix, by tensor worker
@@ -125,7 +129,8 @@ class MuonRound {
       there.send(member, shards[member]);
       back.receive(member, shards[member].numel());
     }
-    for (int member = 0; member < std::ssize(parts); ++member) there.receive(member, parts[member].elements());
+    for (int member = 0; member < std::ssize(parts); ++member)
+      there.receive(member, parts[member].elements());
     const std::vector<at::Tensor> arrived = there.run();
     if (parts.empty()) return back.run();
 
@@ -148,7 +153,8 @@ class MuonRound {
       const int64_t offset = owned(index).in(owned(index).state->spec()).offset;
       for (int to = 0; to < replicas_; ++to) {
         const Range held = owned(index).held_by(to);
-        if (held.count > 0) transfers.send(to, rows_of(shards[index], {held.first - offset, held.count}));
+        if (held.count > 0)
+          transfers.send(to, rows_of(shards[index], {held.first - offset, held.count}));
       }
     }
     for (size_t index = 0; index < matrices_.size(); ++index) {

@@ -17,7 +17,8 @@ std::vector<TensorSlice> slices_of(const BucketSpec& bucket, std::string_view sl
   for (const ParameterSpec& tensor : bucket.tensors()) {
     const auto [first, count] = overlap(elements, {tensor.offset, tensor.elements()});
     if (count == 0) continue;
-    slices.push_back({&tensor, slot, first - tensor.offset, values.narrow(0, first - elements.first, count)});
+    slices.push_back(
+        {&tensor, slot, first - tensor.offset, values.narrow(0, first - elements.first, count)});
   }
   return slices;
 }
@@ -38,7 +39,8 @@ void load_frozen(const BucketSpec& bucket, std::span<const Segment> segments, at
     for (const Segment& segment : segments) {
       const Range both = overlap(segment.range, stored);
       if (!segment.own || both.count == 0) continue;
-      segment.part(segment.readable, both).copy_(values.narrow(0, both.first - stored.first, both.count));
+      segment.part(segment.readable, both)
+          .copy_(values.narrow(0, both.first - stored.first, both.count));
     }
   };
 
@@ -52,11 +54,13 @@ void load_frozen(const BucketSpec& bucket, std::span<const Segment> segments, at
     }
     constexpr int64_t codes_a_word = 8;
     const Range scales{first / group, band.count / group};
-    const Range words{bucket.elements / group + first / codes_a_word, (band.count + codes_a_word - 1) / codes_a_word};
+    const Range words{bucket.elements / group + first / codes_a_word,
+                      (band.count + codes_a_word - 1) / codes_a_word};
     if (!is_wanted(scales) && !is_wanted(words)) continue;
     const at::Tensor values = read(weight_slot, band);
-    const at::Tensor maxima =
-        (group == nf4_block ? values.abs() : read(block_maximum_slot, band)).view({-1, group}).amax(1);
+    const at::Tensor maxima = (group == nf4_block ? values.abs() : read(block_maximum_slot, band))
+                                  .view({-1, group})
+                                  .amax(1);
     const at::Tensor codes = ops::quantize_nf4(values, maxima, group);
     const at::Tensor padded = values.new_zeros({words.count});
     padded.view(at::kByte).narrow(0, 0, codes.numel()).copy_(codes);

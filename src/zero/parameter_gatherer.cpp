@@ -32,8 +32,8 @@ void ParameterGatherer::attach(int layer, int bucket, BucketView& view) {
   const ShardLayout& layout = state.layout();
   if (!layout.reshards_weights()) return;
   view.weights = views_
-                     .try_emplace({layer, bucket}, state.spec().stored_elements(), state.readable_type(),
-                                  memory_.device)
+                     .try_emplace({layer, bucket}, state.spec().stored_elements(),
+                                  state.readable_type(), memory_.device)
                      .first->second.flat();
   view.resharded = true;
   view.weight_blocks = row_blocks(state, rows_, run_until_);
@@ -83,7 +83,8 @@ void ParameterGatherer::run(const Unshard& unshard) {
   // A norm's gain near 1 would move only in steps of 6% in fp8, so vectors stay exact. So do frozen
   // weights that are gathered only once, and quantized ones.
   const auto& [exact, in_fp8] = groups_.of(state.spec());
-  const bool rounds = in_fp8 != nullptr && state.spec().nf4_group == 0 && (state.spec().trainable || layout.zero == 3);
+  const bool rounds = in_fp8 != nullptr && state.spec().nf4_group == 0 &&
+                      (state.spec().trainable || layout.zero == 3);
   const int64_t rounded = rounds ? overlap(range, {0, end_of_matrices(state.spec())}).count : 0;
   gather(in_fp8.get(), {0, rounded});
   gather(exact.get(), {rounded, range.count - rounded});

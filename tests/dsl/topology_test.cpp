@@ -152,18 +152,38 @@ TEST_CASE("to_toml keeps every key, wherever it is read again") {
   // These keys exclude some of the others.
   const Topology rest = Topology::parse(
       no_defaults, "/in/side/t.toml",
-      {"pipeline.microbatch_size=4", "optimizer.schedule=wsd", "optimizer.decay_steps=3",
-       "parallel.zero=3", "parallel.zero_group=5", "parallel.zero_parameters=0.5",
-       "parallel.prefetch=2", "parallel.memory_limit=1.5GiB", "parallel.offload=auto",
-       "fp8.communication=all", "model.quantize=nf4", "model.lora.rslora=true", "model.lora.dora=true",
-       "model.lora.modules_to_save=norm", "model.lora.source=/gone/adapter", "data.eval_fraction=0.1",
-       "data.train=[{path='a.csv', weight=2}, {path='owner/set', split='all', name='en', weight=1}]",
-       "data.overlong=drop", "data.pack=true", "data.apply_chat_template=false",
+      {"pipeline.microbatch_size=4",
+       "optimizer.schedule=wsd",
+       "optimizer.decay_steps=3",
+       "parallel.zero=3",
+       "parallel.zero_group=5",
+       "parallel.zero_parameters=0.5",
+       "parallel.prefetch=2",
+       "parallel.memory_limit=1.5GiB",
+       "parallel.offload=auto",
+       "fp8.communication=all",
+       "model.quantize=nf4",
+       "model.lora.rslora=true",
+       "model.lora.dora=true",
+       "model.lora.modules_to_save=norm",
+       "model.lora.source=/gone/adapter",
+       "data.eval_fraction=0.1",
+       "data.train=[{path='a.csv', weight=2}, {path='owner/set', split='all', name='en', "
+       "weight=1}]",
+       "data.overlong=drop",
+       "data.pack=true",
+       "data.apply_chat_template=false",
        "data.fields={chosen='a', rejected='b', instruction='c', input='d', output='e', system='f'}",
-       "train.patience=2", "train.objective=dpo", "dpo.beta=0.5", "optimizer.name=muon",
-       "optimizer.adjust_lr=match_rms_adamw", "optimizer.warmup_ratio=0.1", "checkpoint.every=1",
+       "train.patience=2",
+       "train.objective=dpo",
+       "dpo.beta=0.5",
+       "optimizer.name=muon",
+       "optimizer.adjust_lr=match_rms_adamw",
+       "optimizer.warmup_ratio=0.1",
+       "checkpoint.every=1",
        "optimizer.groups=[{match='*norm*', lr_scale=2, weight_decay=0, frozen=true, muon=false}]",
-       "checkpoint.keep_best=true", "output.dtype=source"});
+       "checkpoint.keep_best=true",
+       "output.dtype=source"});
   CHECK(rest.data.train == std::vector<fs::path>{fs::current_path() / "a.csv", "owner/set"});
   CHECK(rest.data.train_sources.at(1) == Topology::Data::Source{1, "all", "en"});
   CHECK(rest.optimizer.groups.at(0).weight_decay == 0);

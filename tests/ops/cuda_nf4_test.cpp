@@ -3,13 +3,14 @@
 #include <ATen/ops/zeros.h>
 
 #include "ops/nf4.hpp"
-#include "tests/ops/gpu_support.hpp"
 #include "ops/reference/reference.hpp"
+#include "tests/ops/gpu_support.hpp"
 
 namespace actorpp::ops::testing {
 namespace {
 
-TEST_CASE("NF4 gives the same codes and values on a GPU, from any element on" * doctest::skip(without_gpu)) {
+TEST_CASE("NF4 gives the same codes and values on a GPU, from any element on" *
+          doctest::skip(without_gpu)) {
   for (const int64_t group : {1, 16, 64}) {
     const at::Tensor values = at::randn({11 * group});
     const at::Tensor maxima = values.view({-1, group}).abs().amax(1).mul(1.25);

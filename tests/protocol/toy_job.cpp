@@ -125,8 +125,7 @@ void ToyJob::carry_out(VirtualCluster& /*cluster*/, const Command& command) {
                  [&](const Event& event) { check(events.emplace_back(event)); },
                  [&](const Publish& ordered) { publish(ordered); },
                  [&](const Retire&) { retire(setup_.topology.checkpoint.keep); },
-                 [](const KeepBest&) {},
- [&](const BeginExport&) { exporting_.clear(); },
+                 [](const KeepBest&) {}, [&](const BeginExport&) { exporting_.clear(); },
                  [&](const FinishExport&) { disk_.exported = exporting_; },
                  [](const Abort&) { require(false, "no job stalls"); }},
       command);

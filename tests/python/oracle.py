@@ -8,7 +8,15 @@ import transformers
 
 from samples import SEQ_LEN, preference_pairs, ragged_samples
 from tiny_models import RECIPES, load_model, save_model
-from training import MUON_TOLERANCE, TOLERANCE, Training, assert_same_training, evaluate, train, weights_of
+from training import (
+    MUON_TOLERANCE,
+    TOLERANCE,
+    Training,
+    assert_same_training,
+    evaluate,
+    train,
+    weights_of,
+)
 
 # Adam and clipping would both hide a gradient of the wrong scale.
 DEFAULTS = {

@@ -75,7 +75,9 @@ def assert_merges(oracle, workspace, model, run):
     assert merged == pytest.approx(oracle.evaluate(oracle.load(model, run.model), samples), 1e-5)
 
 
-@pytest.mark.parametrize(("model", "kind"), [("qwen2", NF4 | DORA), ("gpt2", DORA), ("mixtral", NF4)])
+@pytest.mark.parametrize(
+    ("model", "kind"), [("qwen2", NF4 | DORA), ("gpt2", DORA), ("mixtral", NF4)]
+)
 def test_merging_keeps_the_loss(oracle, workspace, model, kind):
     settings = oracle.settings(workspace, model, kind | {"checkpoint.every": 3})
     assert_merges(oracle, workspace, model, workspace.train(settings))
@@ -116,7 +118,9 @@ def test_dora_with_dropout_is_the_same_on_every_layout(oracle, workspace):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp8"])
 def test_on_the_emulated_gpu(oracle, workspace, precision):
-    settings = NF4 | DORA | layout(1, 2, tensor=2, zero=3) | {"model.lora.modules_to_save": ["norm"]}
+    settings = (
+        NF4 | DORA | layout(1, 2, tensor=2, zero=3) | {"model.lora.modules_to_save": ["norm"]}
+    )
     if precision == "fp32":
         workspace.use_gpus(4)
         oracle.check(workspace, "llama-fp8", settings)
@@ -149,7 +153,9 @@ def test_llama_70b_in_nf4_steps_on_two_gpus(workspace):
     assert peak < 24e9
 
 
-@pytest.mark.parametrize("kind", [LORA | {"train.precision": "bf16"}, NF4 | DORA], ids=["bf16", "nf4"])
+@pytest.mark.parametrize(
+    "kind", [LORA | {"train.precision": "bf16"}, NF4 | DORA], ids=["bf16", "nf4"]
+)
 def test_a_checkpoint_refers_to_its_base(oracle, workspace, kind):
     shutil.copytree(oracle.folder("qwen2"), base := workspace.folder / "base")
     settings = kind | layout(2, 2, zero=3) | {"model.source": base, "checkpoint.every": 1}

@@ -48,7 +48,9 @@ def test_the_best_and_the_patience_survive_a_resume(workspace):
     assert run.losses == whole.losses and losses_of(run) == losses_of(whole)
     links = [(each.dir / "checkpoints/best").readlink() for each in (run, whole)]
     assert links[0] == links[1]
-    run = workspace.train(settings | {"checkpoint.keep_best": False, "train.steps": 1}, "--overwrite")
+    run = workspace.train(
+        settings | {"checkpoint.keep_best": False, "train.steps": 1}, "--overwrite"
+    )
     assert [path.name for path in (run.dir / "checkpoints").iterdir()] == ["step-1"]
 
 
@@ -67,7 +69,9 @@ def test_the_type_of_an_export(oracle, workspace, adapter):
     shutil.copytree(oracle.folder("deepseek"), base := workspace.folder / "base")
     edit_config(base, lambda config: config.update(dtype="bfloat16"))
     settings = adapter | layout(2, 2, zero=1) | {"model.source": base, "output.dtype": "source"}
-    run = workspace.train(oracle.settings(workspace, "deepseek", settings | {"checkpoint.every": 3}))
+    run = workspace.train(
+        oracle.settings(workspace, "deepseek", settings | {"checkpoint.every": 3})
+    )
     for dtype in "float32", "Float16":
         workspace.actorpp("export", run.dir, dtype, "--dtype", dtype)
     file = "adapter_model.safetensors" if adapter else "model.safetensors"
@@ -79,7 +83,12 @@ def test_the_type_of_an_export(oracle, workspace, adapter):
             wanted = exact[name] if name.endswith("correction_bias") else exact[name].to(dtype)
             assert weight.dtype == wanted.dtype and weight.equal(wanted), name
         if not adapter:
-            assert f"torch.{json.loads((folder / 'config.json').read_text())['dtype']}" == str(dtype)
+            assert f"torch.{json.loads((folder / 'config.json').read_text())['dtype']}" == str(
+                dtype
+            )
         oracle.load("deepseek", folder)
     assert "is finished" in workspace.actorpp("run", run.topology).stdout
-    assert "--dtype: must be" in workspace.actorpp("export", run.dir, "x", "--dtype", "int8", status=2).stderr
+    assert (
+        "--dtype: must be"
+        in workspace.actorpp("export", run.dir, "x", "--dtype", "int8", status=2).stderr
+    )

@@ -84,7 +84,10 @@ def test_every_format(workspace):
 
 def test_compressed_text(workspace):
     text = words(500).encode()
-    packed, plain = write(workspace, "a.txt.gz", gzip.compress(text)), write(workspace, "a.txt", text)
+    packed, plain = (
+        write(workspace, "a.txt.gz", gzip.compress(text)),
+        write(workspace, "a.txt", text),
+    )
     save_tokenizer(workspace.folder / "tokenizer")
     for settings in {}, {"data.tokenizer": "tokenizer", "model.config.vocab_size": 400}:
         assert marked(workspace, packed, settings) == marked(workspace, plain, settings)
@@ -150,11 +153,19 @@ def message(role, content):
 def test_forms_of_conversation(workspace, mark):
     save_tokenizer(workspace.folder / "tokenizer", template=mark(TEMPLATES["plain"]))
     settings = {"data.tokenizer": "tokenizer", "model.config.vocab_size": 400}
-    turns = [("system", "s"), ("user", "q"), ("assistant", "a"), ("user", "r\n\ni"), ("assistant", "b")]
+    turns = [
+        ("system", "s"),
+        ("user", "q"),
+        ("assistant", "a"),
+        ("user", "r\n\ni"),
+        ("assistant", "b"),
+    ]
     messages = [message(*turn) for turn in turns]
     senders = {"system": "system", "user": "Human", "assistant": "gpt"}
     shared = [{"from": senders[role], "value": text} for role, text in turns]
-    parts = [message(role, [{"type": "text", "text": each} for each in text]) for role, text in turns]
+    parts = [
+        message(role, [{"type": "text", "text": each} for each in text]) for role, text in turns
+    ]
     every_turn = [
         {"messages": messages},
         {"conversations": shared, "id": 3},
@@ -166,7 +177,9 @@ def test_forms_of_conversation(workspace, mark):
         {"prompt": parts[:4], "completion": "b"},
         {"system": "s", "history": [["q", "a"]], "instruction": "r", "input": "i", "output": "b"},
     ]
-    text = "<s>system\ns<end><s>user\nq<end><s>assistant\n{}<s>user\nr\n\ni<end><s>assistant\n[b<end>]"
+    text = (
+        "<s>system\ns<end><s>user\nq<end><s>assistant\n{}<s>user\nr\n\ni<end><s>assistant\n[b<end>]"
+    )
     file = workspace.write_jsonl("a.jsonl", every_turn + last_turn)
     expected = [text.format("[a<end>]")] * 4 + [text.format("a<end>")] * 3
     assert marked(workspace, file, settings) == expected

@@ -42,7 +42,9 @@ def test_trains_as_trls_trainer(workspace, form):
     config = {key.split(".")[2]: value for key, value in TINY.items() if "model.config" in key}
     config |= {"vocab_size": 400, "attention_dropout": 0.2, "initializer_range": 0.2}
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**config)
+    )
     model.save_pretrained(folder)
     start = weights_of(model)
     draw = random.Random(form)
@@ -66,16 +68,22 @@ def test_trains_as_trls_trainer(workspace, form):
     )
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
     data = datasets.Dataset.from_list(pairs)
-    trainer = trl.DPOTrainer(model, reference, arguments, train_dataset=data, processing_class=tokenizer)
+    trainer = trl.DPOTrainer(
+        model, reference, arguments, train_dataset=data, processing_class=tokenizer
+    )
     trainer.train()
 
     settings = DPO | {"model.source": folder, "data.train": workspace.write_jsonl("a.jsonl", pairs)}
     settings |= {"train.steps": 3, "train.batch_size": len(pairs), "optimizer.name": "sgd"}
-    run = workspace.train(settings | {"optimizer.lr": 0.002, "optimizer.clip_norm": 0} | layout(2, 2))
+    run = workspace.train(
+        settings | {"optimizer.lr": 0.002, "optimizer.clip_norm": 0} | layout(2, 2)
+    )
     # In the first step the rewards are rounding errors.
     for ours, theirs in zip(run.steps[1:], trainer.state.log_history[1:3], strict=True):
         names = ["loss", *METRICS]
-        assert [ours[name] for name in names] == pytest.approx([theirs[n] for n in names], rel=1e-4, abs=1e-5)
+        assert [ours[name] for name in names] == pytest.approx(
+            [theirs[n] for n in names], rel=1e-4, abs=1e-5
+        )
     ours = weights_of(transformers.AutoModelForCausalLM.from_pretrained(run.model))
     assert_same_training(Training([], ours), Training([], weights_of(model)), start)
 

@@ -72,7 +72,9 @@ def test_muon_and_frozen_weights_resume_to_the_bit_without_the_source(oracle, wo
     shutil.rmtree(base)
     run = workspace.train(settings | {"train.steps": 5, "pipeline.layers": [3, 1]})
     assert run.losses == whole.losses
-    ours, unbroken, source = (oracle.weights("qwen2", each) for each in (run.model, whole.model, None))
+    ours, unbroken, source = (
+        oracle.weights("qwen2", each) for each in (run.model, whole.model, None)
+    )
     assert all(ours[name].equal(unbroken[name]) for name in ours)
     assert ours["model.embed_tokens.weight"].equal(source["model.embed_tokens.weight"])
 

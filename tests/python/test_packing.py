@@ -53,7 +53,10 @@ def test_packs_are_full_and_never_overfull(workspace):
     file = workspace.write_jsonl("a.jsonl", [decoder_sample(n, 1, draw) for n in lengths])
     settings = {"data.train": file, "data.seq_len": 2048, "model.config.vocab_size": 259}
     data = shown(workspace, TINY | settings | {"data.pack": True})
-    packed = [[sum(len(run["token_ids"]) for run in each) for each in pack] for pack in data["first_samples"]]
+    packed = [
+        [sum(len(run["token_ids"]) for run in each) for each in pack]
+        for pack in data["first_samples"]
+    ]
     assert sorted(length for pack in packed for length in pack) == sorted(lengths)
     assert max(map(sum, packed)) <= 2048
     assert data["used"] == sum(lengths) / (2048 * len(packed)) > 0.98
@@ -61,7 +64,11 @@ def test_packs_are_full_and_never_overfull(workspace):
 
 def sources(workspace, **weights):
     return [
-        {"path": workspace.write_jsonl(f"{name}.jsonl", [{"text": f"{name}{n}"} for n in range(40)])}
+        {
+            "path": workspace.write_jsonl(
+                f"{name}.jsonl", [{"text": f"{name}{n}"} for n in range(40)]
+            )
+        }
         | {"weight": weight}
         for name, weight in weights.items()
     ]
@@ -88,7 +95,9 @@ def test_what_is_held_out_is_never_trained_on(workspace, pack):
 
 
 def test_a_packed_mixture_with_dropout_resumes_to_the_bit(workspace):
-    settings = TINY | layout(2, 2) | {"data.train": sources(workspace, a=1, b=2.5), "data.pack": True}
+    settings = (
+        TINY | layout(2, 2) | {"data.train": sources(workspace, a=1, b=2.5), "data.pack": True}
+    )
     settings |= {"data.eval_fraction": 0.1, "model.config.attention_dropout": 0.2, "train.steps": 5}
     whole = workspace.train(settings, name="whole")
     workspace.train(settings | {"train.steps": 2})

@@ -13,11 +13,15 @@ TEST_CASE("an objective of one's own that is the cross-entropy trains as the bui
   const Objective own{[](const Completions& completions) -> Objective::Sums {
                         return {completions.log_probs.sum().neg(), {completions.mask.sum()}};
                       },
-                      {"share"}, /*uses_reference=*/false, Objective::Mean::OverTokens};
+                      {"share"},
+                      /*uses_reference=*/false,
+                      Objective::Mean::OverTokens};
   Runtime plain(tiny(), MPI_COMM_WORLD);
   const StepEvent expected = plain.step();
-  for (const Settings& layout : {Settings{}, {"parallel.replicas=1", "parallel.tensor=2"},
-                                 {"parallel.replicas=1", "parallel.sequence=2", "parallel.sequence_mode=ring_attn"}}) {
+  for (const Settings& layout :
+       {Settings{},
+        {"parallel.replicas=1", "parallel.tensor=2"},
+        {"parallel.replicas=1", "parallel.sequence=2", "parallel.sequence_mode=ring_attn"}}) {
     Runtime runtime(tiny(layout), MPI_COMM_WORLD, {.objective = own});
     const StepEvent step = runtime.step();
     CHECK(step.loss == doctest::Approx(expected.loss));
@@ -31,7 +35,8 @@ TEST_CASE("an objective of one's own that is the cross-entropy trains as the bui
 TEST_CASE("an objective of one's own gets pairs and their reference") {
   const auto drift = [](const Completions& completions) -> Objective::Sums {
     const at::Tensor ratios = completions.log_probs.sum(1).sub(completions.reference).view({-1, 2});
-    return {ratios.select(1, 0).sub(ratios.select(1, 1)).sub(1).square().sum(), {ratios.abs().sum()}};
+    return {ratios.select(1, 0).sub(ratios.select(1, 1)).sub(1).square().sum(),
+            {ratios.abs().sum()}};
   };
   Runtime runtime(tiny({"train.objective=dpo", "train.steps=2"}), MPI_COMM_WORLD,
                   {.objective = Objective{drift, {"drift"}, /*uses_reference=*/true}});
@@ -57,8 +62,11 @@ TEST_CASE("an objective that cannot work is refused") {
 
 TEST_CASE("an optimizer of one's own gets each group's rate and decay, and no frozen parameter") {
   Topology topology = tiny({"optimizer.weight_decay=0.25"});
-  topology.optimizer.groups = {{.match = "*.mlp.*", .frozen = true}, {.match = "*norm*", .lr_scale = 3, .weight_decay = 0.5}};
-  const Optimizer shrink{.update = [](const ParameterUpdate& each) { each.weight.mul_(1 - each.lr * each.weight_decay); }};
+  topology.optimizer.groups = {{.match = "*.mlp.*", .frozen = true},
+                               {.match = "*norm*", .lr_scale = 3, .weight_decay = 0.5}};
+  const Optimizer shrink{.update = [](const ParameterUpdate& each) {
+    each.weight.mul_(1 - each.lr * each.weight_decay);
+  }};
   Runtime runtime(topology, MPI_COMM_WORLD, {.optimizer = shrink});
   const std::map<std::string, double> factors = {{"model.layers.1.mlp.up_proj.weight", 1},
                                                  {"model.norm.weight", 0.85},
@@ -66,7 +74,8 @@ TEST_CASE("an optimizer of one's own gets each group's rate and decay, and no fr
   std::map<std::string, at::Tensor> before;
   for (const auto& [name, factor] : factors) before[name] = runtime.parameter(name);
   runtime.step();
-  for (const auto& entry : factors) CHECK(runtime.parameter(entry.first).allclose(before[entry.first].mul(entry.second)));
+  for (const auto& entry : factors)
+    CHECK(runtime.parameter(entry.first).allclose(before[entry.first].mul(entry.second)));
 }
 
 TEST_CASE("a quantized weight reads the same under every layout") {

@@ -172,7 +172,9 @@ TEST_CASE("one worker's weights become shards of a bounded size") {
   const ModelSpec model = model_of({table, norm});
   const int64_t file_bytes = table.elements() * float_bytes;
   begin_export(out);
-  write_export_part(out, 0, model, {{&table, weight_slot, 0, counting(table)}, {&norm, weight_slot, 0, counting(norm)}},
+  write_export_part(
+      out, 0, model,
+      {{&table, weight_slot, 0, counting(table)}, {&norm, weight_slot, 0, counting(norm)}},
       at::kFloat, file_bytes);
   finish_export(out, model, {}, 1, {}, file_bytes);
   CHECK(list_safetensors(out / "model-00001-of-00002.safetensors").size() == 1);

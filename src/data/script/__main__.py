@@ -40,7 +40,9 @@ class Session:
         tables.unpack(tables.Source(**source), Path(to))
         return {}
 
-    def load(self, folder: str, model_type: str = "", date: str = "", threads: bool = True) -> Reply:
+    def load(
+        self, folder: str, model_type: str = "", date: str = "", threads: bool = True
+    ) -> Reply:
         require_transformers()
         if not threads:
             os.environ["TOKENIZERS_PARALLELISM"] = "false"

@@ -45,6 +45,9 @@ def encode_text_file(tokenizer: Any, file: str, name: str) -> Iterator[tuple[lis
             first = len(before)
             end = first + len(own) if after else sys.maxsize
             tokens = zip(ids, offsets, strict=True)
-            yield [token for token, (start, _) in tokens if first <= start < end], done_bytes / total_bytes
+            yield (
+                [token for token, (start, _) in tokens if first <= start < end],
+                done_bytes / total_bytes,
+            )
             done_bytes += len(own.encode())
     yield trailing, 1

@@ -50,7 +50,8 @@ at::Tensor BalanceLoss::operator()(Pass& pass, std::span<const int64_t> lengths)
   const int64_t layers = counts.size(1) / router_.experts;
   const at::Tensor tokens = index_tensor(lengths, counts.device()).to(at::kDouble).unsqueeze(1);
   const auto sequences = pass.input(value_names::step_sequences).item<double>();
-  at::Tensor slopes = counts.mul(static_cast<double>(router_.experts) / sequences).div_(tokens.square());
+  at::Tensor slopes =
+      counts.mul(static_cast<double>(router_.experts) / sequences).div_(tokens.square());
   if (router_.sigmoid) {
     slopes.div_(router_.top_k);  // DeepSeek-V3's is a sum over the layers
   } else {

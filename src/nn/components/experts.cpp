@@ -34,7 +34,8 @@ void add_stack_gradient(const at::Tensor& sums, StackOrder order, const at::Tens
 
 Variable grouped_product(Pass& pass, const Weight& stack, StackOrder order, const Variable& x,
                          const at::Tensor& ends, const Variable& addend) {
-  Variable result{ops::grouped_matmul(x.value, factor_of(stack.dense(), order), ends, addend.value)};
+  Variable result{
+      ops::grouped_matmul(x.value, factor_of(stack.dense(), order), ends, addend.value)};
   if (!x.requires_grad() && !addend.requires_grad() && !pass.learns(stack)) return result;
   pass.tape().record(
       result, [&stack, order, ends, input = pass.learns(stack) ? x.value : at::Tensor(),
@@ -75,8 +76,7 @@ Experts::Experts(const LayerWeights& weights, const ExpertsSpec& spec)
       gate_up_(find_stack(weights, spec.gate_up(), /*biased=*/true)),
       // The tensor workers' results are summed, so only the first adds this bias.
       down_(find_stack(weights, spec.down(), weights.spec().tensor_index == 0)),
-      adapter_scale_(weights.spec().lora ? adapter_scale(*weights.spec().lora)
-                                         : 1) {}
+      adapter_scale_(weights.spec().lora ? adapter_scale(*weights.spec().lora) : 1) {}
 
 Experts::Stack Experts::find_stack(const LayerWeights& weights, const std::string& name,
                                    bool biased) {

@@ -92,7 +92,8 @@ class GatedDelta final : public Branch {
     }
     const Range own = split_range(key_heads_.count, group.rank(), group.size());
     // The rates' W keeps their gradient, which as a view would keep the channels' too.
-    const Variable apart = record_function(pass, rates, rates.value, [](const at::Tensor& gradient) { return gradient.contiguous(); });
+    const Variable apart = record_function(
+        pass, rates, rates.value, [](const at::Tensor& gradient) { return gradient.contiguous(); });
     const Variable sorted = reorder(pass, join(pass, {channels, apart}, 1), 1, order);
     const int64_t own_rates = 2 * own.count * group_;
     const std::vector<Variable> parts =

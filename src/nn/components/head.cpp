@@ -1,22 +1,22 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/scalar_tensor.h>
 
+#include <ATen/ops/stack.h>
 #include <algorithm>
 #include <vector>
-#include <ATen/ops/stack.h>
 
 #include "base/value_names.hpp"
 #include "comm/process_group.hpp"
 #include "nn/components/balance_loss.hpp"
 #include "nn/components/norm.hpp"
+#include "nn/components/scored_rows.hpp"
+#include "nn/components/sequence_loss.hpp"
 #include "nn/functions.hpp"
 #include "nn/model_layer.hpp"
 #include "nn/parallel/split_linear.hpp"
+#include "objective/cross_entropy.hpp"
 #include "spec/loss_chunks.hpp"
 #include "spec/sharding.hpp"
-#include "nn/components/scored_rows.hpp"
-#include "nn/components/sequence_loss.hpp"
-#include "objective/cross_entropy.hpp"
 
 namespace actorpp::nn {
 namespace {
@@ -96,15 +96,18 @@ class Head final : public ModelLayer {
                {describe_rows(scored, pass.integers(value_names::samples))});
     }
     const Variable normalized = normalize(pass, x);
-    if (pass.context().objective != nullptr) return score_sequences(pass, tensor_rows, normalized, scored);
-    for_each_chunk(pass, tensor_rows, normalized, scored, [&](const Variable& logits, const ScoredLogits& given, Range) {
-      if (evaluating) add_predictions(pass, given);
-      add_to(pass, value_names::loss, cross_entropy(given, loss_scale(pass)));
-      if (logits.requires_grad()) pass.tape().seed(logits.slot, logits.value);
-    });
+    if (pass.context().objective != nullptr)
+      return score_sequences(pass, tensor_rows, normalized, scored);
+    for_each_chunk(pass, tensor_rows, normalized, scored,
+                   [&](const Variable& logits, const ScoredLogits& given, Range) {
+                     if (evaluating) add_predictions(pass, given);
+                     add_to(pass, value_names::loss, cross_entropy(given, loss_scale(pass)));
+                     if (logits.requires_grad()) pass.tape().seed(logits.slot, logits.value);
+                   });
   }
 
-  /// An Objective needs all log-probabilities before any gradient, so several chunks take two rounds.
+  /// An Objective needs all log-probabilities before any gradient, so several chunks take two
+  /// rounds.
   void score_sequences(Pass& pass, const TensorRows& tensor_rows, const Variable& normalized,
                        const ScoredRows& scored) const {
     std::vector<at::Tensor> losses;
@@ -112,16 +115,18 @@ class Head final : public ModelLayer {
     const auto seed = [&](const Variable& logits, const ScoredLogits& given, Range run) {
       if (!logits.requires_grad()) return;
       cross_entropy(given, loss_scale(pass));
-      pass.tape().seed(logits.slot, logits.value.mul_(rows_of(factors, run).to(at::kFloat).unsqueeze(1)));
+      pass.tape().seed(logits.slot,
+                       logits.value.mul_(rows_of(factors, run).to(at::kFloat).unsqueeze(1)));
     };
     const uint64_t site = pass.dropout_site();
-    for_each_chunk(pass, tensor_rows, normalized, scored, [&](const Variable& logits, const ScoredLogits& given, Range run) {
-      if (pass.mode() == Mode::Evaluate) add_predictions(pass, given);
-      losses.push_back(token_losses(given));
-      if (run.first + run.count < std::ssize(scored.indices)) return;
-      factors = sequence_loss(pass, lengths(pass), scored, at::cat(losses));
-      if (run.first == 0) seed(logits, given, run);
-    });
+    for_each_chunk(pass, tensor_rows, normalized, scored,
+                   [&](const Variable& logits, const ScoredLogits& given, Range run) {
+                     if (pass.mode() == Mode::Evaluate) add_predictions(pass, given);
+                     losses.push_back(token_losses(given));
+                     if (run.first + run.count < std::ssize(scored.indices)) return;
+                     factors = sequence_loss(pass, lengths(pass), scored, at::cat(losses));
+                     if (run.first == 0) seed(logits, given, run);
+                   });
     if (losses.size() == 1 || pass.mode() != Mode::Train) return;
     pass.rewind_dropout(site);
     for_each_chunk(pass, tensor_rows, normalized, scored, seed);
@@ -135,17 +140,24 @@ class Head final : public ModelLayer {
     const auto show = [&](const Variable& input, const ScoredRows& chunk, Range run) {
       const Variable logits = logits_of(pass, tensor_rows, input, chunk);
       visit(logits,
-            ScoredLogits{logits.value, chunk.targets, {logits.first_column, logits.value.size(1)}, tensor_rows.group}, run);
+            ScoredLogits{logits.value,
+                         chunk.targets,
+                         {logits.first_column, logits.value.size(1)},
+                         tensor_rows.group},
+            run);
     };
     const int64_t tokens = std::ssize(scored.indices);
-    if (!resident_ || pass.context().chunk_logits == 0) return show(normalized, scored, {0, tokens});
+    if (!resident_ || pass.context().chunk_logits == 0)
+      return show(normalized, scored, {0, tokens});
     const int workers = tensor_rows.group != nullptr ? tensor_rows.group->size() : 1;
-    const int64_t rows = loss_chunk_rows(tokens, vocabulary_size_ / workers, pass.context().chunk_logits);
+    const int64_t rows =
+        loss_chunk_rows(tokens, vocabulary_size_ / workers, pass.context().chunk_logits);
     const uint64_t site = pass.dropout_site();
     for (int64_t first = 0; first < tokens; first += rows) {
       pass.rewind_dropout(site);
       const Range run{first, std::min(rows, tokens - first)};
-      pass.forward_and_backward(normalized, [&](const Variable& input) { show(input, scored.part(run), run); });
+      pass.forward_and_backward(normalized,
+                                [&](const Variable& input) { show(input, scored.part(run), run); });
     }
   }
 

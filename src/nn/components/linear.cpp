@@ -5,8 +5,8 @@
 
 #include "nn/components/row_blocks.hpp"
 #include "nn/functions.hpp"
-#include "spec/precision.hpp"
 #include "spec/lora.hpp"
+#include "spec/precision.hpp"
 
 namespace actorpp::nn {
 
@@ -63,9 +63,10 @@ void Product::backward(Tape& tape, const at::Tensor& gradient, const at::Tensor&
                        int slot) const {
   if (slot != no_slot) {
     at::Tensor& total = tape.collected(slot);
-    total = weight_.value_blocks
-                ? multiply_by_blocks(gradient, weight_.value_blocks, weight_.value.size(1), total)
-                : ops::matmul(gradient, weight_.quantized ? weight_.dense() : backward_matrix_, total);
+    total =
+        weight_.value_blocks
+            ? multiply_by_blocks(gradient, weight_.value_blocks, weight_.value.size(1), total)
+            : ops::matmul(gradient, weight_.quantized ? weight_.dense() : backward_matrix_, total);
   }
   if (weight_.gradient_blocks) {
     tape.defer([this, gradient, input] { add_product(weight_.gradient_blocks, gradient, input); });
@@ -130,7 +131,8 @@ void Linear::add_fused(const LayerWeights& weights, const LinearSpec& spec,
     }
     column += weights.parameter(module + ".weight").shape[spec.transposed ? 1 : 0];
   }
-  fused_.push_back({Product(weight, bias, spec.transposed), {}, std::move(adapters), std::move(magnitude)});
+  fused_.push_back(
+      {Product(weight, bias, spec.transposed), {}, std::move(adapters), std::move(magnitude)});
   if (runs_in_fp8(model, model.layers[weights.layer()], spec)) {
     fused_.back().fp8.emplace(weight, bias, spec.transposed, by_columns,
                               weights.find(amax_history_name(model, spec)), model.fp8);
@@ -149,7 +151,8 @@ void Linear::adapt(Pass& pass, const Adapter& adapter, const Variable& x, Variab
   adapter.up.add_to(pass, low, result, adapter.first_column);
 }
 
-Variable Linear::apply(Pass& pass, const Fused& fused, const Variable& x, const Variable& residual) const {
+Variable Linear::apply(Pass& pass, const Fused& fused, const Variable& x,
+                       const Variable& residual) const {
   if (!fused.magnitude) {
     Variable result = fused.multiply(pass, x, residual);
     for (const Adapter& adapter : fused.adapters) {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "nn/components/fp8_product.hpp"
-#include "nn/pass.hpp"
 #include "nn/components/magnitude.hpp"
+#include "nn/pass.hpp"
 
 namespace actorpp::nn {
 
@@ -64,7 +64,8 @@ class Linear {
     Variable multiply(Pass& pass, const Variable& x, const Variable& residual) const;
   };
 
-  void add_fused(const LayerWeights& weights, const LinearSpec& spec, std::span<const Projection> parts);
+  void add_fused(const LayerWeights& weights, const LinearSpec& spec,
+                 std::span<const Projection> parts);
   Variable apply(Pass& pass, const Fused& fused, const Variable& x, const Variable& residual) const;
   void adapt(Pass& pass, const Adapter& adapter, const Variable& x, Variable& result) const;
 

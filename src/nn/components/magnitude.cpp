@@ -12,8 +12,10 @@ const at::Tensor& Magnitude::inverse_norms(const Pass& pass) const {
   const int64_t revision = *down.revision + *up.revision;
   if (std::exchange(revision_, revision) == revision) return inverse_norms_;
   const at::Tensor matrix = base.dense();
-  const at::Tensor adapted = (transposed ? matrix.t() : matrix).to(at::kFloat)
-                                 .addmm(up.value.to(at::kFloat), down.value.to(at::kFloat), 1, scale);
+  const at::Tensor adapted =
+      (transposed ? matrix.t() : matrix)
+          .to(at::kFloat)
+          .addmm(up.value.to(at::kFloat), down.value.to(at::kFloat), 1, scale);
   // In float64, which a group that sends fp8 leaves exact.
   at::Tensor squares = adapted.square_().sum(1).to(at::kDouble);
   if (row_parallel) squares = pass.context().tensor_group->all_reduce(squares).wait();
@@ -34,8 +36,9 @@ Variable Magnitude::operator()(Pass& pass, const Variable& product) const {
                                  Tape& tape, const at::Tensor& gradient) {
     if (slot != no_slot) tape.accumulate(slot, scaled(gradient));
     if (input.defined()) {
-      tape.defer([sum = magnitude_.gradient,
-                  part = gradient.to(at::kFloat).mul(input).sum(0).mul_(inverse)] { sum.add_(part); });
+      tape.defer(
+          [sum = magnitude_.gradient,
+           part = gradient.to(at::kFloat).mul(input).sum(0).mul_(inverse)] { sum.add_(part); });
     }
     if (bias_.gradient.defined()) {
       tape.defer([sum = bias_.gradient, gradient] { ops::add_rows(sum, gradient); });

@@ -20,7 +20,9 @@ class Magnitude {
   };
 
   Magnitude(Direction direction, Weight magnitude, Weight bias)
-      : direction_(std::move(direction)), magnitude_(std::move(magnitude)), bias_(std::move(bias)) {}
+      : direction_(std::move(direction)),
+        magnitude_(std::move(magnitude)),
+        bias_(std::move(bias)) {}
 
   /// Scales x times the adapted matrix, and adds the bias.
   Variable operator()(Pass& pass, const Variable& product) const;

@@ -66,7 +66,8 @@ Variable Router::logits_of(Pass& pass, const Variable& x) const {
     }
     if (!input.defined() && !bias_.gradient.defined()) return;
     tape.defer([this, gradient, input] {
-      if (input.defined()) ops::matmul_into(weight_.gradient, gradient.t(), input, weight_.gradient);
+      if (input.defined())
+        ops::matmul_into(weight_.gradient, gradient.t(), input, weight_.gradient);
       if (bias_.gradient.defined()) ops::add_rows(bias_.gradient, gradient);
     });
   });

@@ -25,7 +25,7 @@ struct ScoredRows {
 
 /// `targets` and `lengths` are those of the whole samples.
 inline ScoredRows scored_rows(std::span<const int64_t> targets, std::span<const int64_t> lengths,
-                       Rows rows) {
+                              Rows rows) {
   const std::vector<int64_t> starts = starts_of(lengths);
   ScoredRows scored;
   int64_t index = 0;

@@ -1,6 +1,6 @@
-#include <cmath>
-#include <bit>
 #include <algorithm>
+#include <bit>
+#include <cmath>
 
 #include "ops/cuda/fused.hpp"
 #include "ops/cuda/launch.hpp"

@@ -3,9 +3,9 @@
 #include "ops/experts.hpp"
 #include "ops/fp8.hpp"
 #include "ops/linear_attention.hpp"
+#include "ops/nf4.hpp"
 #include "ops/ops.hpp"
 #include "ops/softmax.hpp"
-#include "ops/nf4.hpp"
 
 // ops.hpp in plain ATen, for any device and any floating type.
 namespace actorpp::ops::reference {

@@ -41,7 +41,9 @@ std::string model_line(const ModelSpec& model) {
       count_text(model.parameters()),
       model.experts > 0 ? fmt::format(" ({} active)", count_text(model.active_parameters())) : "",
       trained == model.parameters() ? "" : fmt::format(" ({} trained)", count_text(trained)),
-      fmt::format("{}{}", precision_name(model.precision), model.quantize == Topology::Quantize::Nf4 ? " on nf4" : ""), left_in_bf16_line(model));
+      fmt::format("{}{}", precision_name(model.precision),
+                  model.quantize == Topology::Quantize::Nf4 ? " on nf4" : ""),
+      left_in_bf16_line(model));
 }
 
 std::string schedule_line(const Topology& topology, const Layout& layout) {

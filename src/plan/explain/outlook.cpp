@@ -32,7 +32,7 @@ double sample_flops(const ModelSpec& model) {
 
 double input_tokens_per_second(const Topology& topology, double step_seconds) {
   return static_cast<double>(topology.train.batch_size * topology.data.seq_len) *
- (topology.train.objective == Topology::Objective::Dpo ? 2 : 1) / step_seconds;
+         (topology.train.objective == Topology::Objective::Dpo ? 2 : 1) / step_seconds;
 }
 
 std::optional<double> flops_utilization(const Topology& topology, const ModelSpec& model,
@@ -61,7 +61,8 @@ DiskUse disk_use(const Topology& topology, const ModelSpec& model, std::optional
   const Topology::Dtype dtype = topology.output.dtype;
   const bool halves = dtype == Topology::Dtype::Source ? model.source_dtype.ends_with("16")
                                                        : dtype != Topology::Dtype::Float32;
-  DiskUse disk{.export_bytes = topology.output.export_model ? exported * (halves ? 2 : element_bytes) : 0};
+  DiskUse disk{.export_bytes =
+                   topology.output.export_model ? exported * (halves ? 2 : element_bytes) : 0};
   if (const int64_t every = topology.checkpoint.every; every > 0) {
     disk.checkpoint_bytes = saved * element_bytes;
     disk.checkpoints = topology.checkpoint.keep + (topology.checkpoint.keep_best ? 2 : 1);
@@ -72,9 +73,10 @@ DiskUse disk_use(const Topology& topology, const ModelSpec& model, std::optional
 
 void require_evaluation(const Topology& topology, bool has_eval_data) {
   if (has_eval_data || (!topology.checkpoint.keep_best && topology.train.patience == 0)) return;
-  topology.refuse(topology.checkpoint.keep_best ? "checkpoint.keep_best" : "train.patience",
-                  "goes by the evaluation's loss; set data.eval or data.eval_fraction, or with your own "
-                  "layers Data::eval");
+  topology.refuse(
+      topology.checkpoint.keep_best ? "checkpoint.keep_best" : "train.patience",
+      "goes by the evaluation's loss; set data.eval or data.eval_fraction, or with your own "
+      "layers Data::eval");
 }
 
 }  // namespace actorpp

@@ -5,9 +5,9 @@
 
 #include "dsl/parallel.hpp"
 #include "spec/architecture.hpp"
-#include "spec/precision.hpp"
 #include "spec/lora.hpp"
 #include "spec/parameter_groups.hpp"
+#include "spec/precision.hpp"
 
 namespace actorpp {
 
@@ -76,17 +76,21 @@ int64_t Builder::local(const ValueSpec& x, int64_t size) const {
 void Builder::apply_settings(ParameterRole role, ParameterSpec& parameter) const {
   using enum ParameterRole;
   if (role == Statistic || role == RouterBias) return;
-  const std::vector names = role == Tied ? spec_.architecture->tied_names() : std::vector{parameter.name};
+  const std::vector names =
+      role == Tied ? spec_.architecture->tied_names() : std::vector{parameter.name};
   const auto is_saved = [&](const std::string& name) { return saves_whole(*spec_.lora, name); };
-  parameter.saved_with_adapter = spec_.lora && !parameter.adapter && std::ranges::any_of(names, is_saved);
+  parameter.saved_with_adapter =
+      spec_.lora && !parameter.adapter && std::ranges::any_of(names, is_saved);
   const bool is_base = spec_.lora && !parameter.in_adapter_file();
   const Topology::ParameterGroup group = group_of(spec_.optimizer, names);
   parameter.frozen = is_base || group.frozen;
   parameter.quantized &= is_base && spec_.quantize == Topology::Quantize::Nf4;
   // Muon takes each expert's matrix by itself. Their biases and adapters are no such matrices.
-  const bool is_matrix = role != ExpertAdapter && parameter.shape.size() == (role == Expert ? 3 : 2);
+  const bool is_matrix =
+      role != ExpertAdapter && parameter.shape.size() == (role == Expert ? 3 : 2);
   parameter.update = update_settings(
-      spec_.optimizer, group, is_matrix && !parameter.frozen && spec_.layers[layer_].kind == LayerKind::Block);
+      spec_.optimizer, group,
+      is_matrix && !parameter.frozen && spec_.layers[layer_].kind == LayerKind::Block);
 }
 
 bool Builder::parameter(ParameterRole role, ParameterSpec parameter,

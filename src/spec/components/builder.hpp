@@ -25,7 +25,9 @@ class Builder {
   bool is_sequence_parallel() const { return row_shards_ > 1; }
 
   /// This worker's part of a sample, under context parallelism.
-  int64_t tokens() const { return (spec_.sample_tokens() + parallel_.sequence - 1) / parallel_.sequence; }
+  int64_t tokens() const {
+    return (spec_.sample_tokens() + parallel_.sequence - 1) / parallel_.sequence;
+  }
   /// Of `width` elements for each of those tokens.
   int64_t bytes(int64_t width) const;
   int64_t fp32_bytes(int64_t width) const { return tokens() * width * int64_t{sizeof(float)}; }

@@ -7,10 +7,10 @@ ValueSpec EmbeddingSpec::declare(Builder& builder, const ValueSpec& x) const {
   if (encoder_norm) builder.encoder_output = encoder_norm->declare(builder, x);
   const Initializer table{Initializer::Kind::Normal, deviation, padding_row};
   bool trained = builder.parameter(tied ? ParameterRole::Tied : ParameterRole::Weight,
-                    {module + ".weight", {vocabulary, width}, table, aliases},
-                    shard_columns(vocabulary, spec.tensor_index, spec.tensor_size));
+                                   {module + ".weight", {vocabulary, width}, table, aliases},
+                                   shard_columns(vocabulary, spec.tensor_index, spec.tensor_size));
   if (positions) {
- trained |= builder.parameter(
+    trained |= builder.parameter(
         ParameterRole::Weight,
         {positions->module + ".weight", {positions->count, width}, Initializer::normal(deviation)});
   }

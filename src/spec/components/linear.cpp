@@ -33,7 +33,8 @@ void declare_projection(Builder& builder, const LinearSpec& linear, const Projec
                         TrainedParts& trained) {
   using enum ParameterRole;
   const int64_t own_outputs = outputs ? outputs->count() : part.outputs;
-  ParameterSpec weight{part.module + ".weight", {part.outputs, linear.inputs}, Initializer::normal(part.deviation)};
+  ParameterSpec weight{
+      part.module + ".weight", {part.outputs, linear.inputs}, Initializer::normal(part.deviation)};
   if (linear.transposed) std::ranges::reverse(weight.shape);
   weight.quantized = linear.allows_nf4 && builder.layer().kind == LayerKind::Block;
   if (builder.parameter(linear.tied ? Tied : Weight, std::move(weight), outputs ? outputs : x.shard,
@@ -92,7 +93,8 @@ void save_fp8_input(Builder& builder, const ValueSpec& x, int64_t outputs, bool 
       input + fp8_cast_bytes(builder, outputs, true) + (bias ? builder.bytes(outputs) : 0);
 }
 
-void save_input(Builder& builder, const ValueSpec& x, int64_t outputs, const TrainedParts& trained) {
+void save_input(Builder& builder, const ValueSpec& x, int64_t outputs,
+                const TrainedParts& trained) {
   const auto& lora = builder.spec().lora;
   const int64_t low_rank = lora ? trained.adapters * lora->rank : 0;
   // With dropout each adapter saves an input of its own.

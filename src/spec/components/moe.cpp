@@ -42,10 +42,13 @@ struct StackedMatrix {
     using enum ParameterRole;
     const int64_t experts = moe.router.experts;
     const bool transposed = moe.experts.clamped.has_value();
-    const bool learns = builder.expert_parameter(Expert, {.name = name,
+    const bool learns = builder.expert_parameter(
+        Expert,
+        {.name = name,
          .shape = {experts, transposed ? inputs : outputs, transposed ? outputs : inputs},
          .initializer = Initializer::normal(moe.experts.deviation),
-         .published_as = published_as, .quantized = true},
+         .published_as = published_as,
+         .quantized = true},
         {}, own_outputs ? own_outputs : own_inputs, own_outputs.has_value() == transposed ? 2 : 1);
     if (transposed) {
       builder.expert_parameter(Expert, {name + "_bias", {experts, outputs}}, {}, own_outputs, 1);
