@@ -50,10 +50,12 @@ std::string Batches::fingerprint() const {
 
 std::string Batches::describe() const {
   if (counts_.records == 0) return "";
-  return fmt::format("{}, {} cut at {} tokens{}, {} with nothing to score; {}",
+  int64_t held_out = 0;
+  for (const data::SampleSource& source : sources_) held_out += source.left_for_evaluation();
+  return fmt::format("{}, {} cut at {} tokens{}, {} with nothing to score; {}{}",
                      counted(counts_.records, "record"), counts_.cut, seq_len_,
                      counts_.dropped > 0 ? fmt::format(" ({} more dropped)", counts_.dropped) : "",
-                     counts_.unscored, counted(samples(), "sample"));
+                     counts_.unscored, held_out > 0 ? fmt::format("{} held out, ", held_out) : "", counted(samples(), "sample"));
 }
 
 std::vector<int64_t> Batches::sequences_of(size_t source, int64_t sample) const {

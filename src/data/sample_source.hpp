@@ -18,6 +18,7 @@ class SampleSource {
 
   const Corpus& corpus() const { return corpus_; }
   int64_t records() const { return holds_out_ ? held_out_ : all_records_ - held_out_; }
+  int64_t left_for_evaluation() const { return holds_out_ ? 0 : held_out_; }
   int64_t samples() const { return packs_ ? pack_contents_.count : records(); }
   uint64_t fingerprint() const;
 

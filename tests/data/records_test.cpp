@@ -133,7 +133,9 @@ TEST_CASE_FIXTURE(DataFixture, "a bad record is refused by file and line") {
   CHECK_SAYS(refused("bad.jsonl", ""), "bad.jsonl: is empty");
   CHECK_SAYS(refused("bad.jsonl", "[]\n"), "bad.jsonl: is empty");
   CHECK_SAYS(refused("bad.jsonl", std::string("\xFF\xFE{\0", 4)), "UTF-16");
-  CHECK(std::filesystem::is_empty(scratch.path() / "cache"));
+  for (const auto& left : std::filesystem::directory_iterator(scratch.path() / "cache")) {
+    CHECK(left.path().extension() == ".checked");
+  }
   CHECK_SAYS(refused("bad.jsonl", R"({"input_ids": [1, 2], "labels": [1, -100]})"),
              "no sample has a scored token");
 }

@@ -59,11 +59,13 @@ TEST_CASE_FIXTURE(DataFixture, "records under a text file's name are pointed out
 TEST_CASE_FIXTURE(DataFixture, "text that cannot be trained on is refused") {
   CHECK_SAYS(refused("a.txt", "abc"), "a.txt: has 3 tokens, fewer than one window");
   CHECK_SAYS(refused("a.txt", ""), "a.txt: is empty");
-  CHECK_SAYS(refused("a.jsonl.GZ", "abcdefgh"), ".gz files are not read");
+  CHECK_SAYS(refused("a.jsonl.GZ", "abcdefgh"), "cannot read it as gzip");
+  CHECK_SAYS(refused("a.ZIP", "abcdefgh"), ".zip files are not read");
   topology.data.train = {scratch.path() / "absent.txt"};
   CHECK_SAYS(refusal([&] { prepare(); }), "absent.txt does not exist");
-  topology.data.train = {scratch.path()};
-  CHECK_SAYS(refusal([&] { prepare(); }), "it is a folder");
+  topology.data.train = {scratch.path() / "empty"};
+  std::filesystem::create_directory(scratch.path() / "empty");
+  CHECK_SAYS(refusal([&] { prepare(); }), "this folder has no data files");
   model.vocab_size = 100;
   CHECK_SAYS(refused("a.txt", "abcd"), "256 tokens, more than the model's vocabulary of 100");
   topology.model.source = scratch.path();

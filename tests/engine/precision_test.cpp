@@ -9,6 +9,7 @@
 #include "engine/loading.hpp"
 #include "nn/components/linear.hpp"
 #include "ops/ops.hpp"
+#include "store/starting_weights.hpp"
 #include "tests/spec/small_models.hpp"
 #include "tests/support/tensor_test.hpp"
 #include "zero/bucket_state.hpp"
@@ -29,14 +30,14 @@ double relative_error(const at::Tensor& actual, const at::Tensor& exact) {
 /// The first linear of GPT-2's first block, on the buckets that a worker would hold.
 struct OneLinear {
   explicit OneLinear(const std::string& fp8_keys)
-      : assignment{.topology = topology_with(small_gpt2 + "[train]\nprecision = 'fp8'\n[fp8]\n" +
-                                             fp8_keys)},
-        spec(describe_model(assignment.topology, {})) {
+      : topology(topology_with(small_gpt2 + "[train]\nprecision = 'fp8'\n[fp8]\n" + fp8_keys)),
+        spec(describe_model(topology, {})) {
+    const auto initial = starting_weights(spec, {}, topology.train.seed);
     for (const int index : spec.layers[1].buckets) {
       buckets
-          .emplace_back(spec.buckets[index], assignment.topology.train.precision, optimizer.get(),
+          .emplace_back(spec.buckets[index], topology.train.precision, optimizer.get(),
                         Memory{at::kCPU})
-          .load([&](const auto& slice) { load_slice(assignment, slice); });
+          .load([&](const auto& slice) { load_slice(*initial, slice); });
       views.push_back(buckets.back().view(1));
     }
     const nn::LayerWeights weights(spec, 1, views);
@@ -66,7 +67,7 @@ struct OneLinear {
     for (BucketState& bucket : buckets) bucket.update(order);
   }
 
-  Assignment assignment;
+  Topology topology;
   std::unique_ptr<GroupOptimizer> optimizer = make_optimizer({}, {});
   ModelSpec spec;
   std::list<BucketState> buckets;

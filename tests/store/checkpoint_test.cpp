@@ -151,7 +151,7 @@ TEST_CASE("a newer format is refused, not taken for damage") {
   run.save(1);
   run.save(2);
   run.scratch.write(run.checkpoints / "step-2/manifest.json",
-                    R"({"format": "actorpp-checkpoint", "version": 3})");
+                    R"({"format": "actorpp-checkpoint", "version": 4})");
   CHECK(mentions(refusal([&] { run.newest(); }), "Use a newer actorpp"));
 }
 

@@ -8,6 +8,7 @@
 #include "store/manifest.hpp"
 #include "store/model_export.hpp"
 #include "store/model_folder.hpp"
+#include "store/starting_weights.hpp"
 #include "tests/store/small_model.hpp"
 #include "tests/support/scratch.hpp"
 #include "tests/support/tensor_test.hpp"
@@ -48,10 +49,10 @@ struct Sharded {
     return slices;
   }
 
-  void check_loads(const Assignment& assignment, const at::Tensor& values, int shards) const {
+  void check_loads(const TensorSource& source, const at::Tensor& values, int shards) const {
     for (TensorSlice slice : slices(values, shards)) {
       const at::Tensor expected = std::exchange(slice.values, slice.values.add(1));
-      load_slice(assignment, slice);
+      load_slice(source, slice);
       CHECK(slice.values.equal(expected));
     }
   }
@@ -79,9 +80,9 @@ TEST_CASE("slices of any shard are saved, loaded into any other, joined and expo
       const std::vector<TensorSlice> slices = from->slices(values, shards);
       const auto folder = save(scratch, slices);
       CHECK(read_manifest(folder).contents.version == (from == &by_columns ? 2 : 1));
-      const Assignment assignment{.sources = {open_checkpoint(folder).tensors}};
-      by_columns.check_loads(assignment, values, 3);
-      by_rows.check_loads(assignment, values, 5);
+      const auto saved = open_checkpoint(folder).tensors;
+      by_columns.check_loads(*saved, values, 3);
+      by_rows.check_loads(*saved, values, 5);
 
       const at::Tensor joined = at::zeros(values.sizes());
       for (const TensorSlice& slice : slices) scatter_into_whole(slice, joined);
@@ -112,10 +113,12 @@ TEST_CASE("initial weights do not depend on tensor-parallel or ZeRO shards") {
   for (const auto kind : {Initializer::Kind::Normal, Initializer::Kind::Uniform}) {
     const ParameterSpec table{"table.weight", {300, 5000}, {kind, 0.5, 151}};
     const at::Tensor values = at::zeros({table.elements()});
-    load_slice({}, {&table, weight_slot, 0, values});
+    const ModelSpec model = model_of({table});
+    const auto initial = starting_weights(model, {}, /*seed=*/0);
+    load_slice(*initial, {&table, weight_slot, 0, values});
     CHECK(values.eq(0).sum().item<int64_t>() == 5000);
-    Sharded(table, 0, {{{0, 151}}, {{151, 149}}}).check_loads({}, values, 7);
-    Sharded(table, 1, {{{0, 11}}, {{11, 4989}}}).check_loads({}, values, 1);
+    Sharded(table, 0, {{{0, 151}}, {{151, 149}}}).check_loads(*initial, values, 7);
+    Sharded(table, 1, {{{0, 11}}, {{11, 4989}}}).check_loads(*initial, values, 1);
   }
 }
 

@@ -55,8 +55,6 @@ ValueSpec GatedDeltaSpec::declare(Builder& builder, const ValueSpec& x) const {
     // result.
     builder.saves(builder.bytes(2 * mixed + 3 * values.count() + 2 * heads.count()) +
                   builder.fp32_bytes(2 * heads.count()));
-    // After an all-to-all the convolution's input is a copy.
-    if (builder.parallel().sequence > 1) builder.saves(builder.bytes(mixed));
   }
   // The backward computes each chunk's state again, and a GPU's holds all chunks at once.
   builder.temporaries(
