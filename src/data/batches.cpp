@@ -55,7 +55,8 @@ std::string Batches::describe() const {
   return fmt::format("{}, {} cut at {} tokens{}, {} with nothing to score; {}{}",
                      counted(counts_.records, "record"), counts_.cut, seq_len_,
                      counts_.dropped > 0 ? fmt::format(" ({} more dropped)", counts_.dropped) : "",
-                     counts_.unscored, held_out > 0 ? fmt::format("{} held out, ", held_out) : "", counted(samples(), "sample"));
+                     counts_.unscored, held_out > 0 ? fmt::format("{} held out, ", held_out) : "",
+                     counted(samples(), "sample"));
 }
 
 std::vector<int64_t> Batches::sequences_of(size_t source, int64_t sample) const {

@@ -94,6 +94,16 @@ Tensors softmax_backward(Call& call) {
   return as_on_cpu(call);
 }
 
+// Unlike the CPU's, cuda/ActivationLogSigmoidKernel.cu leaves the buffer empty.
+Tensors log_sigmoid(Call& call) {
+  const at::Tensor x = call.tensor("self").to(at::kDouble);
+  return {x.clamp_max(0).sub(x.abs().neg().exp().log1p())};
+}
+
+Tensors log_sigmoid_backward(Call& call) {
+  return {call.tensor("self").to(at::kDouble).neg().sigmoid().mul(call.tensor("grad_output"))};
+}
+
 Tensors dropout(Call& call) {
   const at::Tensor x = call.tensor("input");
   const double keep =
@@ -137,6 +147,8 @@ Rule rule_for(const std::string& name) {
       {"addmm_", in_fp32},
       {"bmm", in_fp32},
       {"bmm.dtype", product_in_other_type},
+      {"log_sigmoid_backward", log_sigmoid_backward},
+      {"log_sigmoid_forward", log_sigmoid},
       {"mm", in_fp32},
       {"mm.dtype", product_in_other_type},
       {"mm.dtype_out", product_in_other_type},

@@ -46,6 +46,9 @@ def test_trains_as_trls_trainer(workspace, form):
         transformers.AutoConfig.for_model(**config)
     )
     model.save_pretrained(folder)
+    # TRL's disable_dropout misses the attention's, which is no module.
+    for block in model.model.layers:
+        block.self_attn.attention_dropout = 0.0
     start = weights_of(model)
     draw = random.Random(form)
     pairs = [draw_pair(draw, form) for _ in range(6)]
@@ -66,7 +69,7 @@ def test_trains_as_trls_trainer(workspace, form):
         gradient_checkpointing=False,
         disable_tqdm=True,
     )
-    reference = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, attention_dropout=0.0)
     data = datasets.Dataset.from_list(pairs)
     trainer = trl.DPOTrainer(
         model, reference, arguments, train_dataset=data, processing_class=tokenizer

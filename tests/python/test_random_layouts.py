@@ -126,9 +126,9 @@ def draw_objective(draw, config):
 def draw_fine_tuning(draw, model, settings):
     """Packing, the objective, kinds of adapter, groups and Muon."""
     chosen = draw.choice([{}, {}, {"data.pack": True}])
-    chosen |= draw.choice([{}, {}, {}, {"train.objective": "dpo", "dpo.beta": 0.3}])
+    chosen |= draw.choice([{}, {}, {}, {"train.objective": "dpo"}])
     if "model.lora.rank" in settings:
-        chosen |= draw.choice([{}, {"model.lora.rslora": True}])
+        chosen |= draw.choice([{}, {"model.lora.rslora": True, "model.lora.alpha": 8}])
         chosen |= draw.choice([{}, {"model.quantize": "nf4"}]) if "gpt2" not in model else {}
         if not count_experts(RECIPES[model].config):
             chosen |= draw.choice([{}, {"model.lora.dora": True}])

@@ -144,7 +144,7 @@ def test_a_live_runs_folder_is_refused(workspace):
     workspace.finish(process, 75)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_format_version_still_opens_and_resumes(workspace, version):
     fixture = ROOT / f"tests/store/fixtures/version-{version}"
     shutil.copytree(fixture, workspace.folder, dirs_exist_ok=True)
