@@ -82,6 +82,7 @@ struct ExportOptions {
   std::filesystem::path out;
   bool merge_lora = false;
   std::optional<std::string> dtype;  // empty: the run's output.dtype
+  std::filesystem::path base;        // where an adapter's model.source has moved
 };
 /// Writes trained weights as a Hugging Face model or a PEFT adapter.
 void export_weights(const ExportOptions& options, const Output& output);

@@ -243,6 +243,7 @@ class CommandLine {
     command->add_flag("--merge-lora", export_.merge_lora, "Fold the adapters into the weights");
     command->add_option("--dtype", export_.dtype,
                         "float32, bfloat16, float16 or source; else the run's output.dtype");
+    command->add_option("--base", export_.base, "Where an adapter's model.source has moved");
   }
 
   void add_editing_commands() {

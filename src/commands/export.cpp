@@ -69,11 +69,12 @@ void open_exported(Trained& trained, bool merges) {
     trained.weights = open_model_folder(whole, trained.model, trained.notify);
     return;
   }
-  trained.weights = open_adapter_folder(stored.folder, trained.model);
   trained.sources.inputs.own_base &= has_base;
-  if (!merges && !trained.sources.inputs.own_base) return;
-  whole = find_whole_model(trained, Fetch::Everything);
-  trained.sources.frozen = open_source(topology, whole, trained.model, trained.notify);
+  if (merges || trained.sources.inputs.own_base) {
+    whole = find_whole_model(trained, Fetch::Everything);
+    trained.sources.frozen = open_source(topology, whole, trained.model, trained.notify);
+  }
+  trained.weights = open_adapter_folder(stored.folder, trained.model, trained.sources.frozen.get());
 }
 
 void open_saved(Trained& trained, bool merges) {
@@ -98,6 +99,15 @@ Trained find_trained(const ExportOptions& options, const Notify& notify) {
   if (options.dtype) {
     trained.topology.output.dtype = dtype_named(*options.dtype);
     trained.topology.origins["output.dtype"] = "--dtype";
+  }
+  if (!options.base.empty()) {
+    if (!trained.topology.model.lora || stored.inputs.base_identity == 0) {
+      throw InputError(
+          fmt::format("--base: {} is no adapter that was trained on a folder; leave the option out",
+                      stored.folder.string()));
+    }
+    trained.topology.model.source = fs::absolute(options.base).lexically_normal();
+    trained.topology.origins["model.source"] = "--base";
   }
   (stored.is_checkpoint ? open_saved : open_exported)(trained, options.merge_lora);
   trained.sources.inputs.revision = stored.inputs.revision;

@@ -130,6 +130,10 @@ std::string remembered(const std::vector<fs::path>& files, std::string_view what
   return result;
 }
 
+std::string remembered_digest(const fs::path& file, const Notify& notify) {
+  return remembered({file}, "digest", notify, [&] { return digest_file(file).xxh3; });
+}
+
 Part remembered_part(const std::vector<fs::path>& files, std::string_view what,
                      const Notify& notify, const std::function<Part()>& compute) {
   const Part part =

@@ -48,6 +48,9 @@ class Draft {
 std::string remembered(const std::vector<std::filesystem::path>& files, std::string_view what,
                        const Notify& notify, const std::function<std::string()>& compute);
 
+/// A file's XXH3, remembered so.
+std::string remembered_digest(const std::filesystem::path& file, const Notify& notify);
+
 /// The same for a part, which is made again if its file is gone.
 Part remembered_part(const std::vector<std::filesystem::path>& files, std::string_view what,
                      const Notify& notify, const std::function<Part()>& compute);

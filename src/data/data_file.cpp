@@ -24,9 +24,7 @@ DataFile::~DataFile() {
 }
 
 std::string DataFile::digest() const {
-  const auto of_file = [&](const std::filesystem::path& file) {
-    return remembered({file}, "digest", notify_, [&] { return digest_file(file).xxh3; });
-  };
+  const auto of_file = [&](const auto& file) { return remembered_digest(file, notify_); };
   if (is_plain()) return of_file(input_.path);
   const auto& [weight, split, name, revision] = input_.options;
   std::string all = fmt::format("{} {} {:?} {:?} {:?} ", static_cast<int>(input_.format),

@@ -29,7 +29,11 @@ constexpr std::array template_variables = {"tools", "documents", "chat_template_
 constexpr std::array message_weights = {"weight", "train", "training", "loss"};
 
 /// Empty if it is neither 0 nor 1.
-std::optional<bool> as_bit(const json& value) {
+std::optional<bool> as_bit(const json& given) {
+  // A CSV's cells are text.
+  const json value =
+      given.is_string() ? json::parse(lower_case(given.get<std::string>()), nullptr, false) : given;
+  if (value.is_discarded()) return std::nullopt;
   if (value == 1 || value == true) return true;
   if (value == 0 || value == false) return false;
   return std::nullopt;

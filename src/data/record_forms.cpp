@@ -28,7 +28,11 @@ class Rewriter : RecordFields {
     if (rules_.pairs) return preference();
     const std::string kind = form();
     const bool names_alpaca = renamed("instruction") || renamed("output");
-    if (find("instruction") != nullptr && (kind.empty() || names_alpaca)) return {alpaca()};
+    // The original Alpaca has its records as "text" too, which is in no chat template.
+    const bool beside_text =
+        kind == "text" && !renamed(kind) && rules_.templates_pairs && find("output") != nullptr;
+    if (find("instruction") != nullptr && (kind.empty() || names_alpaca || beside_text))
+      return {alpaca()};
     if (kind == "messages" && find(kind) != nullptr && find(kind)->is_array() &&
         std::ranges::any_of(*find(kind), is_other_message)) {
       return {sharegpt("messages")};
@@ -160,9 +164,25 @@ class Rewriter : RecordFields {
     return result({{"messages", std::move(messages)}});
   }
 
+  void refuse_unread_context(const Ordered& prompt) const {
+    for (const char* field : {"input", "instruction", "context", "system_prompt"}) {
+      const auto found = object_.find(field);
+      if (found == object_.end() || !found->is_string() || ignored(field)) continue;
+      const std::string quoted = found->dump();
+      const bool is_read =
+          std::ranges::count(used_, field) > 0 ||
+          prompt.dump().find(quoted.substr(1, quoted.size() - 2)) != std::string::npos;
+      if (is_read) continue;
+      refuse(R"("{0}" would be left out of the prompt; name it in data.fields as Alpaca's "input" )"
+             R"(or as "system", or set data.ignore_fields = ["{0}"])",
+             field);
+    }
+  }
+
   Rewritten exchange(const Ordered& prompt, const Ordered& answer, const std::string& field) {
     Ordered messages = messages_of(prompt, "user", "prompt");
     add_system(messages);
+    refuse_unread_context(messages);
     const size_t asked = messages.size();
     const Ordered answers = messages_of(answer, "assistant", field);
     if (std::ranges::none_of(answers,

@@ -77,6 +77,14 @@ void add_file(std::vector<Input>& inputs, const fs::path& file) {
   inputs.push_back(file_input(file));
 }
 
+/// The outermost one between `top` and the file, or else an empty path.
+fs::path saved_dataset_around(const fs::path& file, fs::path top) {
+  for (const fs::path& name : file.parent_path().lexically_relative(top)) {
+    if (is_saved_dataset(top /= name)) return top;
+  }
+  return {};
+}
+
 void add_folder(std::vector<Input>& inputs, const fs::path& folder, const Notify& notify) {
   if (is_saved_dataset(folder)) return inputs.push_back({folder, Format::Dataset});
   std::vector<std::string> left_out;
@@ -84,6 +92,11 @@ void add_folder(std::vector<Input>& inputs, const fs::path& folder, const Notify
   const size_t before = inputs.size();
   for (const fs::path& file : files_beneath(folder)) {
     const std::string name = file.lexically_relative(folder);
+    if (const fs::path dataset = saved_dataset_around(file, folder); !dataset.empty()) {
+      if (inputs.empty() || inputs.back().path != dataset)
+        inputs.push_back({dataset, Format::Dataset});
+      continue;
+    }
     const bool describes = file.filename().string().starts_with("dataset_info");
     if (describes || !formats_by_extension.contains(extension_of(file).first)) {
       left_out.push_back(name);
@@ -148,8 +161,16 @@ std::vector<Input> inputs_of(const fs::path& path, const Topology::Data::Source&
     match_glob(path.root_path(), std::vector(rest.begin(), rest.end()), found);
   }
   std::vector<Input> inputs;
+  fs::path folder;  // a glob may match one, and then its files too
   for (const fs::path& each : found) {
-    fs::is_directory(each) ? add_folder(inputs, each, notify) : add_file(inputs, each);
+    if (!folder.empty() && *each.lexically_relative(folder).begin() != "..") continue;
+    fs::is_directory(each) ? add_folder(inputs, folder = each, notify) : add_file(inputs, each);
+  }
+  const auto is_empty = [&](const Input& input) { return fs::file_size(input.path, error) == 0; };
+  if (!std::ranges::all_of(inputs, is_empty)) {
+    if (const auto empty = static_cast<int64_t>(std::erase_if(inputs, is_empty))) {
+      notify(fmt::format("{}: {} left out", path.string(), counted(empty, "empty file")));
+    }
   }
   return inputs;
 }

@@ -50,6 +50,13 @@ void require_safe_folder(const Topology& topology, bool overwrite) {
         "output.profile",
         fmt::format("no run wrote {}, and this one would replace it; move it", file.string()));
   }
+  if (const fs::path best = best_link(folder);
+      topology.checkpoint.keep_best && fs::exists(best) && !fs::is_symlink(best)) {
+    topology.refuse("checkpoint.keep_best",
+                    fmt::format("{} is not a link, perhaps as a copy of the run followed it; "
+                                "rename or delete it",
+                                best.string()));
+  }
   if (!overwrite) return;
   for (const auto& [key, input] :
        {std::pair{"model.source", topology.model.source},

@@ -94,11 +94,18 @@ void open_reference(const Session& session, Startup& startup) {
   if (topology.model.random_init || !sources.empty()) return;
   const std::string folder = session.from_first([&]() -> std::string {
     if (startup.stored.folder.empty()) return startup.model_folder;
-    if (!startup.inputs.source_has_changed())
+    if (startup.inputs.source_has_changed()) {
+      topology.refuse(
+          "model.source",
+          "has changed since the run began, and is its objective's reference; restore it");
+    }
+    try {
       return fetch_model(topology, Fetch::Everything, session.notify());
-    topology.refuse(
-        "model.source",
-        "has changed since the run began, and is its objective's reference; restore it");
+    } catch (const InputError& error) {
+      throw InputError(fmt::format(
+          "{}. It is the objective's reference, and the cache lacks its log-probabilities",
+          error.what()));
+    }
   });
   session.together([&] { sources = {open_source(topology, folder, *startup.model, {})}; });
 }

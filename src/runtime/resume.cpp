@@ -8,6 +8,7 @@
 
 #include "dsl/settings.hpp"
 #include "runtime/recorded_run.hpp"
+#include "store/checkpoint.hpp"
 
 namespace actorpp {
 namespace {
@@ -112,7 +113,7 @@ std::vector<Change> changes_since(const CheckpointState& stored, const Topology&
 }
 
 protocol::Progress resume_point(const Topology& topology, const CheckpointState& stored,
-                                const std::string& eval_fingerprint) {
+                                const std::string& eval_fingerprint, bool allow_changes) {
   const Topology before = Topology::parse(stored.topology_toml, topology.output.dir);
   // Another optimizer starts with no state, and its bias correction must know that.
   const bool same_optimizer = before.optimizer.algorithm == topology.optimizer.algorithm;
@@ -123,7 +124,18 @@ protocol::Progress resume_point(const Topology& topology, const CheckpointState&
   }
   const bool same_loss =
       before.train.objective == topology.train.objective && before.dpo.beta == topology.dpo.beta;
-  if (same_loss && stored.eval_fingerprint == eval_fingerprint) progress.best = stored.best;
+  const bool comparable = same_loss && stored.eval_fingerprint == eval_fingerprint;
+  const fs::path best = checkpoint_folder(topology.output.dir, stored.best.step);
+  // A best that was not kept must not stop a later one from being kept.
+  if (topology.checkpoint.keep_best && !is_checkpoint(best)) return progress;
+  if (comparable) progress.best = stored.best;
+  if (!comparable && topology.checkpoint.keep_best && before.checkpoint.keep_best &&
+      !allow_changes) {
+    topology.refuse("data.eval",
+                    fmt::format("has other samples than those by which {} is the best, so that one "
+                                "would be deleted; copy it and {}or restore the samples",
+                                best.string(), allow_changes_hint));
+  }
   return progress;
 }
 

@@ -35,7 +35,7 @@ std::vector<Change> changes_since(const CheckpointState& stored, const Topology&
 
 /// Where a run goes on from.
 protocol::Progress resume_point(const Topology& topology, const CheckpointState& stored,
-                                const std::string& eval_fingerprint);
+                                const std::string& eval_fingerprint, bool allow_changes);
 
 /// For a folder with a checkpoint. The step at which its run finished, if nothing is left to train
 /// or export.

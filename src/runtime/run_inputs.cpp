@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/range.hpp"
+#include "data/cache.hpp"
 #include "data/hub.hpp"
 #include "device/failure.hpp"
 #include "spec/config.hpp"
@@ -62,18 +63,28 @@ bool changes_source(const Topology& topology, const fs::path& model_folder) {
   });
 }
 
-/// A hash of a local model.source, or else 0. It reads the config and samples of the
-/// weights, since hashing them all would cost as much as loading them.
+/// None unless model.source is a folder whose weights are loaded.
+std::vector<fs::path> local_weight_files(const Topology& topology) {
+  const fs::path folder = topology.model.source;
+  if (topology.model.random_init || is_hub_name(folder) || !holds_model(folder)) return {};
+  std::vector<fs::path> files;
+  for (const fs::path& path : std::set<fs::path>(fs::directory_iterator(folder), {})) {
+    if (path.extension() == ".safetensors" && path.filename().string().starts_with("model")) {
+      files.push_back(path);
+    }
+  }
+  return files;
+}
+
+/// A hash of a local model.source's config and samples of its weights, or else 0.
 uint64_t base_identity(const Topology& topology) {
   constexpr int64_t samples = 512;
   constexpr int64_t sample_bytes = 4096;
-  const fs::path folder = topology.model.source;
-  if (topology.model.random_init || is_hub_name(folder) || !holds_model(folder)) return 0;
+  const std::vector<fs::path> files = local_weight_files(topology);
+  if (files.empty()) return 0;
   RunningDigest digest;
-  digest.add(read_json_object(folder / folder_names::config).dump());
-  for (const fs::path& path : std::set<fs::path>(fs::directory_iterator(folder), {})) {
-    if (path.extension() != ".safetensors" || !path.filename().string().starts_with("model"))
-      continue;
+  digest.add(read_json_object(files.front().parent_path() / folder_names::config).dump());
+  for (const fs::path& path : files) {
     const InputFile file(path);
     for (int64_t sample = 0; sample < samples; ++sample) {
       const Range range = split_range(file.size(), sample, samples);
@@ -81,6 +92,16 @@ uint64_t base_identity(const Topology& topology) {
     }
   }
   return digest.value();
+}
+
+/// A hash of all those weights, or else empty. The first time costs as much as loading them.
+std::string base_digest(const Topology& topology, const Notify& notify) {
+  const std::vector<fs::path> files = local_weight_files(topology);
+  RunningDigest digest;
+  for (const fs::path& file : files) {
+    digest.add(data::remembered_digest(file, notify ? notify : [](const std::string&) {}));
+  }
+  return files.empty() ? "" : fmt::format("{:016x}", digest.value());
 }
 
 void warn_if_template_changed(const fs::path& file, const Companions& kept, const Notify& notify) {
@@ -122,7 +143,17 @@ RunInputs::RunInputs(const Topology& topology, const ModelSpec& model, const fs:
   source_dtype_ = trained && stored.topology ? pinned.source_dtype : model.source_dtype;
   const uint64_t base = base_identity(topology);
   base_identity_ = trained && pinned.base_identity != 0 ? pinned.base_identity : base;
-  source_has_changed_ = base != 0 && base != base_identity_;
+  const bool needs_source = model.lora || topology.train.objective == Topology::Objective::Dpo;
+  const std::string digest = needs_source ? base_digest(topology, notify) : "";
+  base_digest_ = trained && !pinned.base_digest.empty() ? pinned.base_digest : digest;
+  source_has_changed_ =
+      (base != 0 && base != base_identity_) || (!digest.empty() && digest != base_digest_);
+  if (!trained && topology.model.quantize == Topology::Quantize::Nf4 && model.experts > 0 &&
+      notify) {
+    notify(
+        "warning: bitsandbytes leaves experts unquantized, and this run does not, so only "
+        "`actorpp export --merge-lora` gives its loss in transformers");
+  }
   if (source_has_changed_ && model.lora) {
     if (stored.is_checkpoint ? stored.omits_base : !own_base_) {
       topology.refuse(
@@ -201,8 +232,8 @@ void RunInputs::add_stop_tokens(const std::vector<int64_t>& tokens) {
 
 std::string RunInputs::source_identity(const Topology& topology) const {
   if (topology.model.random_init) return "random";
-  return base_identity_ != 0 ? fmt::to_string(base_identity_)
-                             : topology.model.source + "@" + topology.model.revision;
+  if (base_identity_ == 0) return topology.model.source + "@" + topology.model.revision;
+  return base_digest_.empty() ? base_digest(topology, {}) : base_digest_;
 }
 
 ExportSources RunInputs::export_sources(const Topology& topology, const ModelSpec& model) const {
@@ -217,7 +248,7 @@ ExportSources RunInputs::export_sources(const Topology& topology, const ModelSpe
       .inputs = {tokenization.conversion, tokenization.template_date, asked_revision,
                  model.lora && (own_base_ || stops_differ),
                  tokenization.conversion == 1 ? tokenization.first_identity : 0, base_identity_,
-                 source_dtype_, source.quantize == Topology::Quantize::Nf4}};
+                 source_dtype_, source.quantize == Topology::Quantize::Nf4, base_digest_}};
   const std::optional<at::ScalarType> type = export_type(topology.output.dtype, source_dtype_);
   if (!type) {
     topology.refuse("output.dtype",

@@ -48,6 +48,7 @@ class RunInputs {
   std::map<std::string, int64_t> other_tokens_;  // for the generation config, by its keys
   bool own_base_ = false;
   uint64_t base_identity_ = 0;
+  std::string base_digest_;
   bool source_has_changed_ = false;
   std::string source_dtype_;
 };

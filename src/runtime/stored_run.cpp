@@ -74,8 +74,13 @@ fs::path newest_weights(const fs::path& folder, const Notify& notify) {
   const std::optional<int64_t> exported = run.exported_step();
   try {
     const auto checkpoint = newest_checkpoint(folder, notify);
-    if (checkpoint && read_manifest(*checkpoint).state.step >= exported.value_or(0)) {
-      return *checkpoint;
+    if (checkpoint) {
+      const StoredRun saved(*checkpoint);
+      // An adapter that was exported with its base outlives the source.
+      const bool export_has_more = saved.step == exported && saved.omits_base &&
+                                   saved.inputs.own_base && saved.inputs.base_identity != 0 &&
+                                   !fs::exists(saved.topology.value().model.source);
+      if (saved.step >= exported.value_or(0) && !export_has_more) return *checkpoint;
     }
   } catch (const DamagedCheckpoints& damage) {
     if (!run.has_model || !is_whole_export(run.model_folder)) {
@@ -125,7 +130,8 @@ fs::path fetch_base(Topology& topology, const StoredRun& stored, Fetch what, con
   } catch (const InputError& error) {
     if (!stored.omits_base) throw;
     throw InputError(
-        fmt::format("{}. {} holds only adapters, and needs the model that they were trained on",
+        fmt::format("{}. {} holds only adapters, and needs the model that they were trained on; "
+                    "if that has moved, name it in model.source, or in export's --base",
                     error.what(), stored.folder.string()));
   }
 }

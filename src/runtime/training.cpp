@@ -89,22 +89,34 @@ void brief_supervisor(const Session& session, Startup& startup, const Rebalancer
   if (eval_data) supervision.checkpoint.eval_fingerprint = eval_data->fingerprint();
 }
 
-/// The topology does not name a user's optimizer, so only its state shows a change.
-void check_optimizer_state(Startup& startup, bool allow_changes) {
+/// What the optimizer keeps and the checkpoint lacks, or else nothing. The topology does not name
+/// a user's optimizer, so only this shows that it has changed.
+std::string missing_optimizer_state(const Startup& startup) {
   const Assignment& assignment = startup.setup.assignment;
-  const auto trained = std::ranges::find(startup.model->buckets, true, &BucketSpec::trainable);
-  if (trained == startup.model->buckets.end()) return;
   const auto optimizer = make_optimizer(assignment.topology.optimizer, assignment.optimizer);
-  for (const std::string_view slot : optimizer->state(*trained)) {
-    if (assignment.sources.front()->has(trained->parameters.front(), slot)) continue;
-    startup.setup.supervision.job.start.updates = 0;
-    if (allow_changes) return;
+  for (const BucketSpec& bucket : startup.model->buckets) {
+    if (!bucket.trainable) continue;
+    for (const std::string_view slot : optimizer->state(bucket)) {
+      const auto is_saved = [&](auto& each) { return assignment.sources.front()->has(each, slot); };
+      if (!std::ranges::all_of(bucket.parameters, is_saved)) return std::string(slot);
+    }
+  }
+  return "";
+}
+
+/// All parameters share one count of updates, so all of them start again with it.
+void restart_optimizer(Startup& startup, const std::string& missing, bool allow_changes,
+                       const Notify& notify) {
+  if (!allow_changes) {
     startup.topology().refuse(
         "output.dir",
         fmt::format("the run in {} had another optimizer, which kept no \"{}\"; use "
                     "that one, {}or name a new folder",
-                    startup.topology().output.dir.string(), slot, allow_changes_hint));
+                    startup.topology().output.dir.string(), missing, allow_changes_hint));
   }
+  startup.setup.supervision.job.start.updates = 0;
+  notify(fmt::format(R"(the checkpoint lacks some "{}", so the optimizer's state starts afresh)",
+                     missing));
 }
 
 }  // namespace
@@ -137,9 +149,13 @@ FoundRun find_start(const Session& session, Startup& startup, const RuntimeOptio
   Supervision& supervision = startup.setup.supervision;
   const bool resumes = startup.stored.is_checkpoint;
   CheckpointState stored;
+  std::string missing_state;
   session.together([&] {
     if (!resumes) return use_source_weights(session, startup);
     stored = use_checkpoint(startup);
+    missing_state = missing_optimizer_state(startup);
+    auto& saved = startup.setup.assignment.sources.front();
+    if (!missing_state.empty()) saved = without_optimizer_state(saved);
   });
   supervision.job.start.step = stored.step;
   if (!startup.own) {
@@ -155,8 +171,11 @@ FoundRun find_start(const Session& session, Startup& startup, const RuntimeOptio
     }
     startup.allowed_changes = changes_since(
         stored, topology, supervision.checkpoint.data_fingerprint, options.allow_changes);
-    supervision.job.start = resume_point(topology, stored, supervision.checkpoint.eval_fingerprint);
-    check_optimizer_state(startup, options.allow_changes);
+    supervision.job.start = resume_point(topology, stored, supervision.checkpoint.eval_fingerprint,
+                                         options.allow_changes);
+    if (!missing_state.empty()) {
+      restart_optimizer(startup, missing_state, options.allow_changes, session.notify());
+    }
     return finished_step(topology, supervision.job.start);
   });
   if (!last_step) return {};

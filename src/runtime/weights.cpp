@@ -28,18 +28,23 @@ void use_base(Startup& startup, const fs::path& folder, const Notify& notify) {
       open_source(startup.topology(), folder, *startup.model, notify));
 }
 
+/// Puts it before the base, which is the only source so far, if there is one.
+void use_adapter(Startup& startup, const fs::path& folder) {
+  auto& sources = startup.setup.assignment.sources;
+  const TensorSource* base = sources.empty() ? nullptr : sources.front().get();
+  sources.insert(sources.begin(), open_adapter_folder(folder, *startup.model, base));
+}
+
 /// Returns what to call the weights.
 std::string use_exported_model(const Session& session, Startup& startup) {
   const StoredRun& stored = startup.stored;
   auto& sources = startup.setup.assignment.sources;
-  if (stored.is_adapter() || startup.model->lora) {
-    sources.push_back(open_adapter_folder(stored.folder, *startup.model));
-  }
   if (const auto whole = stored.whole_model()) {
     sources.push_back(open_model_folder(*whole, *startup.model));
   } else {
     use_base(startup, startup.model_folder, session.notify());
   }
+  if (stored.is_adapter() || startup.model->lora) use_adapter(startup, stored.folder);
   return (stored.is_adapter() ? "the adapter " : "the model ") + stored.folder.string();
 }
 
@@ -54,10 +59,10 @@ std::shared_ptr<const TensorSource> open_source(const Topology& topology, const 
 
 void use_source_weights(const Session& session, Startup& startup) {
   if (startup.own) return startup.setup.assignment.sources.push_back(startup.own_weights);
-  if (const auto& lora = startup.model->lora; lora && !lora->source.empty()) {
-    startup.setup.assignment.sources.push_back(open_adapter_folder(lora->source, *startup.model));
-  }
   use_base(startup, startup.model_folder, session.notify());
+  if (const auto& lora = startup.model->lora; lora && !lora->source.empty()) {
+    use_adapter(startup, lora->source);
+  }
 }
 
 CheckpointState use_checkpoint(Startup& startup) {

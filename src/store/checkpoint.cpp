@@ -26,8 +26,6 @@ constexpr std::string_view step_prefix = "step-";
 
 fs::path checkpoints_folder(const fs::path& run_dir) { return run_dir / "checkpoints"; }
 
-fs::path best_link(const fs::path& run_dir) { return checkpoints_folder(run_dir) / "best"; }
-
 /// Throws if the folder cannot be listed: taking it for empty would restart the run from step 0.
 std::vector<fs::path> entries(const fs::path& run_dir) {
   const fs::path folder = checkpoints_folder(run_dir);
@@ -147,6 +145,8 @@ std::string write_frozen_part(const fs::path& run_dir, const CheckpointState& st
   contents.files[name] = writer.finish();
   return nlohmann::json(contents).dump();
 }
+
+fs::path best_link(const fs::path& run_dir) { return checkpoints_folder(run_dir) / "best"; }
 
 void link_best_checkpoint(const fs::path& run_dir, int64_t step) {
   const fs::path link = best_link(run_dir);

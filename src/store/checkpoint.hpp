@@ -49,6 +49,7 @@ std::string write_checkpoint_part(const std::filesystem::path& run_dir, int64_t 
 std::string write_frozen_part(const std::filesystem::path& run_dir, const CheckpointState& state,
                               const ModelSpec& model, const TensorSource& weights);
 
+std::filesystem::path best_link(const std::filesystem::path& run_dir);
 /// Points checkpoints/best at that step's checkpoint, or with 0 removes it. Throws RunError.
 void link_best_checkpoint(const std::filesystem::path& run_dir, int64_t step);
 

@@ -243,7 +243,8 @@ void check_adapter_config(const fs::path& folder, const ModelSpec& model, std::s
     return config.contains(key) && !config[key].empty() && config[key] != false;
   };
   // Each of these changes what the same tensors compute.
-  for (const char* key : {"alpha_pattern", "alora_invocation_tokens", "layer_replication"}) {
+  for (const char* key :
+       {"alpha_pattern", "alora_invocation_tokens", "layer_replication", "layers_to_transform"}) {
     if (is_set(key)) refuse_path(folder, "its {} is not supported. {}", key, merge_in_peft);
   }
   if (const char* key = "init_lora_weights"; is_set(key) && config[key].is_string()) {
@@ -275,6 +276,29 @@ void leave_out_tied_copies(StoredTensors& stored, const fs::path& folder, const 
     if (own != stored.end() && copy && same_values(own->second, copy.mapped())) continue;
     refuse_path(folder, "it has trained {} apart from {}, and the model ties them. {}", name, table,
                 merge_in_peft);
+  }
+}
+
+/// PEFT saves an adapted head's own weight too, perhaps in 16 bits.
+void leave_out_base_copies(Unclaimed& unclaimed, const ModelSpec& model, const TensorSource& base) {
+  const std::vector<std::string> tied = model.architecture->tied_names();
+  for (const ParameterSpec* parameter : model.list_parameters(/*adapters=*/false)) {
+    const bool is_tied = std::ranges::count(tied, parameter->name) > 0;
+    for (const std::string& name : is_tied ? tied : std::vector{parameter->name}) {
+      const std::string module = folder_names::in_adapter_file(name.substr(0, name.rfind('.')));
+      if (!name.ends_with(".weight")) continue;
+      auto copy = unclaimed.take_tensor({module + ".base_layer.weight", parameter->shape}, false);
+      if (!copy) continue;
+      WeightsByParameter one;
+      one[parameter->name].push_back(std::move(*copy));
+      const auto values = [&](const TensorSource& source) {
+        const at::Tensor flat = at::empty({parameter->elements()}, at::kFloat);
+        source.read(*parameter, weight_slot, 0, flat);
+        return flat;
+      };
+      if (values(FolderWeights(std::move(one))).allclose(values(base), 1e-2, 1e-6)) continue;
+      refuse_path(unclaimed.folder, "its {} is not the base's. {}", name, merge_in_peft);
+    }
   }
 }
 
@@ -336,7 +360,8 @@ std::shared_ptr<const TensorSource> open_model_folder(const fs::path& folder,
 }
 
 std::shared_ptr<const TensorSource> open_adapter_folder(const fs::path& folder,
-                                                        const ModelSpec& model) {
+                                                        const ModelSpec& model,
+                                                        const TensorSource* base) {
   constexpr std::string_view cure = "Make [model.lora] agree with its adapter_config.json";
   check_adapter_config(folder, model, cure);
   Unclaimed unclaimed{list_all({folder / folder_names::adapter_weights}), folder, cure};
@@ -350,6 +375,7 @@ std::shared_ptr<const TensorSource> open_adapter_folder(const fs::path& folder,
     if (!weight) refuse_path(folder, "the weights lack {}. {}", parameter->name, cure);
     found[parameter->name].push_back(std::move(*weight));
   }
+  if (base != nullptr && !stored.empty()) leave_out_base_copies(unclaimed, model, *base);
   if (!stored.empty()) {
     refuse_path(folder, "the model has no place for the adapter's {}. {}", stored.begin()->first,
                 cure);

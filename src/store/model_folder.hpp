@@ -22,8 +22,9 @@ std::shared_ptr<const TensorSource> open_model_folder(const std::filesystem::pat
                                                       const ModelSpec& model,
                                                       const Notify& notify = {},
                                                       bool grow_vocabulary = false);
-/// Likewise a PEFT adapter folder, for the adapters.
+/// Likewise a PEFT adapter folder, for the adapters. It may also have copies of `base`'s weights.
 std::shared_ptr<const TensorSource> open_adapter_folder(const std::filesystem::path& folder,
-                                                        const ModelSpec& model);
+                                                        const ModelSpec& model,
+                                                        const TensorSource* base = nullptr);
 
 }  // namespace actorpp

@@ -17,12 +17,13 @@ struct PinnedInputs {
   uint64_t base_identity = 0;       // of model.source's folder, where the run goes back to it
   std::string source_dtype;         // as model.source's config names it
   bool nf4 = false;                 // an adapter was trained on a base that was rounded so
+  std::string base_digest;  // of all its weights, where checkpoints or a reference depend on them
 
   bool recorded() const { return !template_date.empty(); }
 };
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(PinnedInputs, conversion, template_date, revision,
                                                 own_base, tokenizer_identity, base_identity,
-                                                source_dtype, nf4)
+                                                source_dtype, nf4, base_digest)
 
 }  // namespace actorpp

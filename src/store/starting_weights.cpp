@@ -39,6 +39,23 @@ class FirstOf final : public TensorSource {
   TensorSources sources_;
 };
 
+class OnlyWeights final : public TensorSource {
+ public:
+  explicit OnlyWeights(std::shared_ptr<const TensorSource> saved) : saved_(std::move(saved)) {}
+
+  bool has(const ParameterSpec& parameter, std::string_view slot) const override {
+    return slot == weight_slot && saved_->has(parameter, slot);
+  }
+
+  void read(const ParameterSpec& parameter, std::string_view slot, int64_t first,
+            const at::Tensor& into) const override {
+    saved_->read(parameter, slot, first, into);
+  }
+
+ private:
+  std::shared_ptr<const TensorSource> saved_;
+};
+
 /// What a run starts with where nothing is stored.
 class InitialValues final : public TensorSource {
  public:
@@ -129,6 +146,11 @@ class InitialMagnitudes final : public TensorSource {
 
 std::shared_ptr<const TensorSource> first_of(TensorSources sources) {
   return std::make_shared<FirstOf>(std::move(sources));
+}
+
+std::shared_ptr<const TensorSource> without_optimizer_state(
+    std::shared_ptr<const TensorSource> saved) {
+  return std::make_shared<OnlyWeights>(std::move(saved));
 }
 
 std::shared_ptr<const TensorSource> starting_weights(const ModelSpec& model, TensorSources stored,

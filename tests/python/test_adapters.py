@@ -192,6 +192,21 @@ def test_a_released_checkpoint_with_its_base_goes_on_without_the_source(workspac
     workspace.actorpp("export", "out", "merged", "--merge-lora")
 
 
+@pytest.mark.parametrize("model", ["llama-biases", "llama-tied"])
+def test_a_peft_adapter_may_have_a_copy_of_the_head(oracle, workspace, model):
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    theirs = peft.get_peft_model(oracle.load(model), config)
+    theirs.save_pretrained(workspace.folder / "theirs")
+    settings = oracle.settings(workspace, model, {"model.lora.source": "theirs"})
+    first = oracle.evaluate(theirs, oracle.samples(model)[:8])
+    assert workspace.train(settings).losses[0] == pytest.approx(first["loss"], rel=1e-5)
+    theirs.get_output_embeddings().base_layer.weight.data[3] += 1
+    theirs.save_pretrained(workspace.folder / "theirs")
+    assert "is not the base's" in workspace.train(settings, name="other", status=2).outcome.stderr
+
+
 def test_starting_from_a_peft_adapter(oracle, workspace):
     import peft
     import torch

@@ -54,6 +54,18 @@ def test_the_best_and_the_patience_survive_a_resume(workspace):
     assert [path.name for path in (run.dir / "checkpoints").iterdir()] == ["step-1"]
 
 
+def test_the_best_is_not_lost_to_other_samples_or_to_a_copy(workspace):
+    settings = overfitting(workspace)
+    run = workspace.train(settings | {"train.steps": 4})
+    other = {"data.eval": workspace.write_jsonl("other.jsonl", [{"text": "dcba"}])}
+    assert "would be deleted" in workspace.train(settings | other, status=2).outcome.stderr
+    best = run.dir / "checkpoints/best"
+    saved = best.resolve()
+    best.unlink()
+    shutil.copytree(saved, best)
+    assert "is not a link" in workspace.train(settings, status=2).outcome.stderr
+
+
 def test_the_best_needs_an_evaluation(workspace):
     run = workspace.train(TINY | {"checkpoint.keep_best": True}, status=2)
     assert "data.eval_fraction" in run.outcome.stderr

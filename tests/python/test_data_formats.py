@@ -108,6 +108,10 @@ def test_folders_and_globs(workspace):
     assert "README.md" in show(workspace, "set [1]").stderr
     assert marked(workspace, "set [1]/b/*.jsonl*") == EXPECTED[1:3]
     assert marked(workspace, "set [1]/**/*.jsonl") == EXPECTED[:2]
+    write(workspace, "nested/a/b.jsonl", JSONL)
+    write(workspace, "nested/a/c.jsonl", b"")
+    assert marked(workspace, "nested/**/*") == EXPECTED
+    assert "1 empty file left out" in show(workspace, "nested").stderr
     assert "matches no file" in show(workspace, "set [1]/*.csv", status=2).stderr
 
 
@@ -115,7 +119,7 @@ def test_folders_of_datasets(workspace):
     import datasets
 
     train, test = datasets.Dataset.from_list(PAIRS[:3]), datasets.Dataset.from_list(PAIRS[3:])
-    train.save_to_disk(workspace.folder / "one", num_shards=2)
+    train.with_format("torch").save_to_disk(workspace.folder / "one/within", num_shards=2)
     datasets.DatasetDict(train=train, test=test).save_to_disk(workspace.folder / "both")
     write(workspace, "clone/data/train-0.parquet", parquet(PAIRS[:1]))
     write(workspace, "clone/data/test-0.parquet", parquet(PAIRS[1:]))
@@ -137,6 +141,9 @@ def test_folders_of_datasets(workspace):
         ("a.csv", b"q,a\n1,2\n", "a.csv: row 1: the record has no"),
         ("a.jsonl.gz", gzip.compress(JSONL + b'{"text": 1}'), 'a.jsonl.gz:5: "text" must be'),
         ("a.jsonl.gz", gzip.compress(JSONL)[:-20], "a.jsonl.gz: cannot read it as gzip"),
+        ("a.tsv", b'text\na\n"To be\nb\nc\n', "a.tsv: row 2: a cell starts with a double quote"),
+        ("a.csv", b'text\n"Hi" he said\n', "a.csv: row 1: a cell starts with a double quote"),
+        ("a.csv", b"prompt,completion,label,weight\na,b,1,1.0\nc,d,False,1\n", 'row 2: "label"'),
         ("a.tar.gz", b"a", ".tar.gz files are not read"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
@@ -192,6 +199,18 @@ def test_forms_of_conversation(workspace, mark):
     image = [message("user", [{"type": "image"}]), messages[2]]
     file = workspace.write_jsonl("c.jsonl", [{"messages": image}])
     assert "c.jsonl:1: message 1 has a part" in show(workspace, file, settings, status=2).stderr
+
+
+def test_alpacas_other_columns(workspace):
+    save_tokenizer(workspace.folder / "tokenizer", template=tagged(TEMPLATES["plain"]))
+    settings = {"data.tokenizer": "tokenizer", "model.config.vocab_size": 400}
+    record = {"instruction": "q", "context": "more", "output": "a", "text": "whole"}
+    data = workspace.write_jsonl("a.jsonl", [record])
+    assert "whole" in marked(workspace, data, settings)[0]
+    settings |= {"data.apply_chat_template": True}
+    assert '"context" would be left out' in show(workspace, data, settings, status=2).stderr
+    (text,) = marked(workspace, data, settings | {"data.fields": {"input": "context"}})
+    assert "q\n\nmore" in text and "whole" not in text
 
 
 def test_alpaca_without_a_template(workspace):

@@ -49,10 +49,9 @@ def test_merging_an_adapter_on_a_tied_head_unties_it(workspace, checkpoint_every
     settings |= {"model.lora.targets": ["lm_head"], "checkpoint.every": checkpoint_every}
     run = workspace.train(settings)
     table = load_file(base / "model.safetensors")["transformer.wte.weight"]
-    if checkpoint_every:
-        shutil.rmtree(base)  # A checkpoint stands alone.
+    base.rename(workspace.folder / "moved")
 
-    workspace.actorpp("export", run.dir, "merged", "--merge-lora")
+    workspace.actorpp("export", run.dir, "merged", "--merge-lora", "--base", "moved")
     merged = workspace.folder / "merged"
     weights = load_file(merged / "model.safetensors")
     adapter = load_file(run.model / "adapter_model.safetensors")

@@ -167,17 +167,19 @@ def test_transformers_takes_the_types_in_a_config(workspace, family, config):
     assert transformers.AutoConfig.from_pretrained(run.model).model_type == family
 
 
-def test_an_adapter_whose_local_source_has_changed_brings_its_own_base(oracle, workspace):
-    source = shutil.copytree(oracle.folder("qwen2"), workspace.folder / "source")
-    settings = {"model.source": source, "model.lora.rank": 2, "data.eval": "train.jsonl"}
-    settings = oracle.settings(workspace, "qwen2", settings | {"checkpoint.every": 1})
-    run = workspace.train(settings)
-    further = workspace.train(oracle.settings(workspace, "qwen2"), name="further")
-    shutil.copy(further.model / "model.safetensors", source)
+def test_an_adapter_whose_local_source_has_changed_is_refused(workspace):
+    settings = settings_for(workspace, "llama", vocab_size=40_000, hidden_size=32)
+    source = workspace.train(settings | {"train.steps": 1}, name="base").model
+    settings = {key: value for key, value in settings.items() if not key.startswith("model.")}
+    settings |= {"model.source": source, "data.tokenizer": "bytes", "model.lora.rank": 2}
+    run = workspace.train(settings | {"train.steps": 1})
+    weights = bytearray((source / "model.safetensors").read_bytes())
+    assert len(weights) > 2**22  # so that a hash of samples misses the last weight
+    weights[-4] ^= 1
+    (source / "model.safetensors").write_bytes(weights)
 
-    merging = workspace.actorpp("export", run.model, "merged", "--merge-lora", status=2)
-    assert "has changed since the adapter" in merging.stderr
-    run = workspace.train(settings | {"train.steps": 4})
-    assert (run.model / "base").exists()
-    exported = workspace.actorpp("eval", run.model, "--json").json()
-    assert exported["loss"] == pytest.approx(run.events("eval")[-1]["loss"], rel=1e-6)
+    for trained in (run.model, run.dir):
+        merging = workspace.actorpp("export", trained, "merged", "--merge-lora", status=2)
+        assert "has changed since the adapter" in merging.stderr
+    resuming = workspace.train(settings | {"train.steps": 2}, status=2)
+    assert "has changed since the adapter" in resuming.outcome.stderr

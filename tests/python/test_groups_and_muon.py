@@ -52,6 +52,20 @@ def test_muon_on_other_families(oracle, workspace, model, settings):
     oracle.check(workspace, model, MUON | settings)
 
 
+def test_unfreezing_starts_adam_again(oracle, workspace):
+    adam = {"optimizer.name": "adamw", "optimizer.lr": 0.001, "checkpoint.every": 1}
+    settings = oracle.settings(workspace, "qwen2", adam | layout(2))
+    run = workspace.train(settings | {"optimizer.groups": [{"match": "*mlp*", "frozen": True}]})
+    before = oracle.weights("qwen2", run.model)
+    workspace.prepare(settings | {"train.steps": len(run.steps) + 1})
+    said = workspace.actorpp("run", run.topology, "--allow-changes", ranks=2).stderr
+    assert said.count("starts afresh") == 1
+    # Adam's first step is the rate, whatever the gradient.
+    for name, weight in oracle.weights("qwen2", run.model).items():
+        if name.endswith("_proj.weight"):
+            assert abs(weight - before[name]).mean() == pytest.approx(0.001, rel=0.01), name
+
+
 def test_muon_on_the_emulated_gpu(oracle, workspace):
     workspace.use_gpus(4)
     groups = [{"match": "*.0.mlp.*", "frozen": True}, {"match": "*q_proj*", "lr_scale": 2}]

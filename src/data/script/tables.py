@@ -48,10 +48,28 @@ def read_bytes(source: Source) -> Pieces:
         yield block, done()
 
 
-def read_header(source: Source) -> list[str]:
+def read_cells(source: Source, strict: bool) -> Iterator[list[str]]:
     text = io.TextIOWrapper(source.open()[0], "utf-8-sig", errors="surrogateescape", newline="")
-    separator = SEPARATORS[source.kind]
-    names = next(filter(None, csv.reader(text, delimiter=separator)), [])
+    csv.field_size_limit(CSV_ROW_BYTES)
+    return filter(None, csv.reader(text, delimiter=SEPARATORS[source.kind], strict=strict))
+
+
+def check_quotes(source: Source) -> None:
+    """pyarrow would take the rows after a stray quote for one cell."""
+    rows = 0
+    try:
+        for _ in read_cells(source, strict=True):
+            rows += 1
+    except csv.Error as error:
+        raise InputError(
+            f"a cell starts with a double quote and does not end with one, or is over 8 MB ({error})"
+            "; put the whole cell in double quotes, and double those within it",
+            rows,
+        ) from None
+
+
+def read_header(source: Source) -> list[str]:
+    names = next(read_cells(source, strict=False), [])
     if re.search("[\0\udc80-\udcff]", "".join(names)):
         raise InputError("is not UTF-8; save it as UTF-8")
     if len(names) == 1 and (other := re.search("[,;\t|]", names[0])):
@@ -70,6 +88,7 @@ def read_csv(source: Source) -> Pieces:
     names = read_header(source)
     if not names:
         return
+    check_quotes(source)
     stream, done = source.open()
     try:
         for batch in pyarrow.csv.open_csv(
@@ -130,7 +149,7 @@ def open_dataset(source: Source) -> Any:
 
 
 def read_dataset(source: Source) -> Pieces:
-    dataset = open_dataset(source)
+    dataset = open_dataset(source).with_format(None)
     for first in range(0, len(dataset), BATCH_ROWS):
         columns = dataset[first : first + BATCH_ROWS]
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
