@@ -70,8 +70,12 @@ class Plain:
     passes: int
     compiled: bool = False
     experts: str | None = None  # transformers' experts_implementation
-    compiles = True
     ranks = 1
+
+    @property
+    def compiles(self) -> bool:
+        """The loop over experts would be compiled again for each count of their tokens."""
+        return self.experts != "eager"
 
     def __str__(self) -> str:
         passes = f"{self.passes} pass{'es' if self.passes > 1 else ''}"

@@ -1,10 +1,25 @@
+import itertools
 import os
+import random
 
 import pytest
 
 pytest.register_assert_rewrite("oracle", "program", "training")
 
 from program import Workspace  # noqa: E402
+
+
+def pytest_collection_modifyitems(config, items):
+    """With ACTORPP_TEST_CASES=half, a long list of cases against the oracle runs a fixed half."""
+    if os.environ.get("ACTORPP_TEST_CASES") != "half":
+        return
+    left_out = set()
+    for test, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        cases = list(cases)
+        if len(cases) >= 6 and "oracle" in cases[0].fixturenames and "random_layout" not in test:
+            left_out.update(random.Random(test).sample(cases, len(cases) // 2))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session", autouse=True)
