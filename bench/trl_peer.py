@@ -38,7 +38,7 @@ class Setting:
         return ", ".join(words)
 
 
-class Clock(transformers.TrainerCallback):
+class Clock(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, fork: Fork) -> None:
         self.fork = fork
         self.seconds: list[float] = []

@@ -19,7 +19,7 @@ Topology::Model read_adapter_config(const std::filesystem::path& folder) {
   }
   try {
     const json config = json::parse(stream);
-    const auto get = [&]<class T>(const char* key, T absent) {
+    const auto get = [&]<class T>(const char* key, const T& absent) {
       return config.value(key, json()).is_null() ? absent : config[key].get<T>();
     };
     using Names = std::vector<std::string>;

@@ -5,7 +5,7 @@ data_script_sources = files(
   'script/hub.py',
   'script/records.py',
   'script/replies.py',
-  'script/tables.py',
+  'script/unpacking.py',
   'script/text_file.py',
   'script/tokenizer.py',
 )

@@ -80,7 +80,8 @@ void add_file(std::vector<Input>& inputs, const fs::path& file) {
 /// The outermost one between `top` and the file, or else an empty path.
 fs::path saved_dataset_around(const fs::path& file, fs::path top) {
   for (const fs::path& name : file.parent_path().lexically_relative(top)) {
-    if (is_saved_dataset(top /= name)) return top;
+    top /= name;
+    if (is_saved_dataset(top)) return top;
   }
   return {};
 }

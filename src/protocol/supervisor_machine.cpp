@@ -361,6 +361,7 @@ double SupervisorMachine::mean_of(double sum, const Tally& tally) const {
 
 std::vector<Metric> SupervisorMachine::metrics_of(const Tally& tally) const {
   std::vector<Metric> metrics;
+  metrics.reserve(tally.metrics.size());
   for (size_t index = 0; index < tally.metrics.size(); ++index) {
     metrics.push_back({job_.metrics.value().at(index), mean_of(tally.metrics[index], tally)});
   }

@@ -168,8 +168,7 @@ TEST_CASE("to_toml keeps every key, wherever it is read again") {
        "model.lora.modules_to_save=norm",
        "model.lora.source=/gone/adapter",
        "data.eval_fraction=0.1",
-       "data.train=[{path='a.csv', weight=2}, {path='owner/set', split='all', name='en', "
-       "weight=1}]",
+       "data.train=[{path='a.csv', weight=2}, {path='o/s', split='all', name='en', weight=1}]",
        "data.overlong=drop",
        "data.pack=true",
        "data.apply_chat_template=false",

@@ -1,7 +1,6 @@
 """`actorpp export`, from a checkpoint or a run's folder."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from layouts import AS_EVAL_RUNS
+from long_runs import settings_for
 from oracle import DEFAULTS
 from samples import IGNORED, VOCAB_SIZE
 from test_random_layouts import draw_workers, workers_in
@@ -168,7 +169,7 @@ def test_transformers_takes_the_types_in_a_config(workspace, family, config):
 
 
 def test_an_adapter_whose_local_source_has_changed_is_refused(workspace):
-    settings = settings_for(workspace, "llama", vocab_size=40_000, hidden_size=32)
+    settings = settings_for(workspace, vocab_size=100_000)
     source = workspace.train(settings | {"train.steps": 1}, name="base").model
     settings = {key: value for key, value in settings.items() if not key.startswith("model.")}
     settings |= {"model.source": source, "data.tokenizer": "bytes", "model.lora.rank": 2}

@@ -18,8 +18,8 @@ from typing import Any
 import chat
 import first_conversion
 import hub
-import tables
 import tokenizer
+import unpacking
 from records import Record, RecordEncoder, require_template, template_failure
 from replies import InputError, Reply, TransientError, send
 from text_file import encode_text_file
@@ -37,7 +37,7 @@ class Session:
         return {"folder": str(hub.download(name, revision, patterns, weights))}
 
     def unpack(self, to: str, **source: str) -> Reply:
-        tables.unpack(tables.Source(**source), Path(to))
+        unpacking.unpack(unpacking.Source(**source), Path(to))
         return {}
 
     def load(

@@ -94,7 +94,7 @@ Experts::Stack Experts::find_stack(const LayerWeights& weights, const std::strin
 Variable Experts::multiply(Pass& pass, const Stack& stack, const Variable& x,
                            const at::Tensor& ends) const {
   using enum StackOrder;
-  const Variable result =
+  Variable result =
       grouped_product(pass, stack.weight, spec_.clamped ? InputsOutputs : OutputsInputs, x, ends,
                       bias_rows(pass, stack.bias, x.value.size(0), ends));
   if (!stack.lora_down.value.defined()) return result;

@@ -27,7 +27,7 @@ std::string range_text(int first, int last) {
 std::string left_in_bf16_line(const ModelSpec& model) {
   const std::vector<std::string> linears = linears_left_in_bf16(model);
   const bool has_experts = model.experts > 0 && model.precision == Topology::Precision::Fp8;
-  const std::string experts = has_experts ? "In bf16:  the routers and the routed experts\n" : "";
+  std::string experts = has_experts ? "In bf16:  the routers and the routed experts\n" : "";
   if (linears.empty()) return experts;
   return experts + fmt::format("In bf16:  {}, since fp8 needs widths that are multiples of {}\n",
                                fmt::join(linears, ", "), fp8_multiple);

@@ -62,8 +62,8 @@ def check_quotes(source: Source) -> None:
             rows += 1
     except csv.Error as error:
         raise InputError(
-            f"a cell starts with a double quote and does not end with one, or is over 8 MB ({error})"
-            "; put the whole cell in double quotes, and double those within it",
+            "a cell starts with a double quote and does not end with one, or is over 8 MB "
+            f"({error}); put the whole cell in double quotes, and double those within it",
             rows,
         ) from None
 
