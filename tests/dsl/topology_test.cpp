@@ -183,7 +183,7 @@ TEST_CASE("to_toml keeps every key, wherever it is read again") {
        "optimizer.groups=[{match='*norm*', lr_scale=2, weight_decay=0, frozen=true, muon=false}]",
        "checkpoint.keep_best=true",
        "output.dtype=source"});
-  CHECK(rest.data.train == std::vector<fs::path>{fs::current_path() / "a.csv", "owner/set"});
+  CHECK(rest.data.train == std::vector<fs::path>{fs::current_path() / "a.csv", "o/s"});
   CHECK(rest.data.train_sources.at(1) == Topology::Data::Source{1, "all", "en"});
   CHECK(rest.optimizer.groups.at(0).weight_decay == 0);
   CHECK(differing_keys(rest, Topology::parse(rest.to_toml(), "resolved.toml")) == Names{});
