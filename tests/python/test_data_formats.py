@@ -206,11 +206,11 @@ def test_alpacas_other_columns(workspace):
     settings = {"data.tokenizer": "tokenizer", "model.config.vocab_size": 400}
     record = {"instruction": "q", "context": "more", "output": "a", "text": "whole"}
     data = workspace.write_jsonl("a.jsonl", [record])
-    assert "whole" in marked(workspace, data, settings)[0]
+    assert marked(workspace, data, settings) == ["w[hole</s>]"]
     settings |= {"data.apply_chat_template": True}
     assert '"context" would be left out' in show(workspace, data, settings, status=2).stderr
     (text,) = marked(workspace, data, settings | {"data.fields": {"input": "context"}})
-    assert "q\n\nmore" in text and "whole" not in text
+    assert "q\n\nmore" in text and "hole" not in text
 
 
 def test_alpaca_without_a_template(workspace):

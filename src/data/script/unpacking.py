@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import math
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -121,7 +120,6 @@ def read_parquet(source: Source) -> Pieces:
 
 def open_dataset(source: Source) -> Any:
     # datasets imports a torch that sys.modules names, even as None.
-    os.environ["USE_TORCH"] = "0"
     sys.modules.pop("torch", None)
     import datasets
 
