@@ -116,6 +116,12 @@ def test_other_families(oracle, workspace, model, settings):
     oracle.check(workspace, model, DPO | settings)
 
 
+def test_a_step_of_muon(oracle, workspace):
+    muon = {"optimizer.name": "muon", "optimizer.lr": 0.01, "optimizer.eps": 1e-3}
+    settings = DPO | muon | {"train.steps": 1, "train.batch_size": 16}
+    oracle.check(workspace, "t5", settings | layout(2, 2, tensor=2, zero=2), ranks=2)
+
+
 def test_on_the_emulated_gpu(oracle, workspace):
     workspace.use_gpus(4)
     settings = DPO | layout(2, tensor=2) | {"model.lora.rank": 2, "model.quantize": "nf4"}

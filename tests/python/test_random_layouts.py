@@ -135,7 +135,9 @@ def draw_fine_tuning(draw, model, settings):
         return chosen | draw.choice([{}, {}, {"model.lora.modules_to_save": ["lm_head"]}])
     groups = [{"match": "*.0.*", "frozen": True}, {"match": "*.1.*", "lr_scale": 0.5}]
     chosen |= draw.choice([{}, {"optimizer.groups": groups}])
-    if "optimizer.name" not in settings and not count_experts(RECIPES[model].config):
+    # Routing and DPO magnify the rounding of Muon's first step, so they have tests of their own.
+    magnifies = count_experts(RECIPES[model].config) or "train.objective" in chosen
+    if "optimizer.name" not in settings and not magnifies:
         muon = {"optimizer.name": "muon", "optimizer.lr": 0.01, "optimizer.eps": 1e-3}
         chosen |= draw.choice([{}, {}, muon | {"train.batch_size": 16}])
     return chosen
