@@ -16,15 +16,17 @@ namespace {
 /// hub's weights are not downloaded.
 bool check_weights(const Study& study) {
   const Topology::Model& model = study.topology.model;
+  const bool is_local = !model.random_init && model.source.starts_with('/');
+  const std::optional<bool> separate_head =
+      is_local ? has_separate_head(study.model_folder) : std::nullopt;
+  const ModelSpec spec = separate_head
+                             ? describe_model(study.topology, study.model_folder, separate_head)
+                             : study.model;
+  const auto base =
+      separate_head ? open_model_folder(study.model_folder, spec, study.notify) : nullptr;
   if (model.lora && !model.lora->source.empty())
-    open_adapter_folder(model.lora->source, study.model);
-  if (model.random_init || !model.source.starts_with('/')) return true;
-  const std::optional<bool> separate_head = has_separate_head(study.model_folder);
-  if (!separate_head) return false;
-  open_model_folder(study.model_folder,
-                    describe_model(study.topology, study.model_folder, separate_head),
-                    study.notify);
-  return true;
+    check_adapter_folder(model.lora->source, spec, base.get());
+  return !is_local || separate_head.has_value();
 }
 
 int64_t samples_for(DataUse use, const Study& study) {

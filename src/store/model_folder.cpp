@@ -280,7 +280,7 @@ void leave_out_tied_copies(StoredTensors& stored, const fs::path& folder, const 
 }
 
 /// PEFT saves an adapted head's own weight too, perhaps in 16 bits.
-void leave_out_base_copies(Unclaimed& unclaimed, const ModelSpec& model, const TensorSource& base) {
+void leave_out_base_copies(Unclaimed& unclaimed, const ModelSpec& model, const TensorSource* base) {
   const std::vector<std::string> tied = model.architecture->tied_names();
   for (const ParameterSpec* parameter : model.list_parameters(/*adapters=*/false)) {
     const bool is_tied = std::ranges::count(tied, parameter->name) > 0;
@@ -288,7 +288,7 @@ void leave_out_base_copies(Unclaimed& unclaimed, const ModelSpec& model, const T
       const std::string module = folder_names::in_adapter_file(name.substr(0, name.rfind('.')));
       if (!name.ends_with(".weight")) continue;
       auto copy = unclaimed.take_tensor({module + ".base_layer.weight", parameter->shape}, false);
-      if (!copy) continue;
+      if (!copy || base == nullptr) continue;
       WeightsByParameter one;
       one[parameter->name].push_back(std::move(*copy));
       const auto values = [&](const TensorSource& source) {
@@ -296,10 +296,33 @@ void leave_out_base_copies(Unclaimed& unclaimed, const ModelSpec& model, const T
         source.read(*parameter, weight_slot, 0, flat);
         return flat;
       };
-      if (values(FolderWeights(std::move(one))).allclose(values(base), 1e-2, 1e-6)) continue;
+      if (values(FolderWeights(std::move(one))).allclose(values(*base), 1e-2, 1e-6)) continue;
       refuse_path(unclaimed.folder, "its {} is not the base's. {}", name, merge_in_peft);
     }
   }
+}
+
+WeightsByParameter find_adapters(const fs::path& folder, const ModelSpec& model,
+                                 const TensorSource* base, bool allows_copies) {
+  constexpr std::string_view cure = "Make [model.lora] agree with its adapter_config.json";
+  check_adapter_config(folder, model, cure);
+  Unclaimed unclaimed{list_all({folder / folder_names::adapter_weights}), folder, cure};
+  StoredTensors& stored = unclaimed.stored;
+  WeightsByParameter found;
+  for (const ParameterSpec* parameter : model.list_parameters(/*adapters=*/true)) {
+    const std::string name = folder_names::in_adapter_file(parameter->name);
+    if (parameter->saved_with_adapter)
+      leave_out_tied_copies(stored, folder, model, parameter->name);
+    auto weight = unclaimed.take_tensor({name, parameter->shape}, /*may_grow=*/false);
+    if (!weight) refuse_path(folder, "the weights lack {}. {}", parameter->name, cure);
+    found[parameter->name].push_back(std::move(*weight));
+  }
+  if (allows_copies && !stored.empty()) leave_out_base_copies(unclaimed, model, base);
+  if (!stored.empty()) {
+    refuse_path(folder, "the model has no place for the adapter's {}. {}", stored.begin()->first,
+                cure);
+  }
+  return found;
 }
 
 }  // namespace
@@ -362,25 +385,13 @@ std::shared_ptr<const TensorSource> open_model_folder(const fs::path& folder,
 std::shared_ptr<const TensorSource> open_adapter_folder(const fs::path& folder,
                                                         const ModelSpec& model,
                                                         const TensorSource* base) {
-  constexpr std::string_view cure = "Make [model.lora] agree with its adapter_config.json";
-  check_adapter_config(folder, model, cure);
-  Unclaimed unclaimed{list_all({folder / folder_names::adapter_weights}), folder, cure};
-  StoredTensors& stored = unclaimed.stored;
-  WeightsByParameter found;
-  for (const ParameterSpec* parameter : model.list_parameters(/*adapters=*/true)) {
-    const std::string name = folder_names::in_adapter_file(parameter->name);
-    if (parameter->saved_with_adapter)
-      leave_out_tied_copies(stored, folder, model, parameter->name);
-    auto weight = unclaimed.take_tensor({name, parameter->shape}, /*may_grow=*/false);
-    if (!weight) refuse_path(folder, "the weights lack {}. {}", parameter->name, cure);
-    found[parameter->name].push_back(std::move(*weight));
-  }
-  if (base != nullptr && !stored.empty()) leave_out_base_copies(unclaimed, model, *base);
-  if (!stored.empty()) {
-    refuse_path(folder, "the model has no place for the adapter's {}. {}", stored.begin()->first,
-                cure);
-  }
-  return std::make_shared<FolderWeights>(std::move(found));
+  return std::make_shared<FolderWeights>(
+      find_adapters(folder, model, base, /*allows_copies=*/base != nullptr));
+}
+
+void check_adapter_folder(const fs::path& folder, const ModelSpec& model,
+                          const TensorSource* base) {
+  find_adapters(folder, model, base, /*allows_copies=*/true);
 }
 
 }  // namespace actorpp

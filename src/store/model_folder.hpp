@@ -26,5 +26,8 @@ std::shared_ptr<const TensorSource> open_model_folder(const std::filesystem::pat
 std::shared_ptr<const TensorSource> open_adapter_folder(const std::filesystem::path& folder,
                                                         const ModelSpec& model,
                                                         const TensorSource* base = nullptr);
+/// Throws what that would. Without a `base`, it takes such copies to be right.
+void check_adapter_folder(const std::filesystem::path& folder, const ModelSpec& model,
+                          const TensorSource* base);
 
 }  // namespace actorpp

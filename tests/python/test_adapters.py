@@ -201,10 +201,13 @@ def test_a_peft_adapter_may_have_a_copy_of_the_head(oracle, workspace, model):
     theirs.save_pretrained(workspace.folder / "theirs")
     settings = oracle.settings(workspace, model, {"model.lora.source": "theirs"})
     first = oracle.evaluate(theirs, oracle.samples(model)[:8])
-    assert workspace.train(settings).losses[0] == pytest.approx(first["loss"], rel=1e-5)
+    run = workspace.train(settings)
+    assert run.losses[0] == pytest.approx(first["loss"], rel=1e-5)
+    workspace.actorpp("check", run.topology)
     theirs.get_output_embeddings().base_layer.weight.data[3] += 1
     theirs.save_pretrained(workspace.folder / "theirs")
     assert "is not the base's" in workspace.train(settings, name="other", status=2).outcome.stderr
+    assert "is not the base's" in workspace.actorpp("check", run.topology, status=2).stderr
 
 
 def test_starting_from_a_peft_adapter(oracle, workspace):
