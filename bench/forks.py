@@ -48,9 +48,13 @@ class Turns:
     def total_steps(self) -> int:
         return self.warmup + self.count * self.steps
 
-    def medians(self, seconds: list[float]) -> list[float]:
+    def spans(self) -> list[slice]:
+        """The steps of each turn."""
         firsts = range(self.warmup, self.total_steps, self.steps)
-        return [statistics.median(seconds[first : first + self.steps]) for first in firsts]
+        return [slice(first, first + self.steps) for first in firsts]
+
+    def medians(self, seconds: list[float]) -> list[float]:
+        return [statistics.median(seconds[span]) for span in self.spans()]
 
 
 @dataclass

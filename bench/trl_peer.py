@@ -117,10 +117,8 @@ def train(stated: dict[str, Any], data: Path, setting: Setting, turns: Turns, fo
                 block.compile(dynamic=True)
         gc.freeze()
         trainer.train()
-    firsts = range(turns.warmup, turns.total_steps, turns.steps)
-    spans = [slice(first, first + turns.steps) for first in firsts]
     return {
-        "tokens_per_second": [sum(clock.tokens[s]) / sum(clock.seconds[s]) for s in spans],
+        "tokens_per_second": [sum(clock.tokens[s]) / sum(clock.seconds[s]) for s in turns.spans()],
         "memory_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
     }
 

@@ -49,7 +49,7 @@ class Preparation {
     int64_t empty = 0;
     for (const Input& input : entry.inputs) {
       const Contents& contents = parts.emplace_back(prepare(input, summary)).contents;
-      if (input.format == Format::Text || input.format == Format::Megatron) continue;
+      if (input.is_stream()) continue;
       own.records += contents.count / (rules_.pairs ? 2 : 1);
       own.cut += contents.truncated;
       own.unscored += contents.unscored;
@@ -65,7 +65,7 @@ class Preparation {
 
  private:
   Part prepare(const Input& input, Summary& summary) {
-    const bool is_stream = input.format == Format::Text || input.format == Format::Megatron;
+    const bool is_stream = input.is_stream();
     if (is_stream && rules_.encoder_decoder) {
       refuse_path(input.path, R"(T5 takes only pairs; use a .jsonl file of "prompt" and )"
                               R"("completion", or of "input_ids" and "labels")");
@@ -113,8 +113,7 @@ class Preparation {
 void require_windows(const std::vector<Part>& parts, const std::vector<Input>& inputs,
                      int64_t seq_len) {
   for (const Section& section : sections_of(parts, seq_len)) {
-    const Format format = inputs[section.first_part].format;
-    if (section.samples > 0 || (format != Format::Text && format != Format::Megatron)) continue;
+    if (section.samples > 0 || !inputs[section.first_part].is_stream()) continue;
     const bool several = section.end_part - section.first_part > 1;
     refuse_path(
         inputs[section.first_part].path,

@@ -19,6 +19,9 @@ struct Input {
   Format format = Format::Text;
   std::string compression;  // as pyarrow names it
   Topology::Data::Source options;
+
+  /// Tokens that are cut into windows, as against records.
+  bool is_stream() const { return format == Format::Text || format == Format::Megatron; }
 };
 
 struct Entry {

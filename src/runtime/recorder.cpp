@@ -79,7 +79,7 @@ void Recorder::name_the_model(const EndEvent& end) const {
                                                  "config or stop tokens are not model.source's)"
                                                : " (a PEFT adapter)";
   *options_->console << fmt::format("Model:  {}{}\n", folder.string(), kind) << std::flush;
-  const std::filesystem::path best = folder.parent_path() / "checkpoints" / "best";
+  const std::filesystem::path best = best_link(folder.parent_path());
   if (!startup_->topology().checkpoint.keep_best || !is_symlink(best)) return;
   *options_->console << fmt::format("Best:   {} ({})\n", best.string(), read_symlink(best).string())
                      << std::flush;
