@@ -7,6 +7,7 @@
 
 #include "actorpp/error.hpp"
 #include "actors/group_actor.hpp"
+#include "actors/snapshot_actor.hpp"
 #include "actors/stage_actor.hpp"
 #include "actors/supervisor_actor.hpp"
 
@@ -34,6 +35,9 @@ void spawn_actors(caf::actor_system& system, const JobSetup& setup, int rank, Di
     add({Role::Stage, worker}, system.spawn<StageActor, caf::detached>(&setup, shared, worker));
     add({Role::Group, worker}, system.spawn<GroupActor>(&setup, shared, worker));
   }
+  if (setup.assignment.snapshots) {
+    add({Role::Snapshots, rank}, system.spawn<SnapshotActor, caf::detached>(&setup, shared));
+  }
   if (rank == protocol::supervisor_rank) {
     add({Role::Supervisor}, system.spawn<SupervisorActor, caf::detached>(&setup, shared));
   }
@@ -43,9 +47,10 @@ void spawn_actors(caf::actor_system& system, const JobSetup& setup, int rank, Di
 void meet(Transport& transport, ClientMailbox& mailbox, const std::string& problem = {}) {
   if (mailbox.lost()) return;
   const std::string failure = failure_in([&] {
-    for (const std::string& text : transport.all_gather(problem)) {
-      if (!text.empty()) throw RunError(text);
-    }
+    std::vector<std::string> problems = transport.gather(problem);
+    std::erase(problems, "");
+    const std::string first = transport.broadcast(problems.empty() ? "" : problems.front());
+    if (!first.empty()) throw RunError(first);
   });
   if (!failure.empty()) mailbox.put({.message = Stop{Stop::Reason::Failed, failure}});
 }
@@ -106,6 +111,12 @@ void Job::run_actors(const JobSetup& setup, Transport& transport, std::promise<v
   transport.listen(nullptr);
   for (const caf::actor& actor : spawned) dismiss(actor);
   caf::scoped_actor(system)->wait_for(spawned);
+  // After a failure the snapshots stay, for the next start.
+  if (const auto& snapshots = setup.assignment.snapshots;
+      snapshots && stop.reason == Stop::Reason::Left) {
+    snapshots->folder.remove();
+    if (rank_ == protocol::supervisor_rank) disown_snapshots(setup.assignment.topology.output.dir);
+  }
 }
 
 Job::Answer Job::call(protocol::Request request, const Meanwhile& meanwhile, std::string note) {

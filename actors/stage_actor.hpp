@@ -1,5 +1,7 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <optional>
 
 #include "actors/directory.hpp"
@@ -15,17 +17,19 @@ class StageActor final : public caf::event_based_actor {
              int worker)
       : caf::event_based_actor(config), directory_(directory), spin_(directory->spin()) {
     Directory::Shared& shared = directory->shared(worker);
-    worker_.emplace(setup->assignment, setup->placement, worker,
-                    WorkerContext{[this](protocol::Envelope sent) { post(std::move(sent)); },
-                                  [directory] { return directory->now(); },
-                                  [directory](const std::string& text) { directory->abort(text); },
-                                  &shared.inbox, &shared.monitor, shared.group_stream.get()},
-                    shared.tracker);
+    worker_.emplace(
+        setup->assignment, setup->placement, worker,
+        WorkerContext{[directory](protocol::Envelope sent) { directory->post(std::move(sent)); },
+                      [directory] { return directory->now(); },
+                      [directory](const std::string& text) { directory->abort(text); },
+                      &shared.inbox, &shared.monitor, shared.group_stream.get(),
+                      setup->placement->layout().barrier},
+        shared.tracker);
   }
 
   caf::behavior make_behavior() override {
+    pthread_setname_np(pthread_self(), "actorpp-stage");  // for debuggers and profilers
     return {[this](protocol::Envelope& envelope) {
-              if (std::holds_alternative<protocol::Order>(envelope.message)) ordered_ = true;
               directory_->guard("a stage", [&] { worker_->receive(std::move(envelope)); });
               if (!working_) work();
             },
@@ -41,19 +45,13 @@ class StageActor final : public caf::event_based_actor {
     directory_->guard("a stage", [&] { working_ = worker_->work(); });
     if (working_) return poke(*this);
     // Between orders the core is better left to the groups and the supervisor.
-    if (ordered_ && !has_mail(*this)) spin_([this] { return has_mail(*this); });
-  }
-
-  void post(protocol::Envelope sent) {
-    if (std::holds_alternative<protocol::Done>(sent.message)) ordered_ = false;
-    directory_->post(std::move(sent));
+    if (worker_->has_order() && !has_mail(*this)) spin_([this] { return has_mail(*this); });
   }
 
   const Directory* directory_;
   AdaptiveSpin spin_;
   std::optional<Worker> worker_;
   bool working_ = false;
-  bool ordered_ = false;  // from an order to its Done
 };
 
 }  // namespace actorpp::actors

@@ -68,6 +68,7 @@ class SupervisorActor final : public caf::event_based_actor {
             [&](protocol::Envelope& envelope) { directory_->post(std::move(envelope)); },
             [&](Event& event) { supervision.on_event(event); },
             [&](protocol::BeginExport&) { begin_export(model_folder(), supervision.on_warning); },
+            [&](protocol::IndexExport& index) { index_export(model_folder(), index.receipts); },
             [&](protocol::FinishExport& finish) {
               finish_export(model_folder(), setup_->placement->model(), export_sources_,
                             finish.step, supervision.on_warning);

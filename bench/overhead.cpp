@@ -125,7 +125,8 @@ double idle_share(Transport& transport, double seconds) {
     cpu.push_back(static_cast<double>(std::clock()) / CLOCKS_PER_SEC);
   });
   const double share = (cpu.at(1) - cpu.at(0)) / (wall.at(1) - wall.at(0));
-  return std::stod(transport.all_gather(fmt::format("{}", share)).back());
+  const std::vector<std::string> shares = transport.gather(fmt::format("{}", share));
+  return std::stod(transport.broadcast(shares.empty() ? "" : shares.back()));
 }
 
 void abort_ranks(const std::string& text) {

@@ -179,6 +179,7 @@ void add_layout_keys(std::vector<Key>& keys) {
   pipeline.add("stages", &Pipeline::stages, whole<int>(1, max_stages));
   pipeline.add("chunks", &Pipeline::chunks, or_auto(whole<int>(1, max_chunks)));
   pipeline.add_optional("microbatch_size", &Pipeline::microbatch_size, whole<int64_t>(1, max_size));
+  pipeline.add("barrier", &Pipeline::barrier, flag());
   pipeline.add("schedule", &Pipeline::schedule,
                {R"(a schedule's name, such as "1f1b", or a .csv file)", shape::text(),
                 [](const Given& given) {
@@ -417,6 +418,7 @@ void add_operation_keys(std::vector<Key>& keys) {
   checkpoint.add("every", &Checkpoint::every, whole<int64_t>(0, max_steps));
   checkpoint.add("keep", &Checkpoint::keep, whole<int>(1, 1'000'000));
   checkpoint.add("keep_best", &Checkpoint::keep_best, flag());
+  checkpoint.add("snapshot_every", &Checkpoint::snapshot_every, whole<int64_t>(0, max_steps));
 
   using Supervisor = Topology::Supervisor;
   const Table<Supervisor> supervisor{keys, "supervisor", &Topology::supervisor};

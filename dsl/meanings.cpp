@@ -53,7 +53,9 @@ const std::string& meaning_of(const std::string& name) {
       {"pipeline.stages", "The workers that a microbatch passes through."},
       {"pipeline.chunks", R"(Microbatches in a step, for each replica. "auto" is 4 x stages.)"},
       {"pipeline.microbatch_size", "The most samples in a microbatch, in place of chunks."},
-      {"pipeline.schedule", "gpipe, 1f1b, interleaved, zb-h1, zb-h2, zbv, auto, or a .csv file."},
+      {"pipeline.schedule",
+       "gpipe, 1f1b, interleaved, zb-h1, zb-h2, zbv, dualpipev, auto, or a .csv file."},
+      {"pipeline.barrier", "false lets a stage start the next step before the norm is known."},
       {"pipeline.virtual_stages", "Pieces of the model on each stage."},
       {"pipeline.layers", R"("auto" splits by cost; or "even", or the blocks in each piece.)"},
       {"pipeline.recompute", "Recompute activations to save memory: all, or blocks per piece."},
@@ -124,8 +126,9 @@ const std::string& meaning_of(const std::string& name) {
       {"checkpoint", "What a run resumes from."},
       {"checkpoint.every", "Steps between checkpoints. 0 writes none, even at the end."},
       {"checkpoint.keep", "How many of the newest stay."},
-
+      {"checkpoint.snapshot_every", "Steps between copies in memory that outlive the ranks."},
       {"checkpoint.keep_best", "Whether the one with the best evaluation loss stays too."},
+
       {"supervisor", "What watches over the ranks."},
       {"supervisor.rebalance", "Whether to move blocks between stages by measured time."},
       {"supervisor.timeout", "Seconds without a heartbeat before a rank is lost."},

@@ -66,6 +66,7 @@ struct SimulateOptions {
   std::optional<std::string> costs;  // "F,B,W,C"
   std::optional<double> max_in_flight;
   std::optional<std::filesystem::path> trace;
+  bool no_barrier = false;
 };
 /// Predicts a step's time, memory and traffic.
 void simulate(const SimulateOptions& options, const Output& output);
@@ -76,6 +77,11 @@ struct PlanOptions {
 };
 /// Searches layouts and schedules for the fastest that fit. Throws InputError if none does.
 void plan(const PlanOptions& options, const Output& output);
+
+/// `options.overrides`, with the layout's keys set to the fastest layout that fits `options.ranks`.
+/// The batches stay the same. It describes the layout in a line, and throws InputError if none
+/// fits.
+std::vector<std::string> replanned_overrides(const TopologyOptions& options, const Output& output);
 
 struct ExportOptions {
   std::filesystem::path checkpoint;  // or a run's folder

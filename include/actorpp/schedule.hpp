@@ -33,6 +33,10 @@ struct Schedule {
   int chunks = 0;
   std::vector<int> stage_of_piece;           // in model order
   std::vector<std::vector<Action>> actions;  // by stage
+  /// By stage, or empty: the ascending indices of the forwards that overlap the next action, which
+  /// is another piece's backward. Such a pair waits for both inputs, and sends both results at its
+  /// end.
+  std::vector<std::vector<int>> overlapped;
 
   int stages() const { return static_cast<int>(actions.size()); }
   int pieces() const { return static_cast<int>(stage_of_piece.size()); }
@@ -46,6 +50,10 @@ struct PieceCost {
   double transfer = 0;  // to or from the next piece, if that is on another stage
   double memory = 1;    // held from F's start to W's end
   std::optional<double> memory_until_weight;  // what is held from B's end on, if that differs
+  /// The parts of `forward` and `backward_input` that wait for the experts' all-to-all. In an
+  /// overlapped pair, the other action's compute hides them.
+  double forward_exchange = 0;
+  double backward_exchange = 0;
 };
 
 /// `whole_share` is one microbatch through all of a stage's pieces, which share it equally.
@@ -60,6 +68,7 @@ struct ScheduleRequest {
   std::optional<double> memory_limit;  // a stage; empty: the most that 1F1B would hold
   std::vector<int> stage_of_piece;     // for schedules that search; empty: theirs to choose
   PieceCost whole_share;               // without `costs`: see equal_piece_costs
+  bool barrier = true;                 // false: a search minimizes the period, not the makespan
 };
 
 /// A verified schedule, by name or from a .csv file. Throws InputError.

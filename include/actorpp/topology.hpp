@@ -80,6 +80,7 @@ struct Topology {
     std::vector<int> ordinals;         // device_map as ranges: one a stage; it sets `layers` too
     std::string hardware;              // a GPU's name, an absolute file, or empty for this machine
     std::optional<int64_t> microbatch_size;  // in place of `chunks`
+    bool barrier = true;
   };
   enum class Collectives { Auto, Ordered, Native };
   enum class Transport { Auto, Mpi, Nccl };
@@ -183,6 +184,7 @@ struct Topology {
     int64_t every = 100;
     int keep = 2;
     bool keep_best = false;
+    int64_t snapshot_every = 0;
   };
   struct Supervisor {
     std::optional<bool> rebalance;

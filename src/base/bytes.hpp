@@ -67,4 +67,16 @@ T read_bytes(std::string_view& in) {
   return value;
 }
 
+template <class T>
+std::string to_bytes(const T& value) {
+  std::string bytes;
+  write_bytes(bytes, value);
+  return bytes;
+}
+
+template <class T>
+T from_bytes(std::string_view bytes) {
+  return read_bytes<T>(bytes);
+}
+
 }  // namespace actorpp

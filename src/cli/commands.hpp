@@ -41,7 +41,10 @@ struct LaunchOptions {
   TopologyOptions topology;
   bool allow_changes = false;
   bool overwrite = false;  // only `run` takes it
+  bool spare = false;      // likewise
   int max_restarts = 3;
+  std::optional<int> min_ranks;
+  bool no_spare = false;
   std::vector<std::string> mpirun_arguments;
 };
 

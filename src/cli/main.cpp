@@ -162,6 +162,13 @@ class CommandLine {
     launch->add_option("--max-restarts", launch_.max_restarts, "Give up after this many")
         ->check(CLI::Range(0, std::numeric_limits<int>::max()))
         ->capture_default_str();
+    launch
+        ->add_option("--min-ranks", launch_.min_ranks,
+                     "When hosts are gone, go on with as few ranks as this")
+        ->check(CLI::Range(1, max_ranks));
+    launch->add_flag("--no-spare", launch_.no_spare, "Keep no spare ranks ready for a restart");
+    run->add_flag("--spare", launch_.spare,
+                  "For launch: start only once a line comes on standard input");
     launch->footer("Arguments after -- go to mpirun.");
 
     add("report", "Write a run's report.html again",
@@ -199,6 +206,8 @@ class CommandLine {
     simulate->add_option("--virtual-stages", simulate_.virtual_stages, "Pieces on each stage");
     simulate->add_option("--costs", simulate_.costs, "F,B,W,C; 1,1,1,0 unless given");
     simulate->add_option("--max-in-flight", simulate_.max_in_flight, "Microbatches on a stage");
+    simulate->add_flag("--no-barrier", simulate_.no_barrier,
+                       "Let steps overlap, and give a steady run's period");
 
     CLI::App* plan = add("plan", "Search layouts and schedules for the fastest that fits",
                          [this] { commands::plan(plan_, output_); });

@@ -1,2 +1,2 @@
-cli_sources += files('completion.cpp', 'launch.cpp', 'launcher.cpp', 'limits.cpp', 'main.cpp',
-  'mpi_job.cpp', 'predictions_file.cpp', 'run.cpp', 'session.cpp', 'signals.cpp')
+cli_sources += files('completion.cpp', 'hosts.cpp', 'launch.cpp', 'launcher.cpp', 'limits.cpp',
+  'main.cpp', 'mpi_job.cpp', 'predictions_file.cpp', 'run.cpp', 'session.cpp', 'signals.cpp')

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -64,14 +65,29 @@ std::vector<Process> descendants(const std::set<pid_t>& spared) {
   return found;
 }
 
+/// Each live job's mpirun, and the children that this process started with, such as a shell's
+/// `tee`.
+std::set<pid_t>& known_children() {
+  static std::set<pid_t> children = [] {
+    std::set<pid_t> inherited;
+    for (const Process& process : descendants({})) inherited.insert(process.id);
+    return inherited;
+  }();
+  return children;
+}
+
 /// Runs in the forked child, and returns only the reason for a failure.
-int become(const std::vector<char*>& arguments) {
+int become(const std::vector<char*>& arguments, int input, bool silent) {
   // In a group of its own, a terminal's Ctrl-C reaches the job once, through the launcher.
   setpgid(0, 0);
   // If the launcher is killed, the job saves and ends.
   prctl(PR_SET_PDEATHSIG, SIGTERM);
   // Reading the terminal from outside its group would stop mpirun.
-  dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+  const int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
+  dup2(input >= 0 ? input : nothing, STDIN_FILENO);
+  for (const int output : {STDOUT_FILENO, STDERR_FILENO}) {
+    if (silent) dup2(nothing, output);
+  }
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -81,25 +97,31 @@ int become(const std::vector<char*>& arguments) {
 
 }  // namespace
 
-MpiJob::MpiJob(std::vector<std::string> command) {
+MpiJob::MpiJob(std::vector<std::string> command, Kind kind) {
   // Ranks start sessions of their own. This way they stay our descendants when mpirun dies.
   prctl(PR_SET_CHILD_SUBREAPER, 1);
-  for (const Process& process : descendants({})) inherited_children_.insert(process.id);
+  std::set<pid_t>& known = known_children();
 
   std::vector<char*> arguments;
   arguments.reserve(command.size() + 1);
   for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
   std::array<int, 2> failure{};  // a pipe that a successful exec closes
-  mpirun_ = pipe2(failure.data(), O_CLOEXEC) == 0 ? fork() : -1;
+  // A socket, since writing to a pipe whose reader has died raises SIGPIPE.
+  std::array<int, 2> input = {-1, -1};
+  const bool has_input =
+      kind != Kind::Spare || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, input.data()) == 0;
+  mpirun_ = has_input && pipe2(failure.data(), O_CLOEXEC) == 0 ? fork() : -1;
   if (mpirun_ < 0)
     throw RunError("cannot start a process: " + std::generic_category().message(errno));
   int reason = 0;
   if (mpirun_ == 0) {
-    reason = become(arguments);
+    reason = become(arguments, input[0], kind == Kind::Probe);
     _exit(::write(failure[1], &reason, sizeof reason) < 0 ? 126 : 127);
   }
   close(failure[1]);
+  if (kind == Kind::Spare) close(input[0]);
+  input_ = input[1];
   const bool failed = read(failure[0], &reason, sizeof reason) > 0;
   close(failure[0]);
   if (failed) {
@@ -108,11 +130,19 @@ MpiJob::MpiJob(std::vector<std::string> command) {
         fmt::format("cannot run {}: {}. Put the MPI that actorpp was built with on PATH",
                     command[0], std::generic_category().message(reason)));
   }
+  known.insert(mpirun_);
+}
+
+std::set<pid_t> MpiJob::others() const {
+  std::set<pid_t> roots = known_children();
+  roots.erase(mpirun_);
+  return roots;
 }
 
 MpiJob::~MpiJob() {
+  known_children().erase(mpirun_);
   for (bool any = true; any;) {
-    const std::vector<Process> left = descendants(inherited_children_);
+    const std::vector<Process> left = descendants(others());
     any = false;
     for (const Process& process : left) any |= kill(process.id, SIGKILL) == 0;
     // Parents first: by its turn, each has become our own child.
@@ -120,7 +150,10 @@ MpiJob::~MpiJob() {
       if (kill(process.id, 0) == 0) waitpid(process.id, nullptr, 0);
     }
   }
+  if (input_ >= 0) close(input_);
 }
+
+void MpiJob::release() const { ::send(input_, "\n", 1, MSG_NOSIGNAL); }
 
 std::optional<int> MpiJob::exit_status() {
   int status = 0;
@@ -135,7 +168,7 @@ void MpiJob::pass_on(int signal) const {
 }
 
 std::optional<pid_t> MpiJob::stopped_process() const {
-  for (const Process& process : descendants(inherited_children_)) {
+  for (const Process& process : descendants(others())) {
     if (process.state == 'T') return process.id;
   }
   return std::nullopt;

@@ -63,7 +63,7 @@ int run_command(const LaunchOptions& options) {
   const int status =
       in_session([&] { return Topology::load(options.topology.file, options.topology.overrides); },
                  [](Topology&) { catch_early_signals(); },
-                 [&](const Topology& topology) { return run(topology, options); });
+                 [&](const Topology& topology) { return run(topology, options); }, options.spare);
   if (stop_signalled()) keep_exit_status();
   return status;
 }

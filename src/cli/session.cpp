@@ -79,6 +79,20 @@ void on_every_rank(int rank, int ranks, const std::function<void()>& work) {
   throw RunError(text);
 }
 
+/// False if the input ends first, as it does when the launcher is gone.
+bool await_release(int rank) {
+  constexpr auto interval = std::chrono::milliseconds(4);
+  char line = 0;
+  int released = rank == 0 && TEMP_FAILURE_RETRY(read(STDIN_FILENO, &line, 1)) == 1 ? 1 : 0;
+  // MPI's own waits spin.
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Ibcast(&released, 1, MPI_INT, 0, MPI_COMM_WORLD, &request);
+  for (int done = 0; MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0;) {
+    std::this_thread::sleep_for(interval);
+  }
+  return released != 0;
+}
+
 /// The library names its own arguments, where the program has flags.
 std::string with_flags(std::string text) {
   if (text.starts_with("prompt: ")) return "--" + text;
@@ -95,7 +109,7 @@ std::string with_flags(std::string text) {
 }
 
 int with_ranks(double timeout_seconds, const std::function<void()>& prepare,
-               const std::function<int()>& command) {
+               const std::function<int()>& command, bool spare = false) {
   // Without it, a GPU need not start different communicators' kernels in the order of the calls.
   setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*overwrite=*/0);
   setenv("NCCL_COMM_BLOCKING", "0", /*overwrite=*/0);  // or an nccl.conf could override our config
@@ -118,9 +132,12 @@ int with_ranks(double timeout_seconds, const std::function<void()>& prepare,
                       versions().mpi),
           launcher->cure);
     } else {
-      on_every_rank(rank, ranks, prepare);
-      deadline = {};
-      status = command();
+      if (spare) deadline = {};
+      if (!spare || await_release(rank)) {
+        on_every_rank(rank, ranks, prepare);
+        deadline = {};
+        status = command();
+      }
     }
   } catch (const InputError& error) {
     if (rank == 0) say_error(with_flags(error.what()));
@@ -139,24 +156,28 @@ int with_ranks(double timeout_seconds, const std::function<void()>& prepare,
 }  // namespace
 
 int in_session(const std::function<Topology()>& load, const std::function<void(Topology&)>& prepare,
-               const std::function<int(const Topology&)>& command) {
+               const std::function<int(const Topology&)>& command, bool spare) {
   // The topology states the timeout, but its errors must wait until the ranks can agree on them.
   Topology topology;
   std::exception_ptr error;
-  try {
+  const auto read = [&] {
     topology = load();
+    // The program, unlike the library, writes to the default folder.
+    topology.origins.try_emplace("output.dir", topology.file.string());
+  };
+  try {
+    read();
   } catch (const std::exception&) {
     error = std::current_exception();
   }
-  // The program, unlike the library, writes to the default folder.
-  topology.origins.try_emplace("output.dir", topology.file.string());
   return with_ranks(
       topology.supervisor.timeout_seconds,
       [&] {
-        if (error) std::rethrow_exception(error);
+        if (spare) read();  // the file may have been edited while it waited
+        if (error && !spare) std::rethrow_exception(error);
         prepare(topology);
       },
-      [&] { return command(topology); });
+      [&] { return command(topology); }, spare);
 }
 
 Runtime open_runtime(const Topology& topology, RuntimeOptions options) {

@@ -10,9 +10,10 @@
 namespace actorpp::cli {
 
 /// Calls `load`, starts MPI, runs `command`, and ends MPI. Returns the exit status. An error is
-/// printed once. `prepare` may change or refuse the topology, on any rank.
+/// printed once. `prepare` may change or refuse the topology, on any rank. A `spare` starts MPI
+/// first, and the rest once its first rank has read a line from standard input.
 int in_session(const std::function<Topology()>& load, const std::function<void(Topology&)>& prepare,
-               const std::function<int(const Topology&)>& command);
+               const std::function<int(const Topology&)>& command, bool spare = false);
 
 /// A runtime on all ranks, which prints as the program does.
 Runtime open_runtime(const Topology& topology, RuntimeOptions options);

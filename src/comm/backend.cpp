@@ -24,7 +24,10 @@ class TensorCollective final : public protocol::BackgroundCollective {
       : ordered_(std::move(call), rank), ready_(std::move(ready)), stream_(stream) {}
 
   bool done() const override { return ordered_.done(); }
-  Payload outgoing(int member) override { return to_payload(ordered_.outgoing(member), ready_); }
+  const protocol::Round& round() const override { return ordered_.round(); }
+  Payload outgoing(const protocol::Route& route) override {
+    return to_payload(ordered_.outgoing(route), ready_);
+  }
 
   void take(std::vector<Payload> arrived) override {
     stream_.enter();  // the pool may run each message on another thread
@@ -51,12 +54,22 @@ class TensorCollective final : public protocol::BackgroundCollective {
 class MessageGroup : public ProcessGroup {
  public:
   MessageGroup(const GroupSpec& spec, const WorkerContext& context, Stream& stream)
-      : ProcessGroup(spec.rank, spec.size()), spec_(spec), context_(context), stream_(stream) {}
+      : ProcessGroup(spec.rank, spec.size()),
+        id_(spec.id),
+        workers_(std::make_shared<const std::vector<int>>(spec.workers)),
+        context_(context),
+        stream_(stream) {}
 
   Work start(TensorCall call, const DeviceEventPtr& ready) override {
     if (!call.in_place) return ProcessGroup::start(std::move(call), ready);
-    if (!call.addend) return start_in_background(std::move(call), ready, false);
-    const int scatter_parts = call.input.nbytes() < least_split_bytes ? 1 : most_scatter_parts;
+    if (!call.addend) {
+      const bool frees_input = protocol::awaits_readers(call.kind, context_.barrier);
+      return start_in_background(std::move(call), ready, frees_input);
+    }
+    // A larger group relays runs of adjacent shards, which parts of shards are not.
+    const bool whole =
+        call.input.nbytes() < least_split_bytes || size() > protocol::most_direct_members;
+    const int scatter_parts = whole ? 1 : most_scatter_parts;
     std::vector<Work> parts;
     for (int part = 0; part < scatter_parts; ++part) {
       TensorCall of_part = call;
@@ -80,7 +93,7 @@ class MessageGroup : public ProcessGroup {
     const CollectiveKind kind = call.kind;
     const auto collective = std::make_shared<TensorCollective>(
         std::move(call), rank(), ready ? ready : stream_.record_event(), *context_.group_stream);
-    collective->workers = spec_.workers;
+    collective->workers = workers_;
     context_.post({{Role::Group, worker()},
                    protocol::StartCollective{tag, kind, frees_input},
                    std::shared_ptr<protocol::BackgroundCollective>(collective)});
@@ -98,14 +111,14 @@ class MessageGroup : public ProcessGroup {
                 const at::TensorOptions& /*options*/) override {
     const DeviceEventPtr ready = stream_.record_event();
     for (auto& [member, tensor] : sends) {
-      context_.post({{Role::Inbox, spec_.workers[member]},
-                     Awaited{{spec_.id, sent_[member]++, member}, rank()},
+      context_.post({{Role::Inbox, (*workers_)[member]},
+                     Awaited{{id_, sent_[member]++, member}, rank()},
                      to_payload(std::move(tensor), ready)});
     }
     std::vector<Awaited> keys;
     keys.reserve(receives.size());
     for (const auto& [member, sizes] : receives) {
-      keys.push_back({{spec_.id, received_[member]++, rank()}, member});
+      keys.push_back({{id_, received_[member]++, rank()}, member});
     }
     return Work([this, keys = std::move(keys)] {
       std::vector<at::Tensor> tensors;
@@ -117,12 +130,13 @@ class MessageGroup : public ProcessGroup {
     });
   }
 
-  CollectiveTag next_tag() { return {spec_.id, collectives_++, rank()}; }
-  int worker() const { return spec_.workers[rank()]; }
+  CollectiveTag next_tag() { return {id_, collectives_++, rank()}; }
+  int worker() const { return (*workers_)[rank()]; }
   Inbox& inbox() const { return *context_.inbox; }
 
  private:
-  GroupSpec spec_;
+  GroupId id_;
+  std::shared_ptr<const std::vector<int>> workers_;  // by rank in the group
   const WorkerContext& context_;
   Stream& stream_;
   std::map<int, int64_t> sent_;  // by member

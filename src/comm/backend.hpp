@@ -23,6 +23,7 @@ struct WorkerContext {
   Inbox* inbox = nullptr;  // this worker's
   ProgressMonitor* monitor = nullptr;
   Stream* group_stream = nullptr;  // which only its replica group actor uses
+  bool barrier = true;             // pipeline.barrier
 };
 
 using MpiGroups = std::map<std::pair<int, GroupKind>, MpiCollectives>;  // by worker

@@ -25,7 +25,9 @@ class LocalTransport final : public Transport {
     for (const double end = now() + seconds; !done() && now() < end;) continue;
   }
   double cores() const override { return node_cores(); }
-  std::vector<std::string> all_gather(const std::string& text) override { return {text}; }
+  std::vector<std::string> gather(const std::string& text) override { return {text}; }
+  std::string broadcast(std::string text) override { return text; }
+  std::string scatter(const std::vector<std::string>& texts) override { return texts.front(); }
   double now() const override { return steady_seconds() - origin_; }
 
  private:

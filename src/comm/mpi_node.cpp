@@ -83,14 +83,20 @@ bool finalize_may_hang() {
   return version.starts_with("MPICH 4.0") || version.starts_with("MPICH 4.1");
 }
 
-/// Every rank gets something to flush to every other, and all stop answering before any begins.
-void even_out_connections(MPI_Comm communicator, int ranks) {
+/// Every rank gets something to flush on each connection, and all stop answering before any begins.
+/// Beside its `peers`, MPI's collectives have connected it to neighbours, and at powers of two.
+void even_out_connections(MPI_Comm communicator, int ranks, std::set<int> peers) {
+  constexpr int neighbours = 8;
+  int rank = 0;
+  check_mpi(MPI_Comm_rank(communicator, &rank));
+  for (int distance = 1; distance < ranks; distance += distance < neighbours ? 1 : distance) {
+    peers.insert({(rank + distance) % ranks, (rank + ranks - distance) % ranks});
+  }
   const char sent = 0;
-  std::vector<char> received(ranks);
+  std::vector<char> received(peers.size());
   std::vector<MPI_Request> requests;
-  for (int other = 0; other < ranks; ++other) {
-    check_mpi(
-        MPI_Irecv(&received[other], 1, MPI_CHAR, other, 0, communicator, &requests.emplace_back()));
+  for (char* into = received.data(); const int other : peers) {
+    check_mpi(MPI_Irecv(into++, 1, MPI_CHAR, other, 0, communicator, &requests.emplace_back()));
     check_mpi(MPI_Isend(&sent, 1, MPI_CHAR, other, 0, communicator, &requests.emplace_back()));
   }
   for (const MPI_Request request : requests) await_mpi(request);
@@ -156,7 +162,8 @@ MpiNode::~MpiNode() {
   check_mpi(MPI_Win_free(&window_));
   int job_ranks = 0;
   check_mpi(MPI_Comm_size(communicator_, &job_ranks));
-  if (ranks() < job_ranks && finalize_may_hang()) even_out_connections(communicator_, job_ranks);
+  if (ranks() < job_ranks && finalize_may_hang())
+    even_out_connections(communicator_, job_ranks, peers_);
 }
 
 Doorbell* MpiNode::doorbell(int rank) const {

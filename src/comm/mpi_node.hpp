@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 
 #include "comm/doorbell.hpp"
 
@@ -29,6 +30,9 @@ class MpiNode {
   /// That any of them may use, within the cgroup's quota.
   double cores() const { return cores_; }
 
+  /// A parcel went to `rank`, or came from it. Both ranks must note each other.
+  void note_peer(int rank) { peers_.insert(rank); }
+
   /// This node's steady clock at the instant that the whole job calls zero.
   double clock_origin() const { return clock_origin_; }
 
@@ -36,6 +40,7 @@ class MpiNode {
   MPI_Comm communicator_;
   MPI_Win window_ = MPI_WIN_NULL;
   std::map<int, Doorbell*> doorbells_;
+  std::set<int> peers_;
   double cores_ = 0;
   double clock_origin_ = 0;
 };

@@ -6,7 +6,6 @@
 #include <list>
 #include <map>
 #include <mutex>
-#include <numeric>
 #include <thread>
 #include <utility>
 
@@ -24,6 +23,21 @@ namespace {
 // matched in the order of their heads, which MPI keeps for each tag.
 constexpr int head_tag = 1;
 constexpr int body_tag = 2;
+
+/// MPI counts in int.
+int count_of(size_t bytes) {
+  if (std::in_range<int>(bytes)) return static_cast<int>(bytes);
+  throw RunError(
+      fmt::format("the ranks would exchange {} bytes at once, and MPI takes 2 GB", bytes));
+}
+
+/// With the total at the end.
+std::vector<int> offsets_of(const std::vector<int>& sizes) {
+  std::vector<int> offsets = {0};
+  for (const int size : sizes)
+    offsets.push_back(count_of(static_cast<size_t>(offsets.back()) + size));
+  return offsets;
+}
 
 struct Transfer {
   Packed packed;
@@ -63,21 +77,23 @@ class MpiTransport final : public Transport {
         timeout_seconds_(timeout_seconds),
         fatal_(std::move(fatal)),
         liveness_(world_.rank, world_.ranks, timeout_seconds, steady_seconds()),
-        sent_(world_.ranks),
         progress_([this] { run(); }) {}
 
   ~MpiTransport() override {
-    int64_t expected = 0;
-    collective([&](MPI_Request* request) {
+    // No rank sends after it has first counted, so a sum of 0 means that every parcel has come.
+    int64_t missing = 0;
+    const auto count_missing = [&](MPI_Request* request) {
       beating_ = false;
       for (const int receiver : send_queued()) ring(receiver);
       bell_.ring();
-      check_mpi(MPI_Ireduce_scatter_block(sent_.data(), &expected, 1, MPI_INT64_T, MPI_SUM,
-                                          world_.handle, request));
-    });
+      missing = sent_ - received_;
+      check_mpi(
+          MPI_Iallreduce(MPI_IN_PLACE, &missing, 1, MPI_INT64_T, MPI_SUM, world_.handle, request));
+    };
+    while (collective(count_missing) && missing != 0) continue;
     poll_until([&] {
       const std::scoped_lock lock(mutex_);
-      return (received_ == expected && !busy()) || !lost_.empty();
+      return !busy() || !lost_.empty();
     });
     running_ = false;
     bell_.ring();
@@ -131,30 +147,62 @@ class MpiTransport final : public Transport {
   }
   double cores() const override { return node_.cores() / node_.ranks(); }
 
-  std::vector<std::string> all_gather(const std::string& text) override {
-    const auto size = static_cast<int>(text.size());
-    std::vector<int> sizes(ranks());
-    gather([&](MPI_Request* request) {
+  std::vector<std::string> gather(const std::string& text) override {
+    const int size = count_of(text.size());
+    std::vector<int> sizes(rank() == 0 ? ranks() : 0);
+    complete([&](MPI_Request* request) {
       check_mpi(
-          MPI_Iallgather(&size, 1, MPI_INT, sizes.data(), 1, MPI_INT, world_.handle, request));
+          MPI_Igather(&size, 1, MPI_INT, sizes.data(), 1, MPI_INT, 0, world_.handle, request));
     });
-    std::vector<int> offsets(ranks());
-    std::exclusive_scan(sizes.begin(), sizes.end(), offsets.begin(), 0);
-    std::string joined(offsets.back() + sizes.back(), '\0');
-    if (!joined.empty()) {
-      gather([&](MPI_Request* request) {
-        check_mpi(MPI_Iallgatherv(text.data(), size, MPI_CHAR, joined.data(), sizes.data(),
-                                  offsets.data(), MPI_CHAR, world_.handle, request));
-      });
-    }
-    std::vector<std::string> texts(ranks());
-    for (int from = 0; from < ranks(); ++from)
+    const std::vector<int> offsets = offsets_of(sizes);
+    std::string joined(offsets.back(), '\0');
+    complete([&](MPI_Request* request) {
+      check_mpi(MPI_Igatherv(text.data(), size, MPI_CHAR, joined.data(), sizes.data(),
+                             offsets.data(), MPI_CHAR, 0, world_.handle, request));
+    });
+    std::vector<std::string> texts(sizes.size());
+    for (size_t from = 0; from < texts.size(); ++from) {
       texts[from] = joined.substr(offsets[from], sizes[from]);
+    }
     return texts;
   }
 
+  std::string broadcast(std::string text) override {
+    int size = count_of(text.size());
+    complete([&](MPI_Request* request) {
+      check_mpi(MPI_Ibcast(&size, 1, MPI_INT, 0, world_.handle, request));
+    });
+    text.resize(size);
+    if (size == 0) return text;
+    complete([&](MPI_Request* request) {
+      check_mpi(MPI_Ibcast(text.data(), size, MPI_CHAR, 0, world_.handle, request));
+    });
+    return text;
+  }
+
+  std::string scatter(const std::vector<std::string>& texts) override {
+    std::vector<int> sizes;
+    std::string joined;
+    for (const std::string& text : texts) {
+      sizes.push_back(count_of(text.size()));
+      joined += text;
+    }
+    const std::vector<int> offsets = offsets_of(sizes);
+    int size = 0;
+    complete([&](MPI_Request* request) {
+      check_mpi(
+          MPI_Iscatter(sizes.data(), 1, MPI_INT, &size, 1, MPI_INT, 0, world_.handle, request));
+    });
+    std::string own(size, '\0');
+    complete([&](MPI_Request* request) {
+      check_mpi(MPI_Iscatterv(joined.data(), sizes.data(), offsets.data(), MPI_CHAR, own.data(),
+                              size, MPI_CHAR, 0, world_.handle, request));
+    });
+    return own;
+  }
+
   MpiCollectives split(int color) override {
-    all_gather({});  // so that no rank waits long in the blocking call, and misses its heartbeats
+    barrier();  // so that no rank waits long in the blocking call, and misses its heartbeats
     const std::scoped_lock lock(mutex_);
     MPI_Comm handle = MPI_COMM_NULL;
     check_mpi(MPI_Comm_split(world_.handle, color, rank(), &handle));
@@ -168,7 +216,7 @@ class MpiTransport final : public Transport {
   }
 
  private:
-  void gather(const std::function<void(MPI_Request*)>& begin) {
+  void complete(const std::function<void(MPI_Request*)>& begin) {
     if (!collective(begin)) throw RunError(lost_);
   }
 
@@ -230,7 +278,8 @@ class MpiTransport final : public Transport {
     };
     start(transfer.packed.head, head_tag);
     for (const std::span<char> body : transfer.packed.bodies) start(body, body_tag);
-    ++sent_[rank];
+    ++sent_;
+    node_.note_peer(rank);
     if (Doorbell* bell = node_.doorbell(rank)) bell->announce();
     if (transfer.done()) outgoing_.pop_back();
   }
@@ -249,6 +298,7 @@ class MpiTransport final : public Transport {
                          &transfer.requests.emplace_back()));
     liveness_.heard_from(status.MPI_SOURCE);
     ++received_;
+    node_.note_peer(status.MPI_SOURCE);
     if (node_.doorbell(status.MPI_SOURCE) != nullptr) ++received_on_node_;
     return true;
   }
@@ -367,7 +417,7 @@ class MpiTransport final : public Transport {
   std::string lost_;  // set once, when a rank is
   std::list<Transfer> outgoing_;
   std::map<int, std::list<Transfer>> incoming_;  // by source, in order
-  std::vector<int64_t> sent_;                    // by destination
+  int64_t sent_ = 0;
   int64_t received_ = 0;
   uint32_t received_on_node_ = 0;
   std::vector<MPI_Comm> groups_;

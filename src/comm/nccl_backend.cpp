@@ -175,14 +175,19 @@ class NcclBackend final : public CommBackend {
   void check_results() override { communicators_.throw_if_failed(); }
 
  private:
-  std::string broadcast_id(const GroupSpec& group) {
-    std::vector<ProcessGroup::Outgoing> sends;
-    if (group.rank == 0) {
-      const std::string id = nccl_.unique_id();
-      const at::Tensor bytes = at::tensor(std::vector<uint8_t>(id.begin(), id.end()));
-      for (int member = 0; member < group.size(); ++member) sends.emplace_back(member, bytes);
+  /// Along a binary tree, so that no member's messages grow with the group.
+  std::string broadcast_id(const GroupSpec& spec) {
+    const std::unique_ptr<ProcessGroup> group = CommBackend::make_group(spec);
+    at::Tensor id;
+    if (spec.rank == 0) {
+      const std::string made = nccl_.unique_id();
+      id = at::tensor(std::vector<uint8_t>(made.begin(), made.end()));
+    } else {
+      id = group->all_to_all({}, {{(spec.rank - 1) / 2, {}}}, {}).wait();
     }
-    const at::Tensor id = CommBackend::make_group(group)->all_to_all(sends, {{0, {}}}, {}).wait();
+    for (const int child : {2 * spec.rank + 1, 2 * spec.rank + 2}) {
+      if (child < spec.size()) group->all_to_all({{child, id}}, {}, {}).wait_all();
+    }
     return {static_cast<const char*>(id.const_data_ptr()), id.nbytes()};
   }
 

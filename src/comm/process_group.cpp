@@ -3,6 +3,7 @@
 #include <ATen/ops/cat.h>
 #include <c10/util/accumulate.h>
 
+#include <algorithm>
 #include <deque>
 #include <memory>
 
@@ -81,12 +82,13 @@ Work ProcessGroup::start(TensorCall call, const DeviceEventPtr& /*ready*/) {
     const at::Tensor& input = ordered->call().input;
     std::vector<Outgoing> sends;
     std::vector<Incoming> receives;
-    for (int other = 0; other + 1 < size_; ++other) {
-      // From the next member on, so that not all send to the same one at once.
-      const int to = (rank_ + 1 + other) % size_;
-      const int from = other < rank_ ? other : other + 1;
-      sends.emplace_back(to, ordered->outgoing(to).contiguous());
-      receives.emplace_back(from, sizes_with_rows(input, ordered->incoming_rows(from)));
+    for (const protocol::Route& route : ordered->round().sends) {
+      sends.emplace_back(route.member, ordered->outgoing(route).contiguous());
+    }
+    // From the next member on, so that not all send to the same one at once.
+    std::ranges::rotate(sends, std::ranges::upper_bound(sends, rank_, {}, &Outgoing::first));
+    for (const protocol::Route& route : ordered->round().receives) {
+      receives.emplace_back(route.member, sizes_with_rows(input, ordered->incoming_rows(route)));
     }
     return exchange(std::move(sends), std::move(receives), input.options());
   };

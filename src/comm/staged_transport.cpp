@@ -26,8 +26,10 @@ class StagedTransport final : public Transport {
   int ranks() const override { return host_->ranks(); }
   double now() const override { return host_->now(); }
   void listen(Listener listener) override { host_->listen(std::move(listener)); }
-  std::vector<std::string> all_gather(const std::string& text) override {
-    return host_->all_gather(text);
+  std::vector<std::string> gather(const std::string& text) override { return host_->gather(text); }
+  std::string broadcast(std::string text) override { return host_->broadcast(std::move(text)); }
+  std::string scatter(const std::vector<std::string>& texts) override {
+    return host_->scatter(texts);
   }
   // A stage runs ahead of its device, so its waking is seldom what the step waits for.
   void attend(const std::function<bool()>& /*done*/, double /*seconds*/) override {}

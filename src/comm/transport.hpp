@@ -42,8 +42,18 @@ class Transport {
   /// The cores of this node for each of its ranks; 0 where attending gains nothing.
   virtual double cores() const = 0;
 
-  /// Every rank's text, by rank. All ranks call it, outside steps.
-  virtual std::vector<std::string> all_gather(const std::string& text) = 0;
+  // All ranks call these, outside steps. Only rank 0 ever holds something for each rank.
+
+  /// Rank 0 gets every rank's text, by rank, and the others get none.
+  virtual std::vector<std::string> gather(const std::string& text) = 0;
+  /// Every rank gets rank 0's text.
+  virtual std::string broadcast(std::string text) = 0;
+  /// Each rank gets its own of rank 0's texts.
+  virtual std::string scatter(const std::vector<std::string>& texts) = 0;
+  void barrier() {
+    gather({});
+    broadcast({});
+  }
 
   /// Joins the ranks that give the same `color`. All ranks call it, before the actors start.
   /// It is empty where the transport has no collectives.

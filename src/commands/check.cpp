@@ -37,7 +37,8 @@ Json check_json(const Study& study, const Layout& layout, const MemoryModel& mem
          {"memory_bytes", bytes_json(workers[worker].total())},
          {"overhead_bytes",
           bytes_json(memory.overhead_bytes(layout, layout.stages(), workers[worker].total()))},
-         {"host_memory_bytes", bytes_json(workers[worker].host)}});
+         {"host_memory_bytes", bytes_json(workers[worker].host)},
+         {"snapshot_bytes", bytes_json(workers[worker].snapshots)}});
   }
   return object;
 }

@@ -38,7 +38,7 @@ const std::set<std::string> offered_keys = {
     "pipeline.layers",    "pipeline.recompute", "pipeline.device",        "parallel.tensor",
     "parallel.zero",      "parallel.offload",   "train.precision",        "train.eval_every",
     "optimizer.schedule", "checkpoint.every",   "optimizer.warmup_steps", "output.tensorboard",
-    "pipeline.hardware"};
+    "pipeline.hardware",  "pipeline.barrier"};
 
 /// The usual AdamW rates for pretrained weights. The key's default is for a new model.
 constexpr double fine_tuning_rate = 2e-5;

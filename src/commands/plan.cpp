@@ -9,10 +9,14 @@
 #include "base/text.hpp"
 #include "commands/study.hpp"
 #include "dsl/parallel.hpp"
+#include "dsl/settings.hpp"
 #include "plan/explain/describe.hpp"
 #include "plan/explain/outlook.hpp"
 #include "plan/explain/reasons.hpp"
+#include "plan/resolve/devices.hpp"
+#include "plan/search/default_layout.hpp"
 #include "plan/search/planner.hpp"
+#include "runtime/recorded_run.hpp"
 #include "spec/precision.hpp"
 #include "store/files.hpp"
 
@@ -144,9 +148,10 @@ std::string plans_text(const std::vector<RatedPlan>& plans) {
                     fmt::format("{:.1f}%", 100 * plan.step.timing.bubble),
                     bytes_text(plan.peak_bytes)});
     const bool recomputes = std::ranges::max(layout.recompute) > 0;
-    details += fmt::format(
-        "{}. {}\n   layers {}{}{}\n", index + 1, rated.reason, list_text(layout.blocks),
-        recomputes ? ", recompute " + list_text(layout.recompute) : "", offload_note(plan));
+    details += fmt::format("{}. {}\n   layers {}{}{}{}\n", index + 1, rated.reason,
+                           list_text(layout.blocks),
+                           recomputes ? ", recompute " + list_text(layout.recompute) : "",
+                           offload_note(plan), layout.barrier ? "" : ", barrier = false");
   }
   return table_text(rows) + '\n' + details;
 }
@@ -178,7 +183,46 @@ std::string disk_line(const DiskUse& disk) {
       disk.export_bytes > 0 ? "; model/ takes " + bytes_text(disk.export_bytes) : "");
 }
 
+bool is_replanned(const std::string& key) {
+  return is_layout_key(key) && key != "pipeline.hardware" && key != "parallel.transport" &&
+         key != "parallel.collectives";
+}
+
 }  // namespace
+
+std::vector<std::string> replanned_overrides(const TopologyOptions& options, const Output& output) {
+  // The run's own layout, in the file or typed, was for other ranks.
+  const Topology given = Topology::load(options.file, options.overrides);
+  Topology open = given;
+  std::erase_if(open.origins, [](const auto& origin) { return is_replanned(origin.first); });
+  open.pipeline = {.device = given.pipeline.device, .hardware = given.pipeline.hardware};
+  open.parallel = {.transport = given.parallel.transport,
+                   .collectives = given.parallel.collectives,
+                   .memory_limit = given.parallel.memory_limit};
+  const std::optional<Topology> recorded = RecordedRun(given.output.dir).topology;
+  if (asks_for_accelerators(recorded.value_or(given))) open.pipeline.device = "cuda";
+
+  const Study study(std::move(open), options, output);
+  const Cluster cluster = cluster_for(study, options.ranks);
+  const std::vector<Plan> plans = best_plans(study.topology, study.model, cluster, 1);
+  if (plans.empty())
+    throw InputError(
+        no_fit_text(study, cluster, smallest_plan(study.topology, study.model, cluster)));
+  const Plan& best = plans.front();
+  std::vector<std::string> overrides = options.overrides;
+  for (const std::string& key : differing_keys(given, best.topology)) {
+    const std::string value = value_text(best.topology, key);
+    // pipeline.chunks replaces a microbatch_size in the file, but not a typed one.
+    if (key == "pipeline.microbatch_size") {
+      std::erase_if(overrides, [&](const std::string& each) { return each.starts_with(key); });
+    } else if (is_replanned(key)) {
+      overrides.push_back(fmt::format("{}={}", key, value == "unset" ? "auto" : value));
+    }
+  }
+  output.stream << fmt::format("{}, planned for {}", describe_mode(best.topology, best.layout),
+                               cluster.hardware.name);
+  return overrides;
+}
 
 void plan(const PlanOptions& options, const Output& output) {
   const Study study(options.topology, output);

@@ -32,10 +32,12 @@ constexpr int most_rows = 32;
 constexpr int most_timed_workers = 4;
 
 Json timing_json(const Timing& timing, const std::vector<double>& peak_in_flight) {
-  return {{"makespan", timing.makespan},
-          {"span", timing.span},
-          {"bubble", timing.bubble},
-          {"peak_in_flight", peak_in_flight}};
+  Json object = {{"makespan", timing.makespan},
+                 {"span", timing.span},
+                 {"bubble", timing.bubble},
+                 {"peak_in_flight", peak_in_flight}};
+  if (timing.period) object["period"] = *timing.period;
+  return object;
 }
 
 /// Every pipeline group has the same timeline.
@@ -92,7 +94,8 @@ Schedule bare_schedule(const SimulateOptions& options, const PieceCost& whole_sh
   const std::string name = options.schedule.value_or("1f1b");
   ScheduleRequest request{.virtual_stages = options.virtual_stages,
                           .memory_limit = options.max_in_flight,
-                          .whole_share = whole_share};
+                          .whole_share = whole_share,
+                          .barrier = !options.no_barrier};
   if (is_schedule_file(name)) {
     const Schedule written = read_schedule_csv(name);
     request.stages = options.stages.value_or(written.stages());
@@ -119,8 +122,8 @@ void simulate_bare(const SimulateOptions& options, const Output& output) {
   Layout layout{.schedule = bare_schedule(options, whole_share)};
   layout.ranks = layout.stages();
   const Schedule& schedule = layout.schedule;
-  const Timing timing =
-      actorpp::simulate(schedule, equal_piece_costs(schedule.stage_of_piece, whole_share));
+  const auto run = options.no_barrier ? simulate_without_barrier : actorpp::simulate;
+  const Timing timing = run(schedule, equal_piece_costs(schedule.stage_of_piece, whole_share));
   const std::vector<double> in_flight =
       peak_in_flight(schedule, equal_piece_costs(schedule.stage_of_piece));
   if (const double most = std::ranges::max(in_flight); most > limit + 1e-6) {
@@ -140,9 +143,10 @@ void simulate_bare(const SimulateOptions& options, const Output& output) {
     return;
   }
   output.stream << fmt::format(
-      "{}: {}, {}, {}\nMakespan {:.6g}, span {:.6g}, bubble {:.2f}%\n", schedule.name,
+      "{}: {}, {}, {}\nMakespan {:.6g}, span {:.6g}{}, bubble {:.2f}%\n", schedule.name,
       counted(schedule.stages(), "stage"), counted(schedule.pieces(), "piece"),
-      counted(schedule.chunks, "chunk"), timing.makespan, timing.span, 100 * timing.bubble);
+      counted(schedule.chunks, "chunk"), timing.makespan, timing.span,
+      timing.period ? fmt::format(", period {:.6g}", *timing.period) : "", 100 * timing.bubble);
   output.stream << ranks_table(layout.ranks, {"rank", "busy", "peak in flight"}, [&](int rank) {
     return std::vector{fmt::to_string(rank), fmt::format("{:.6g}", timing.busy[rank]),
                        fmt::format("{:.4g}", in_flight[rank])};
@@ -232,7 +236,15 @@ TopologyOptions flagged_options(const SimulateOptions& options) {
   set("stages", options.stages);
   set("chunks", options.chunks);
   set("virtual_stages", options.virtual_stages);
+  if (options.no_barrier) result.overrides.emplace_back("pipeline.barrier=false");
   return result;
+}
+
+std::string step_parts_text(const Forecast& forecast) {
+  const double pipeline = forecast.timing.makespan;
+  if (forecast.timing.period) return "the period, while no step is clipped";
+  return fmt::format("{} pipeline, {} reduction and update", seconds_text(pipeline),
+                     seconds_text(forecast.seconds - pipeline));
 }
 
 }  // namespace
@@ -273,11 +285,10 @@ void simulate(const SimulateOptions& options, const Output& output) {
   }
   output.stream << describe_layout(study.topology, study.model, layout) << fit.text
                 << fmt::format(
-                       "Costs:    {}\nStep:     {} ({} pipeline, {} reduction and update), bubble "
+                       "Costs:    {}\nStep:     {} ({}), bubble "
                        "{:.1f}%, {} tokens/s\n",
-                       basis.source, seconds_text(forecast.seconds), seconds_text(timing.makespan),
-                       seconds_text(forecast.seconds - timing.makespan), 100 * timing.bubble,
-                       count_text(speed));
+                       basis.source, seconds_text(forecast.seconds), step_parts_text(forecast),
+                       100 * timing.bubble, count_text(speed));
   output.stream << traffic_table(traffic);
   output.stream << ranks_table(
       layout.ranks, {"rank", "peak in flight", "peak memory"}, [&](int rank) {

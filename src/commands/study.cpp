@@ -114,6 +114,7 @@ Json layout_json(const Topology& topology, const Layout& layout) {
           {"offload", {{"optimizer", offload.optimizer}, {"parameters", offload.parameters}}},
           {"chunks", layout.schedule.chunks},
           {"schedule", layout.schedule.name},
+          {"barrier", layout.barrier},
           {"stage_of_piece", layout.schedule.stage_of_piece},
           {"layers", layout.blocks},
           {"recompute", layout.recompute}};

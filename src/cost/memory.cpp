@@ -99,6 +99,8 @@ MemoryModel::MemoryModel(const Topology& topology, WorkerParts parts, bool accel
       optimizer_slots_(optimizer_copies(topology.optimizer)),
       parallel_(topology.parallel),
       saves_checkpoints_(topology.checkpoint.every > 0),
+      takes_snapshots_(topology.checkpoint.snapshot_every > 0),
+      barrier_(topology.pipeline.barrier),
       accelerator_(accelerator),
       chunks_logits_(accelerator && chunks_logits(topology.parallel)) {
   const ModelSpec& part = parts_.busiest();
@@ -130,11 +132,17 @@ WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& l
                                 ? sharded_bytes(part, layers, sharded_weights_, of_experts)
                                 : held.weight_bytes;
     const double readable = kept_from(3) * sharded + (held.weight_bytes - sharded);
-    const double masters = casts ? kept_from(1) * bytes * held.masters : 0;
+    // Without a barrier, layers read a preview of the weights, so even fp32 has separate masters.
+    const double masters = kept_from(1) * bytes *
+                           (casts      ? held.masters
+                            : barrier_ ? 0
+                                       : held.trained);
     const double moments = kept_from(1) * bytes * (held.trained * optimizer_slots_ - held.by_muon);
     memory.weights += (1 - offload.parameters) * readable + (1 - offload.optimizer) * masters;
     memory.gradients += kept_from(2) * bytes * held.gradients;
     memory.optimizer += (1 - offload.optimizer) * moments;
+    // Muon's step changes the gradient and the momentum, so both are backed up.
+    if (!barrier_) memory.optimizer += (kept_from(2) + kept_from(1)) * bytes * held.by_muon;
     memory.offloaded += offload.parameters * readable + offload.optimizer * (masters + moments);
   }
   for (const int layer : layers) {
@@ -146,13 +154,16 @@ WorkerMemory MemoryModel::state(const ModelSpec& part, const std::vector<int>& l
     }
     for (const int index : part.layers[layer].buckets) {
       const BucketSpec& bucket = part.buckets[index];
-      // A tied bucket is saved by its first layer, and each worker that replicates it saves a part.
-      if (!saves_checkpoints_ || bucket.layers.front() != layer || !bucket.has_master_weights())
-        continue;
-      memory.checkpoint +=
+      // A tied bucket is saved by its first layer, and the workers that have it share that work.
+      if (bucket.layers.front() != layer || !bucket.has_master_weights()) continue;
+      const int holders = std::max(1, data_parallel / (bucket.of_experts ? parallel_.expert : 1));
+      const int sharded = parallel_.zero > 0 ? shards(data_parallel, bucket.of_experts) : 1;
+      const double saved =
           bytes * bucket.elements *
           (bucket.trainable ? 1 + optimizer_slots_ - (bucket.uses_muon() ? 1 : 0) : 1) /
-          data_parallel * (bucket.of_experts ? parallel_.expert : 1) / bucket.sharers.count;
+          std::min<int64_t>(holders * bucket.sharers.count, int64_t{sharded} * most_savers);
+      if (saves_checkpoints_) memory.checkpoint += saved;
+      if (takes_snapshots_) memory.snapshots += snapshot_copies * saved;
     }
   }
   if (accelerator_) {
@@ -239,6 +250,11 @@ WorkerMemory MemoryModel::worker(const ModelSpec& part, const Layout& layout,
   }
   WorkerMemory memory = state(part, layers, layout.data_parallel());
   memory.weights += transient.weights;
+  // An overlapped pair has a second block whole.
+  if (layout.expert > 1 && !layout.schedule.overlapped.empty() &&
+      reshards_weights(layout.data_parallel(), parallel_.zero_parameters > 0)) {
+    memory.weights += transient.weights / (1 + parallel_.prefetch.value_or(1));
+  }
   memory.gradients += transient.gradients;
 
   memory.activations = muon_bytes(part, layers);

@@ -15,6 +15,10 @@ namespace actorpp {
 /// A process before it holds a tensor, as measured for a CPU run.
 inline constexpr double process_bytes = 150e6;
 
+/// The newest whole snapshot and the one that is being written, of a worker and of one on another
+/// host.
+inline constexpr int snapshot_copies = 4;
+
 /// One worker's peak. Sizes are doubles because an absurd topology's would overflow integers.
 struct WorkerMemory {
   double weights = 0;
@@ -25,6 +29,7 @@ struct WorkerMemory {
   double activations = 0;
   /// For an accelerator, the checkpoint's copy and what is offloaded count here instead.
   double host = 0;
+  double snapshots = 0;  // in the host's shared memory, so in no process's and not in `total`
 
   double total() const {
     return weights + gradients + optimizer + checkpoint + offloaded + activations;
@@ -96,6 +101,8 @@ class MemoryModel {
   int optimizer_slots_;
   Topology::Parallel parallel_;
   bool saves_checkpoints_;
+  bool takes_snapshots_;
+  bool barrier_;
   bool accelerator_;
   bool chunks_logits_;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "cost/traffic.hpp"
 
@@ -82,6 +83,25 @@ std::vector<StepEnd> step_ends(const ModelSpec& model, const Layout& layout,
   return ends;
 }
 
+std::vector<int> tied_stages(const ModelSpec& model, const std::vector<std::vector<int>>& layers) {
+  std::vector<int> tied;
+  for (int stage = 0; stage < std::ssize(layers); ++stage) {
+    const auto is_elsewhere = [&](int layer) {
+      return !std::ranges::binary_search(layers[stage], layer);
+    };
+    const auto is_tied = [&](int bucket) {
+      return model.buckets[bucket].trainable &&
+             std::ranges::any_of(model.buckets[bucket].layers, is_elsewhere);
+    };
+    if (std::ranges::any_of(layers[stage], [&](int layer) {
+          return std::ranges::any_of(model.layers[layer].buckets, is_tied);
+        })) {
+      tied.push_back(stage);
+    }
+  }
+  return tied;
+}
+
 }  // namespace
 
 std::vector<PieceCost> piece_costs(const ModelSpec& model, const Layout& layout,
@@ -98,6 +118,14 @@ std::vector<PieceCost> piece_costs(const ModelSpec& model, const Layout& layout,
       sum.backward_input += slowdown * cost.backward_input;
       sum.backward_weight += slowdown * cost.backward_weight;
       sum.transfer = cost.transfer;
+      if (layout.expert > 1 && !costs.traffic.empty()) {
+        // The forward and the backward exchange as much. A recomputation's are never hidden.
+        ByAxis<Exchange> exposed;
+        costs.paid(layer, {false, fused}, &exposed);
+        const double each_way = exposed[TrafficAxis::Expert].seconds / 2;
+        sum.forward_exchange += slowdown * std::min(each_way, cost.forward);
+        sum.backward_exchange += slowdown * std::min(each_way, cost.backward_input);
+      }
       sum.memory += held_bytes(model, layer, recomputed);
       *sum.memory_until_weight += model.layers[layer].load.queued_bytes;
     }
@@ -111,12 +139,14 @@ StepTime predict_step(const ModelSpec& model, const Layout& layout, const Costs&
   const std::vector<PieceCost> pieces = piece_costs(model, layout, costs);
   StepTime step{time_schedule(layout.schedule, pieces, crowding > 1 ? KeepSpans::Yes : keep_spans,
                               microbatch_sizes(layout, costs))};
+  double all_computing = std::reduce(step.timing.busy.begin(), step.timing.busy.end());
   if (crowding > 1) share_cores(step.timing, layout.pipeline_groups(), costs.concurrent_workers);
 
   const std::vector<std::vector<int>> layers = stage_layers(model, layout);
   const std::vector<StepEnd> ends = step_ends(model, layout, layers, pieces, costs);
   double all_reducing = 0;
   double all_updating = 0;
+  StepTails tails;
   for (int stage = 0; stage < layout.stages(); ++stage) {
     const int64_t gradients = held_elements(model, layers[stage], false).gradients +
                               held_elements(model, layers[stage], true).gradients * layout.expert;
@@ -131,10 +161,21 @@ StepTime predict_step(const ModelSpec& model, const Layout& layout, const Costs&
     step.update_seconds = std::max(step.update_seconds, updating);
     all_reducing += reducing;
     all_updating += updating;
+    // A stage that runs ahead updates twice: a preview, and then its state.
+    const double again =
+        speculates(layout.schedule, stage) ? updating - ends[stage].refresh.seconds : 0;
+    all_computing += again;
+    tails.seconds.push_back(reducing + updating + again);
   }
   const double per_stage = crowding / layout.stages();
   step.reduce_seconds = std::max(step.reduce_seconds, all_reducing * per_stage);
   step.update_seconds = std::max(step.update_seconds, all_updating * per_stage);
+  if (layout.barrier) return step;
+  tails.tied_stages = tied_stages(model, layers);
+  const double period =
+      steady_period(layout.schedule, pieces, microbatch_sizes(layout, costs), tails);
+  set_period(step.timing,
+             std::max(period, (all_computing + all_reducing + all_updating) * per_stage));
   return step;
 }
 

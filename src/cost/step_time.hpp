@@ -20,7 +20,9 @@ struct StepTime {
   double reduce_seconds = 0;  // from the makespan until every gradient is summed and in the norm
   double update_seconds = 0;  // the slowest optimizer, and what ZeRO's gathering adds to it
 
-  double seconds() const { return timing.makespan + reduce_seconds + update_seconds; }
+  double seconds() const {
+    return timing.period.value_or(timing.makespan + reduce_seconds + update_seconds);
+  }
 };
 
 StepTime predict_step(const ModelSpec& model, const Layout& layout, const Costs& costs,

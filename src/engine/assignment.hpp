@@ -12,10 +12,22 @@
 #include "comm/backend.hpp"
 #include "data/samples.hpp"
 #include "nn/layer.hpp"
+#include "store/slice_files.hpp"
+#include "store/snapshots.hpp"
 #include "store/starting_weights.hpp"
 #include "store/tensor_source.hpp"
 
 namespace actorpp {
+
+struct SnapshotSetup {
+  SnapshotFolder folder;
+  uint64_t start = 0;
+  int rank = 0;
+  std::optional<int> backup_rank;  // on another host
+  /// Any part of the snapshot that the run resumes from. Its tensors come before the `sources`.
+  std::optional<protocol::SnapshotPart> resumed;
+  Shapes resumed_shapes;
+};
 
 /// What the workers of a rank share, and only read.
 struct Assignment {
@@ -26,6 +38,7 @@ struct Assignment {
   /// The first that has a tensor gives it. A weight that none has is initialized.
   TensorSources sources;
   TensorSources reference_sources;  // likewise, of the model that an Objective refers to
+  std::optional<SnapshotSetup> snapshots;
 
   std::shared_ptr<const Samples> train_data;  // only on ranks that hold the first piece
   std::shared_ptr<const Samples> eval_data;

@@ -83,7 +83,7 @@ BucketState& Engine::add_bucket(int bucket) {
   return buckets_
       .try_emplace(bucket, placement_->part_of(sharding_.worker()).buckets[bucket],
                    assignment_.topology.train.precision, optimizer_.get(), memory_,
-                   sharding_.of(bucket))
+                   sharding_.of(bucket), /*previews=*/!placement_->layout().barrier)
       .first->second;
 }
 
@@ -109,6 +109,13 @@ void Engine::end_step() {
   graphs_->end_step();
   // Such a step launches other kernels than later ones do, so it does not count as steady.
   if (!has_fp8_histories()) graphs_->clear();
+}
+
+void Engine::abandon_step() {
+  saved_.clear();
+  if (graphs_) graphs_->end_step();
+  if (graphs_) graphs_->clear();
+  for (auto& [layer, resident] : layers_) make_instance(layer, resident);
 }
 
 // Blocks keep tensors such as rotary angles and fp8 weights. New ones are captured, so the graphs
@@ -160,14 +167,12 @@ std::string Engine::obstacle_to_graphs() const {
   return {};
 }
 
-std::vector<TensorSlice> Engine::snapshot() {
+std::vector<TensorSlice> Engine::state(bool copied) {
   std::vector<TensorSlice> slices;
   for (const auto& [index, bucket] : buckets_) {
-    if (placement_->home_of(index) != stage()) continue;
-    const std::vector<int>& users = bucket.spec().layers;
-    const int part = sharding_.contributor_index(*placement_, index, users.front());
-    const int parts = sharding_.contributors(*placement_, index) / static_cast<int>(users.size());
-    std::ranges::move(bucket.snapshot(part, parts), std::back_inserter(slices));
+    if (const std::optional<SavedShare> share = sharding_.saved_share(*placement_, index)) {
+      std::ranges::move(bucket.state(*share, copied), std::back_inserter(slices));
+    }
   }
   return slices;
 }
@@ -175,7 +180,7 @@ std::vector<TensorSlice> Engine::snapshot() {
 std::vector<TensorSlice> Engine::owned(std::string_view slot) {
   std::vector<TensorSlice> slices;
   for (const auto& [index, bucket] : buckets_) {
-    if (sharding_.contributor_worker(*placement_, index, 0) != sharding_.worker()) continue;
+    if (!sharding_.saved_share(*placement_, index, /*most=*/1)) continue;
     std::ranges::move(bucket.slices(slot), std::back_inserter(slices));
   }
   return slices;
@@ -184,15 +189,42 @@ std::vector<TensorSlice> Engine::owned(std::string_view slot) {
 void Engine::compute(const Compute& compute, const Context& context, Values& values) {
   const Action& action = compute.action;
   const auto [first, count] = compute.layers;
-  if (compute.begins) blocks_to_recompute_ = placement_->layout().recompute[action.piece];
+  const bool forwards = action.kind == ActionKind::Forward;
+  if (compute.begins && forwards)
+    blocks_to_recompute_ = placement_->layout().recompute[action.piece];
   for (int64_t index = 0; index < count; ++index) {
-    const bool forwards = action.kind == ActionKind::Forward;
     const auto layer = static_cast<int>(first + (forwards ? index : count - 1 - index));
     monitor_.enter_layer(layer);
     run_layer(layer, compute, context, values);
     monitor_.launched(stream_.record_event(), ProgressMonitor::State::Running);
   }
   if (graphs_ && compute.ends) graphs_->copy_out(values);
+}
+
+// The backward starts, so that the forward's attention hides its first exchange. From then on each
+// of the two computes from the other's start of an exchange to its own next one.
+void Engine::compute(const Overlapped& pair, const Context& context, Values& activations,
+                     Values& gradients) {
+  const Action& action = pair.backward.action;
+  const auto layer = static_cast<int>(pair.backward.layers.first);
+  double& backward_seconds = layers_.at(layer).seconds.backward_input;
+  double& forward_seconds = layers_.at(static_cast<int>(pair.forward.layers.first)).seconds.forward;
+  bool ended = !saved_.contains({layer, action.microbatch});
+  const auto advance = [&](bool within_forward) {
+    if (ended) return;
+    const StreamTimer::Stamp start = timer_.stamp();
+    ended = backward(layer, action, context, gradients, /*pauses=*/true);
+    timer_.note(start,
+                [&backward_seconds, &forward_seconds, within_forward](double begin, double end) {
+                  backward_seconds += end - begin;
+                  if (within_forward) forward_seconds -= end - begin;
+                });
+  };
+  advance(false);
+  Context overlapping = context;
+  overlapping.during_exchange = [&] { advance(true); };
+  compute(pair.forward, overlapping, activations);
+  while (!ended) advance(false);
 }
 
 void Engine::run_layer(int layer, const Compute& compute, const Context& context, Values& values) {
@@ -234,7 +266,8 @@ void Engine::forward(int layer, const Action& action, Context context, bool reco
   values = std::move(result.outputs);
 }
 
-void Engine::backward(int layer, const Action& action, Context context, Values& gradients) {
+bool Engine::backward(int layer, const Action& action, Context context, Values& gradients,
+                      bool pauses) {
   const auto found = saved_.find({layer, action.microbatch});
   Saved& saved = found->second;
   const bool fused = action.kind == ActionKind::Backward;
@@ -243,10 +276,16 @@ void Engine::backward(int layer, const Action& action, Context context, Values& 
     saved.backward =
         layers_.at(layer).layer->forward(std::exchange(saved.inputs, {}), context).backward;
   }
-  if (const auto backward = std::move(saved.backward)) {
-    gradients = backward->run(gradients, fused ? nullptr : &saved.weight_work);
+  if (saved.backward) {
+    WeightWork* deferred = fused ? nullptr : &saved.weight_work;
+    std::optional<Values> result = pauses ? saved.backward->run_to_exchange(gradients, deferred)
+                                          : saved.backward->run(gradients, deferred);
+    if (!result) return false;
+    gradients = std::move(*result);
+    saved.backward.reset();
   }
   if (fused) saved_.erase(found);
+  return true;
 }
 
 void Engine::backward_weight(int layer, const Action& action) {

@@ -45,8 +45,8 @@ class Engine {
   ParameterGatherer& gatherer() { return gatherer_; }
   GradientReducer& reducer() { return reducer_; }
 
-  /// This worker's part of a checkpoint, copied to the host. The parts are about even.
-  std::vector<TensorSlice> snapshot();
+  /// This worker's part of a checkpoint: as views, or else copied to the host.
+  std::vector<TensorSlice> state(bool copied);
   /// Views of the parameters' `weight_slot`, or between Train and Update their `gradient_slot`, on
   /// any device. Over all workers each element comes once, in as few slices as the layout allows.
   std::vector<TensorSlice> owned(std::string_view slot);
@@ -56,9 +56,13 @@ class Engine {
   std::string begin_step(int64_t step);
   /// After them. Settle the timer first.
   void end_step();
+  /// Likewise, for a step that stopped after some forwards. Nothing of them stays.
+  void abandon_step();
 
   /// Takes `values`, which are activations or their gradients, through the instruction's layers.
   void compute(const Compute& compute, const Context& context, Values& values);
+  void compute(const Overlapped& pair, const Context& context, Values& activations,
+               Values& gradients);
 
   /// The next Decode starts a new text.
   void forget_decoding() {
@@ -91,7 +95,9 @@ class Engine {
 
   void run_layer(int layer, const Compute& compute, const Context& context, Values& values);
   void forward(int layer, const Action& action, Context context, bool recomputes, Values& values);
-  void backward(int layer, const Action& action, Context context, Values& gradients);
+  /// Returns whether it has ended. If it `pauses`, it stops at each exchange that it starts.
+  bool backward(int layer, const Action& action, Context context, Values& gradients,
+                bool pauses = false);
   void backward_weight(int layer, const Action& action);
   bool is_block(int layer) const {
     return placement_->model().layers[layer].kind == LayerKind::Block;

@@ -12,11 +12,7 @@
 #include "device/failure.hpp"
 #include "engine/fp8_group.hpp"
 #include "engine/fp8_transfer.hpp"
-#include "engine/loading.hpp"
 #include "spec/loss_chunks.hpp"
-#include "store/checkpoint.hpp"
-#include "store/model_export.hpp"
-#include "zero/distributed_muon.hpp"
 
 namespace actorpp {
 namespace {
@@ -45,7 +41,10 @@ Worker::Worker(const Assignment& assignment, std::shared_ptr<const Placement> pl
       data_parallel_groups_(make_data_parallel_groups()),
       timer_(*stream_, context_.now),
       engine_({assignment, machine_.sharding(), *backend_, data_parallel_groups_, *stream_, timer_,
-               *context_.monitor, tracker, [this](const auto& done) { run_until(done); }}) {}
+               *context_.monitor, tracker, [this](const auto& done) { run_until(done); }}) {
+  if (assignment.snapshots)
+    snapshots_.emplace(assignment, context_, device_, index, layout().workers());
+}
 
 // No order waits for an update, so the device may still be at the last one.
 Worker::~Worker() {
@@ -104,11 +103,22 @@ void Worker::run(Task task) {
       Overloaded{[&](const Begin&) { begin(); },
                  [&](const Compute& compute) {
                    if (compute.begins) begin_action(compute.action);
-                   engine_.compute(compute, pass_context_, values_);
+                   engine_.compute(compute, pass_context_, direction(compute.action).values);
                    if (compute.ends) end_action(compute.action);
                  },
+                 [&](const Overlapped& pair) {
+                   const std::array both = {pair.forward, pair.backward};
+                   for (const Compute& each : both) {
+                     if (each.begins) begin_action(each.action);
+                   }
+                   engine_.compute(pair, pass_context_, direction(false).values,
+                                   direction(true).values);
+                   for (const Compute& each : both) {
+                     if (each.ends) end_action(each.action);
+                   }
+                 },
                  [&](const Send& send) {
-                   Values values = std::exchange(values_, {});
+                   Values values = std::exchange(direction(send.input.backward).values, {});
                    if (send.stage != stage_) values = compress(values, send.input.backward, model);
                    backend_->send(send.stage, {machine_.address_of(send.stage), send.input},
                                   std::move(values));
@@ -130,6 +140,7 @@ void Worker::run(Task task) {
                      squares_ = download(engine_.reducer().squares(norm_shards_));
                  },
                  [&](const OptimizerStep&) { step_optimizer(); },
+                 [&](const Validate&) { validate(std::get<Verdict>(task.input->message)); },
                  [&](const SendBucket& send) {
                    Values state = engine_.buckets().at(send.bucket).give();
                    context_.post({machine_.address_of(send.stage), Handover{send.bucket},
@@ -147,6 +158,7 @@ void Worker::run_until(const std::function<bool()>& done) {
   while (!done()) {
     std::optional<Task> task = machine_.next();
     if (!task || std::holds_alternative<Compute>(task->instruction) ||
+        std::holds_alternative<Overlapped>(task->instruction) ||
         std::holds_alternative<Finish>(task->instruction)) {
       throw std::logic_error(
           "a layer asked for rows of a matrix that its program does not give it");
@@ -180,38 +192,19 @@ void Worker::begin() {
                         },
                         [&](const Save& each) { save(each.step); },
                         [&](const Move&) {
+                          finish_snapshot();
                           expert_counter_.clear();
                           engine_.place(machine_.placement());
                         },
                         [&](const SetOffload&) {
+                          finish_snapshot();
                           // Uploads from the host buffers that are about to be freed must have
                           // ended.
                           stream_->finish();
                           engine_.apply_offload();
                         },
-                        [&](const Export&) { export_weights(); }, [](const auto&) {}},
+                        [&](const Export& each) { export_weights(each); }, [](const auto&) {}},
              machine_.order());
-}
-
-void Worker::prepare(const Prepare& order) {
-  const bool again = std::exchange(prepared_, true);
-  if (!again) backend_->open();
-  engine_.place(machine_.placement());
-  const ModelSpec& model = machine_.placement()->model();
-  const auto weights =
-      starting_weights(model, order.reference ? assignment_.reference_sources : assignment_.sources,
-                       assignment_.topology.train.seed);
-  for (auto& [index, bucket] : engine_.buckets()) {
-    // The base under an adapter is the reference's too.
-    const BucketSpec& spec = bucket.spec();
-    const bool is_base = model.lora && !spec.has_master_weights() &&
-                         std::ranges::none_of(spec.parameters, &ParameterSpec::in_adapter_file);
-    if (!again || !is_base) bucket.load([&](const auto& slice) { load_slice(*weights, slice); });
-  }
-  engine_.settle();
-  // A trial snapshot leaves its pages in the pool. Faulting them in at the first checkpoint would
-  // stall training far longer than the copy does.
-  if (assignment_.training && assignment_.topology.checkpoint.every > 0) engine_.snapshot();
 }
 
 void Worker::begin_passes(Mode mode, int64_t step) {
@@ -236,27 +229,31 @@ void Worker::begin_passes(Mode mode, int64_t step) {
 }
 
 void Worker::begin_action(const Action& action) {
-  running_ = {action};
-  values_ = {};
+  const bool joins_pair = std::ranges::any_of(
+      directions_, [](const Direction& each) { return each.running.has_value(); });
+  Values& values = (direction(action) = {action}).values;
   // Before the stamp, so that the device's wait for the input does not count as work.
   if (action.kind != ActionKind::BackwardWeight) {
     if (const auto input = received_.extract(input_of(action))) {
-      values_ = expand(unload(input.mapped().payload, *stream_), machine_.placement()->model());
-      running_->input_sent_at = input.mapped().sent_at;
+      values = expand(unload(input.mapped().payload, *stream_), machine_.placement()->model());
+      if (!joins_pair) input_sent_at_ = input.mapped().sent_at;
     }
   }
-  running_->range = device_.name_range(to_string(action));
-  running_->begin = timer_.stamp();
+  if (!joins_pair) {
+    span_range_ = device_.name_range(to_string(action));
+    span_begin_ = timer_.stamp();
+  }
   if (action.kind != ActionKind::Forward || action.piece > 0) return;
-  values_ = feed_->microbatch(action.microbatch);
-  const Value* tokens = values_.find(names::tokens);
+  values = feed_->microbatch(action.microbatch);
+  const Value* tokens = values.find(names::tokens);
   if (tokens != nullptr) done_.tally.input_tokens += tokens->tensor.numel();
 }
 
 void Worker::end_action(const Action& action) {
   const bool is_last_piece = action.piece + 1 == layout().schedule.pieces();
-  if (action.kind == ActionKind::Forward && is_last_piece && !values_.empty()) {
-    const Values outputs = std::exchange(values_, {});
+  Values& values = direction(action).values;
+  if (action.kind == ActionKind::Forward && is_last_piece && !values.empty()) {
+    const Values outputs = std::exchange(values, {});
     if (const auto* decode = order<Decode>()) {
       done_.tally.next_token =
           choose_token(outputs.at(names::logits), decode->sampling, decode->generated);
@@ -272,8 +269,8 @@ void Worker::end_action(const Action& action) {
       if (layout().index(index_, Axis::Tensor) == 0) predictions_.add(outputs);
     }
   }
-  const auto sent_at = running_->input_sent_at;
-  timer_.note(running_->begin, [this, action, sent_at](double begin, double end) {
+  const auto sent_at = std::exchange(input_sent_at_, std::nullopt);
+  timer_.note(span_begin_, [this, action, sent_at](double begin, double end) {
     WorkerProfile& profile = done_.profile;
     profile.compute_seconds += end - begin;
     if (sent_at) profile.transfer_seconds += std::max(0.0, begin - std::max(idle_since_, *sent_at));
@@ -281,18 +278,12 @@ void Worker::end_action(const Action& action) {
     const auto* train = order<Train>();
     if (train != nullptr && train->with_spans) profile.spans.push_back({action, begin, end});
   });
-  running_.reset();
-}
-
-void Worker::step_optimizer() {
-  const Device::ProfilerRange range = device_.name_range("update");
-  const StreamTimer::Stamp begin = timer_.stamp();
-  const DistributedMuon muon{*machine_.placement(), index_, data_parallel_groups_,
-                             tensor_group_.exact.get(), assignment_.topology.optimizer.momentum};
-  muon(engine_.buckets(), *order<Update>());
-  for (auto& [index, bucket] : engine_.buckets()) bucket.update(*order<Update>());
-  timer_.note(begin, [this](double from, double to) { update_seconds_ = to - from; });
-  done_.profile.update_seconds = update_seconds_;
+  direction(action).running.reset();
+  if (direction(action.kind == ActionKind::Forward).running) {
+    span_begin_ = timer_.stamp();
+  } else {
+    span_range_.reset();
+  }
 }
 
 void Worker::finish() {
@@ -322,30 +313,21 @@ void Worker::finish() {
   if (order<Update>() != nullptr) profiler_.reset();
   if (order<Move>() != nullptr) engine_.settle();
   feed_.reset();
-  values_ = {};
+  directions_ = {};
+  received_.clear();
+  const auto* train = order<Train>();
+  if (train == nullptr || train->assumed) done_.profile.update_seconds = update_seconds_;
+  done_.profile.peak_memory_bytes = device_.peak_memory_bytes();
   done_.profile.held = tracker_.peaks();
   std::vector<LayerSeconds> layers = engine_.take_layer_seconds();
-  if (order<Train>() != nullptr) {
+  if (train != nullptr) {
     done_.profile.layers = std::move(layers);
-    engine_.end_step();
-  } else {
-    done_.profile.peak_memory_bytes = device_.peak_memory_bytes();
+    machine_.abandoned() ? engine_.abandon_step() : engine_.end_step();
   }
   const auto* read = order<Read>();
   Payload shards = read != nullptr ? read_local_shards(*read) : nullptr;
   context_.monitor->set_state(State::Idle);
   context_.post({{Role::Supervisor}, std::move(done_), std::move(shards)});
-}
-
-Payload Worker::read_local_shards(const Read& read) {
-  Values values;
-  for (const TensorSlice& slice : engine_.owned(read.gradient ? gradient_slot : weight_slot)) {
-    if (slice.parameter->name != read.name || slice.values.numel() == 0) continue;
-    const at::Tensor copy =
-        slice.values.to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
-    values.set(std::to_string(slice.offset), read.gradient ? copy.mul_(read.scale) : copy);
-  }
-  return to_payload(std::move(values), nullptr);
 }
 
 void Worker::follow_trace(int64_t step) {
@@ -358,31 +340,6 @@ void Worker::follow_trace(int64_t step) {
   }
 }
 
-void Worker::save(int64_t step) {
-  const std::string doing = fmt::format("rank {}, stage {}, writing the checkpoint of step {}",
-                                        layout().rank_of(index_), stage_, step);
-  std::vector<TensorSlice> slices = engine_.snapshot();
-  // Users' own layers may hold counters and masks of any size.
-  const bool built_in = machine_.placement()->model().architecture != nullptr;
-  checkpoint_writer_ = std::jthread([=, this, slices = std::move(slices)]() mutable {
-    try {
-      if (built_in) refuse_diverged(slices);
-      std::string receipt = write_checkpoint_part(assignment_.topology.output.dir, step, index_,
-                                                  std::exchange(slices, {}));
-      context_.post({{Role::Supervisor}, Saved{index_, std::move(receipt)}});
-    } catch (const std::exception& error) {
-      report(doing, error);
-    }
-  });
-}
-
-void Worker::export_weights() {
-  std::vector<TensorSlice> slices = engine_.owned(weight_slot);
-  std::erase_if(slices, [](const TensorSlice& slice) { return slice.parameter->frozen; });
-  write_export_part(assignment_.topology.output.dir / "model", index_,
-                    machine_.placement()->model(), slices, assignment_.export_type);
-}
-
 void Worker::report(const std::string& doing, const std::exception& error, bool bad_input) const {
   context_.post(
       {{Role::Supervisor}, Failure{bad_input, (bad_input ? "" : doing + ": ") + text_of(error)}});
@@ -392,9 +349,12 @@ std::string Worker::where() const {
   std::string text = fmt::format("rank {}, stage {}, replica {}", layout().rank_of(index_), stage_,
                                  layout().index(index_, replica_axes));
   if (const auto* train = order<Train>()) text += fmt::format(", step {}", train->step);
-  if (!running_) return text;
-  return text + fmt::format(", microbatch {}, in the {}", running_->action.microbatch,
-                            running_->action.kind == ActionKind::Forward ? "forward" : "backward");
+  for (const auto& [action, values] : directions_) {
+    if (!action) continue;
+    text += fmt::format(", microbatch {}, in the {}", action->microbatch,
+                        action->kind == ActionKind::Forward ? "forward" : "backward");
+  }
+  return text;
 }
 
 }  // namespace actorpp

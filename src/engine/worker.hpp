@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <memory>
 #include <optional>
@@ -11,6 +12,7 @@
 #include "engine/feed.hpp"
 #include "engine/operator_profiler.hpp"
 #include "engine/predictions.hpp"
+#include "engine/snapshot_keeper.hpp"
 #include "protocol/stage_machine.hpp"
 
 namespace actorpp {
@@ -27,6 +29,7 @@ class Worker {
   /// Runs one instruction, if one is ready, and says whether it did. A failure goes to the
   /// supervisor, and nothing runs after it.
   bool work();
+  bool has_order() const { return machine_.upcoming() != nullptr; }
 
  private:
   std::unique_ptr<CommBackend> make_backend() const;
@@ -35,17 +38,23 @@ class Worker {
   void run(protocol::Task task);
   void run_until(const std::function<bool()>& done);
   void begin();
-  void prepare(const protocol::Prepare& order);
   void begin_passes(Mode mode, int64_t step);
   void begin_action(const Action& action);
   void end_action(const Action& action);
-  void step_optimizer();
   void finish();
 
+  // These read or change the weights and the optimizer's state.
+  void prepare(const protocol::Prepare& order);
+  void step_optimizer();
+  void validate(const protocol::Verdict& verdict);
+  void update(const protocol::Update& update, bool commits);
+  void orthogonalize(const protocol::Update& update);
+  void finish_snapshot();
   protocol::Payload read_local_shards(const protocol::Read& read);
-  void follow_trace(int64_t step);
   void save(int64_t step);
-  void export_weights();
+  void export_weights(const protocol::Export& order);
+
+  void follow_trace(int64_t step);
   void report(const std::string& doing, const std::exception& error, bool bad_input = false) const;
   std::string where() const;
 
@@ -55,13 +64,15 @@ class Worker {
     return std::get_if<Kind>(&machine_.order());
   }
 
-  /// The action that is under way.
-  struct Running {
-    Action action;
-    std::optional<double> input_sent_at;
-    Device::ProfilerRange range;
-    StreamTimer::Stamp begin;
+  /// Where forwards run, or backwards. Only an overlapped pair uses both at once.
+  struct Direction {
+    std::optional<Action> running;
+    Values values;  // on their way through the action, and then its result
   };
+  Direction& direction(bool backward) { return directions_[backward ? 1 : 0]; }
+  Direction& direction(const Action& action) {
+    return direction(action.kind != ActionKind::Forward);
+  }
 
   const Assignment& assignment_;
   int index_;
@@ -81,12 +92,17 @@ class Worker {
   Engine engine_;
   bool failed_ = false;
   bool prepared_ = false;
+  bool previewed_ = false;  // an update that is yet to be committed or rolled back
+  std::optional<SnapshotKeeper> snapshots_;
 
   Context pass_context_;
   std::optional<Feed> feed_;
   std::map<StageInput, protocol::Envelope> received_;
-  std::optional<Running> running_;
-  Values values_;  // on their way through an action, and then its result
+  std::array<Direction, 2> directions_;
+  // Of the span that is under way. In a pair, the action that ends second has what is left.
+  StreamTimer::Stamp span_begin_;
+  std::optional<double> input_sent_at_;
+  Device::ProfilerRange span_range_;
 
   protocol::Done done_;
   std::vector<at::Tensor> losses_;  // by microbatch; these five are on their way to the host

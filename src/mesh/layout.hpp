@@ -26,6 +26,7 @@ struct Layout {
   std::vector<int> blocks;           // by piece
   std::vector<int> recompute;        // by piece: how many of its first blocks are recomputed
   std::vector<std::string> devices;  // by worker: "cpu"
+  bool barrier = true;
 
   int stages() const { return schedule.stages(); }
   Mesh mesh() const {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "actorpp/values.hpp"
@@ -72,6 +73,8 @@ struct Context {
   ExpertCounter* expert_counter = nullptr;
   const Objective* objective = nullptr;  // in place of the cross-entropy
   bool pairs = false;  // of a chosen and a rejected sequence; nothing drops out then, as in TRL
+  /// If set, a forward calls it between starting an exchange with its experts and waiting for that.
+  std::function<void()> during_exchange;
 };
 
 /// Work that adds to weights' gradients, and owns the tensors that it needs.
@@ -84,6 +87,11 @@ class Backward {
   /// From the outputs' gradients to the inputs', once. An absent gradient is zero, and the head
   /// takes none. With `deferred`, every write to a weight's gradient goes there and none is made.
   virtual Values run(const Values& gradients, WeightWork* deferred) = 0;
+  /// The same, but it returns nothing whenever it has started an exchange with its experts. Call it
+  /// again then, with the same arguments.
+  virtual std::optional<Values> run_to_exchange(const Values& gradients, WeightWork* deferred) {
+    return run(gradients, deferred);
+  }
 };
 
 struct ForwardResult {

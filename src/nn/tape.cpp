@@ -51,19 +51,30 @@ void Tape::release_work() {
 }
 
 Values Tape::run(const Values& gradients, WeightWork* deferred) {
+  std::optional<Values> result;
+  while (!result) result = run_to_exchange(gradients, deferred);
+  return std::move(*result);
+}
+
+std::optional<Values> Tape::run_to_exchange(const Values& gradients, WeightWork* deferred) {
   const at::AutoDispatchBelowADInplaceOrView without_autograd;
-  deferred_ = deferred;
-  for (const NamedSlot& output : outputs_) {
-    if (const Value* arrived = gradients.find(output.name)) {
-      accumulate(output.slot, arrived->tensor);
+  if (rest_) {
+    std::exchange(rest_, nullptr)(*this);
+  } else {
+    deferred_ = deferred;
+    for (const NamedSlot& output : outputs_) {
+      if (const Value* arrived = gradients.find(output.name)) {
+        accumulate(output.slot, arrived->tensor);
+      }
     }
   }
-  for (; !entries_.empty(); entries_.pop_back()) {
+  for (; !entries_.empty() && !rest_; entries_.pop_back()) {
     const Entry& entry = entries_.back();
     at::Tensor& gradient = gradients_[entry.slot];
     if (gradient.defined()) entry.step(*this, gradient);
     if (entry.made_slot) gradient.reset();
   }
+  if (rest_) return std::nullopt;
   Values result;
   for (const NamedSlot& input : inputs_) {
     at::Tensor& gradient = gradients_[input.slot];

@@ -65,7 +65,11 @@ class Tape final : public Backward {
   void hold_work();
   void release_work();
 
+  /// For a step that has started an exchange, and leaves waiting for it to `rest`.
+  void pause(std::function<void(Tape&)> rest) { rest_ = std::move(rest); }
+
   Values run(const Values& gradients, WeightWork* deferred) override;
+  std::optional<Values> run_to_exchange(const Values& gradients, WeightWork* deferred) override;
 
  private:
   struct Entry {
@@ -86,6 +90,7 @@ class Tape final : public Backward {
   std::vector<NamedSlot> outputs_;
   WeightWork* deferred_ = nullptr;
   WeightWork held_;
+  std::function<void(Tape&)> rest_;
 };
 
 }  // namespace actorpp::nn

@@ -77,6 +77,7 @@ class BuiltInOptimizer final : public GroupOptimizer {
   }
 
   bool orthogonalizes(const BucketSpec& bucket) const override { return bucket.uses_muon(); }
+  bool is_elementwise() const override { return true; }
 
   // Neighbours with the same rates take one launch.
   void update(const protocol::Update& step, std::vector<ShardUpdate> shards) const override {

@@ -33,6 +33,8 @@ class GroupOptimizer {
 
   /// Whether Muon's step comes before `update`, and leaves its direction in the bucket's gradient.
   virtual bool orthogonalizes(const BucketSpec& /*bucket*/) const { return false; }
+  /// False if `update` may look at a whole shard, as a user's may.
+  virtual bool is_elementwise() const { return false; }
   /// The shards are in order, and lie in the same flat buffers. Leaves the gradients zeroed.
   virtual void update(const protocol::Update& step, std::vector<ShardUpdate> shards) const = 0;
 };

@@ -39,6 +39,11 @@ std::string describe(const Instruction& instruction) {
           [](const OptimizerStep&) { return "the optimizer step"; },
           [&](const SendBucket& each) { return of_bucket("sending", each.bucket); },
           [&](const ReceiveBucket& each) { return of_bucket("receiving", each.bucket); },
+          [](const Overlapped& pair) {
+            return fmt::format("the forward of microbatch {} beside the backward of microbatch {}",
+                               pair.forward.action.microbatch, pair.backward.action.microbatch);
+          },
+          [](const Validate&) { return "waiting for the last step's gradient norm"; },
           [](const Finish&) { return "its last instruction"; }},
       instruction);
 }

@@ -43,7 +43,14 @@ struct Compute {
   ActionKind kind() const { return half.value_or(action.kind); }
 };
 
-/// Sends the result of the last action.
+/// One layer's forward and another's backward, each of which computes while the other's tokens
+/// travel to or from their experts.
+struct Overlapped {
+  Compute forward;
+  Compute backward;
+};
+
+/// Sends the result of the last forward, or of the last backward.
 struct Send {
   int stage = 0;
   StageInput input;
@@ -89,7 +96,11 @@ struct SumUses {
   int bucket = 0;
 };
 struct GradientNorm {};
+/// In a step that runs ahead it only previews the update: layers read the new weights, and the
+/// gradients and the optimizer's state stay as they are.
 struct OptimizerStep {};
+/// In such a step, waits for the supervisor's Verdict, and makes the update if that holds.
+struct Validate {};
 
 /// A rebalance moves a bucket's weights and optimizer state.
 struct SendBucket {
@@ -103,9 +114,10 @@ struct ReceiveBucket {
 /// Answers the supervisor.
 struct Finish {};
 
-using Instruction = std::variant<Begin, Compute, Send, Receive, Unshard, WaitUnshard, Reshard,
-                                 AllocateGradient, ReduceGradient, WaitReduce, SumUses,
-                                 GradientNorm, OptimizerStep, SendBucket, ReceiveBucket, Finish>;
+using Instruction =
+    std::variant<Begin, Compute, Send, Receive, Unshard, WaitUnshard, Reshard, AllocateGradient,
+                 ReduceGradient, WaitReduce, SumUses, GradientNorm, OptimizerStep, SendBucket,
+                 ReceiveBucket, Finish, Overlapped, Validate>;
 using Program = std::vector<Instruction>;
 
 /// As "the forward of microbatch 2".

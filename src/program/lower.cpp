@@ -6,6 +6,8 @@
 #include <set>
 #include <utility>
 
+#include "schedule/timing.hpp"
+
 namespace actorpp {
 namespace {
 
@@ -30,33 +32,73 @@ class Lowering {
   }
 
   void add(const Action& action) {
-    const int first = placement_.first_layer(action.piece);
-    const int count = placement_.end_layer(action.piece) - first;
-    if (count == 0) program_.emplace_back(Compute{action, {first, 0}, true, true});
-    for (int index = 0; index < count; ++index) {
-      const int layer = first + (action.kind == ActionKind::Forward ? index : count - 1 - index);
-      const bool begins = index == 0;
-      const bool ends = index == count - 1;
-      if (action.kind != ActionKind::Backward || !allocates_late(layer)) {
-        add_layer({action, {layer, 1}, begins, ends});
-        continue;
-      }
-      add_layer({action, {layer, 1}, begins, false, ActionKind::BackwardInput});
-      add_layer({action, {layer, 1}, false, ends, ActionKind::BackwardWeight});
-    }
+    for (const Compute& compute : computes_of(action)) add_layer(compute);
   }
 
-  Program finish() && {
+  /// Layers that both exchange tokens with their experts run together, and the others alone.
+  void add_pair(const Action& forward, const Action& backward) {
+    const std::vector<Compute> forwards = computes_of(forward);
+    const std::vector<Compute> backwards = computes_of(backward);
+    auto next = backwards.begin();
+    for (const Compute& compute : forwards) {
+      while (exchanges(compute) && next != backwards.end() && !exchanges(*next)) add_layer(*next++);
+      if (!exchanges(compute) || next == backwards.end()) {
+        add_layer(compute);
+        continue;
+      }
+      const Units of_forward = open_layer(compute);
+      const Units of_backward = open_layer(*next);
+      program_.emplace_back(Overlapped{compute, *next});
+      close_layer(compute, of_forward);
+      close_layer(*next++, of_backward);
+    }
+    while (next != backwards.end()) add_layer(*next++);
+  }
+
+  /// `opening` comes before even the prefetches.
+  Program finish(Program opening) && {
     if (trains_) {
       sum_what_is_left();
       wait_for_reductions();
       program_.emplace_back(GradientNorm{});
     }
     program_.emplace_back(Finish{});
-    return with_prefetches();
+    return with_prefetches(std::move(opening));
   }
 
  private:
+  /// A layer's FSDP units: those of rows over the vocabulary and the others, of the weights and of
+  /// the gradients.
+  struct Units {
+    std::vector<FsdpUnit> weight_rows;
+    std::vector<FsdpUnit> weights;
+    std::vector<FsdpUnit> gradient_rows;
+    std::vector<FsdpUnit> gradients;
+  };
+
+  /// One for each layer.
+  std::vector<Compute> computes_of(const Action& action) const {
+    const int first = placement_.first_layer(action.piece);
+    const int count = placement_.end_layer(action.piece) - first;
+    if (count == 0) return {{action, {first, 0}, true, true}};
+    std::vector<Compute> computes;
+    for (int index = 0; index < count; ++index) {
+      const int layer = first + (action.kind == ActionKind::Forward ? index : count - 1 - index);
+      computes.push_back({action, {layer, 1}, index == 0, index == count - 1});
+    }
+    return computes;
+  }
+
+  bool exchanges(const Compute& compute) const {
+    return compute.layers.count > 0 &&
+           std::ranges::any_of(model_.layers[compute.layers.first].buckets,
+                               [&](int bucket) { return placement_.divides_experts(bucket); });
+  }
+
+  static bool writes_gradients(const Compute& compute) {
+    return compute.kind() == ActionKind::BackwardWeight || compute.kind() == ActionKind::Backward;
+  }
+
   /// With one gradient buffer, a layer's B runs while the gradient before is reduced.
   bool allocates_late(int layer) const {
     return sharding_.gradient_budget() == 0 &&
@@ -66,17 +108,29 @@ class Lowering {
   }
 
   void add_layer(const Compute& compute) {
+    if (compute.layers.count == 0) {
+      program_.emplace_back(compute);
+    } else if (compute.kind() == ActionKind::Backward &&
+               allocates_late(static_cast<int>(compute.layers.first))) {
+      const auto& [action, layers, begins, ends, half] = compute;
+      add_layer({action, layers, begins, false, ActionKind::BackwardInput});
+      add_layer({action, layers, false, ends, ActionKind::BackwardWeight});
+    } else {
+      const Units units = open_layer(compute);
+      merge(compute);
+      close_layer(compute, units);
+    }
+  }
+
+  Units open_layer(const Compute& compute) {
     const ActionKind kind = compute.kind();
     const auto layer = static_cast<int>(compute.layers.first);
     const bool reads = kind != ActionKind::BackwardWeight;
-    const bool writes = kind == ActionKind::BackwardWeight || kind == ActionKind::Backward;
+    const bool writes = writes_gradients(compute);
     trains_ |= writes;
 
-    // The row units and the other units of the weights, and of the gradients.
-    std::vector<FsdpUnit> weight_rows;
-    std::vector<FsdpUnit> weights;
-    std::vector<FsdpUnit> gradient_rows;
-    std::vector<FsdpUnit> gradients;
+    Units units;
+    auto& [weight_rows, weights, gradient_rows, gradients] = units;
     for (const int bucket : model_.layers[layer].buckets) {
       const ShardLayout& layout = sharding_.of(bucket);
       for (FsdpUnit unit{bucket}; unit.index < layout.unit_count(); ++unit.index) {
@@ -98,7 +152,12 @@ class Lowering {
 
     for (const FsdpUnit unit : weights) wait_unshard(unit, layer);
     for (const FsdpUnit unit : gradients) allocate(unit, layer);
-    merge(compute);
+    return units;
+  }
+
+  void close_layer(const Compute& compute, const Units& units) {
+    const auto layer = static_cast<int>(compute.layers.first);
+    const auto& [weight_rows, weights, gradient_rows, gradients] = units;
     for (const FsdpUnit unit : weight_rows) {
       wait_unshard(unit, layer);
       program_.emplace_back(Reshard{unit, layer});
@@ -109,7 +168,8 @@ class Lowering {
     }
     for (const FsdpUnit unit : weights) program_.emplace_back(Reshard{unit, layer});
     for (const FsdpUnit unit : gradients) reduce_scatter(unit, layer);
-    if (writes && compute.action.microbatch + 1 == placement_.layout().schedule.chunks) {
+    if (writes_gradients(compute) &&
+        compute.action.microbatch + 1 == placement_.layout().schedule.chunks) {
       sum_across_zero_groups(layer);
       for (const int bucket : model_.layers[layer].buckets) reduce_accumulated(bucket, layer);
     }
@@ -117,7 +177,7 @@ class Lowering {
 
   void merge(const Compute& compute) {
     auto* last = compute.begins ? nullptr : std::get_if<Compute>(&program_.back());
-    if (last == nullptr || last->half != compute.half) {
+    if (last == nullptr || last->action != compute.action || last->half != compute.half) {
       program_.emplace_back(compute);
       return;
     }
@@ -226,7 +286,7 @@ class Lowering {
   }
 
   /// Starts each Unshard as early as the budget allows, and with any budget one ahead.
-  Program with_prefetches() const {
+  Program with_prefetches(Program program) const {
     std::vector<WaitUnshard> waits;
     std::set<FsdpUnit> stale;
     for (const Instruction& instruction : program_) {
@@ -236,7 +296,6 @@ class Lowering {
       if (wait->refreshes) stale.insert(wait->unit);
     }
 
-    Program program = {Begin{}};
     size_t started = 0;
     size_t in_use = 0;
     int64_t elements_ahead = 0;
@@ -286,18 +345,40 @@ class Lowering {
 }  // namespace
 
 Program lower(const Schedule& schedule, const Placement& placement, const Sharding& sharding,
-              Backend backend, Stale stale) {
+              Backend backend, Stale stale, bool ahead) {
   const int stage = placement.layout().stage_of(sharding.worker());
   const std::vector<Program> transfers = backend == Backend::Nccl
                                              ? transfers_in_global_order(schedule, stage)
                                              : transfers_when_needed(schedule, stage);
   Lowering lowering(placement, sharding, backend, stale);
-  for (auto before = transfers.begin(); const Action& action : schedule.actions[stage]) {
-    lowering.add(*before++);
-    lowering.add(action);
+  Program opening = {Begin{}};
+  bool validated = !ahead;
+  if (ahead) {
+    validated = !speculates(schedule, stage);
+    opening.push_back(validated ? Instruction(Validate{}) : OptimizerStep{});
+  }
+  const std::vector<Action>& actions = schedule.actions[stage];
+  for (size_t index = 0; index < actions.size(); ++index) {
+    const bool is_pair = begins_pair(schedule, stage, index);
+    Program before = transfers[index];
+    if (!validated && (is_pair || !may_run_ahead(actions[index], schedule.pieces()))) {
+      // After the sends, which others wait for, and during the wait for the next input.
+      const auto is_send = [](const Instruction& each) {
+        return std::holds_alternative<Send>(each);
+      };
+      before.insert(std::ranges::find_if_not(before, is_send), Validate{});
+      validated = true;
+    }
+    lowering.add(before);
+    if (is_pair) {
+      lowering.add_pair(actions[index], actions[index + 1]);
+      ++index;
+    } else {
+      lowering.add(actions[index]);
+    }
   }
   lowering.add(transfers.back());
-  return std::move(lowering).finish();
+  return std::move(lowering).finish(std::move(opening));
 }
 
 Schedule forward_only(const Schedule& schedule, int chunks) {

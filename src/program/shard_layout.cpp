@@ -156,6 +156,17 @@ int Sharding::contributor_index(const Placement& placement, int bucket, int laye
   return static_cast<int>(row / of(bucket).size * spec.sharers.count + sharer);
 }
 
+std::optional<SavedShare> Sharding::saved_share(const Placement& placement, int bucket,
+                                                int most) const {
+  if (placement.home_of(bucket) != placement.layout().stage_of(worker_)) return std::nullopt;
+  const std::vector<int>& users = placement.part_of(worker_).buckets[bucket].layers;
+  const int holders = contributors(placement, bucket) / static_cast<int>(users.size());
+  const int own = contributor_index(placement, bucket, users.front());
+  if (holders <= most) return SavedShare{own, holders};
+  const int index = (own + holders - bucket * most % holders) % holders;
+  return index < most ? std::optional(SavedShare{index, most}) : std::nullopt;
+}
+
 std::vector<NormShard> Sharding::norm_shards(const Placement& placement) const {
   std::vector<NormShard> shards;
   const int stage = placement.layout().stage_of(worker_);

@@ -2,6 +2,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "actorpp/topology.hpp"
@@ -60,6 +61,16 @@ std::vector<bool> layers_with_sharded_weights(const ModelSpec& model, double sha
 /// links are short; a larger group takes a second buffer, to overlap W as well.
 inline int gradient_buffers(int shards) { return shards <= 4 ? 1 : 2; }
 
+/// The most workers that divide the saving of a shard that they all have. Each of them reads all
+/// of those parts to resume.
+inline constexpr int most_savers = 8;
+
+/// `split_range` of a worker's shards by these two is what it saves.
+struct SavedShare {
+  int index = 0;
+  int savers = 1;
+};
+
 /// What ZeRO and offload make of a worker's buckets. No stage boundary changes any of it.
 class Sharding {
  public:
@@ -79,6 +90,11 @@ class Sharding {
   int contributors(const Placement& placement, int bucket) const;
   int contributor_worker(const Placement& placement, int bucket, int index) const;
   int contributor_index(const Placement& placement, int bucket, int layer) const;
+
+  /// Over all workers, each element of `bucket` is in one share. Where many have the same shard,
+  /// up to `most` of them take it, and successive buckets go to different ones.
+  std::optional<SavedShare> saved_share(const Placement& placement, int bucket,
+                                        int most = most_savers) const;
 
   /// Over all workers, each trained element is in one.
   std::vector<NormShard> norm_shards(const Placement& placement) const;

@@ -5,6 +5,8 @@
 #include <array>
 #include <utility>
 
+#include "base/overloaded.hpp"
+
 namespace actorpp::protocol {
 
 std::string call_name(Request::Kind kind) {
@@ -48,8 +50,10 @@ std::optional<std::string> Callers::disagreement() const {
 std::vector<Envelope> Callers::reply(const Reply& reply) {
   std::vector<Envelope> envelopes;
   envelopes.reserve(calls_.size());
+  Reply others = reply;
+  others.result = for_others(std::move(others.result));
   for (int rank = 0; rank < std::ssize(calls_); ++rank) {
-    envelopes.push_back({{Role::Client, rank}, reply});
+    envelopes.push_back({{Role::Client, rank}, rank == supervisor_rank ? reply : others});
     calls_[rank].reset();
   }
   called_ = 0;
@@ -57,7 +61,23 @@ std::vector<Envelope> Callers::reply(const Reply& reply) {
 }
 
 std::vector<Envelope> Callers::tell(const Event& event) {
-  return listeners_.empty() ? std::vector<Envelope>() : tell(listeners_, News{event});
+  if (listeners_.empty()) return {};
+  std::vector<Envelope> envelopes = tell(listeners_, News{for_others(event)});
+  if (listeners_.front() == supervisor_rank) envelopes.front().message = News{event};
+  return envelopes;
+}
+
+Event Callers::for_others(Event event) const {
+  if (shares_lists_) return event;
+  std::visit(Overloaded{[](StartEvent& start) { start.pids.clear(); },
+                        [](StepEvent& step) { step.workers.clear(); },
+                        [](EndEvent& end) {
+                          end.peak_memory_bytes.clear();
+                          end.held.clear();
+                        },
+                        [](auto&) {}},
+             event);
+  return event;
 }
 
 std::vector<Envelope> Callers::tell(const Predictions& predictions) {

@@ -12,10 +12,13 @@ namespace actorpp::protocol {
 /// "step()", as the public API has it.
 std::string call_name(Request::Kind kind);
 
+/// In a job with more workers, only the first rank's events have their lists by worker or by rank.
+inline constexpr int most_workers_shared = 256;
+
 /// What the supervisor knows of the clients: who has called, and who listens to events.
 class Callers {
  public:
-  explicit Callers(int ranks) : calls_(ranks) {}
+  Callers(int ranks, int workers) : calls_(ranks), shares_lists_(workers <= most_workers_shared) {}
 
   /// Returns whether every rank has called now.
   bool add(Call call);
@@ -38,8 +41,11 @@ class Callers {
 
  private:
   std::vector<Envelope> tell(const std::vector<int>& ranks, const Message& message);
+  /// As the ranks after the first get it.
+  Event for_others(Event event) const;
 
   std::vector<std::optional<Call>> calls_;  // by rank
+  bool shares_lists_;
   int called_ = 0;
   std::vector<int> listeners_;
   std::vector<int> predicted_for_;

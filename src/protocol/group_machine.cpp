@@ -1,5 +1,6 @@
 #include "protocol/group_machine.hpp"
 
+#include <algorithm>
 #include <ranges>
 #include <stdexcept>
 
@@ -12,12 +13,10 @@ constexpr int most_requested = 2;  // one is summed while the next arrives
 
 bool is_zero(const CollectiveTag& tag) { return is_data_parallel(tag.group.kind); }
 
-std::vector<int> other_members(const BackgroundCollective& collective, int rank) {
-  std::vector<int> others;
-  for (int other = 0; other < std::ssize(collective.workers); ++other) {
-    if (other != rank) others.push_back(other);
-  }
-  return others;
+std::vector<int> members_of(const std::vector<Route>& routes) {
+  std::vector<int> members(routes.size());
+  std::ranges::transform(routes, members.begin(), &Route::member);
+  return members;
 }
 
 }  // namespace
@@ -37,7 +36,8 @@ std::vector<Envelope> GroupMachine::receive(Envelope envelope) {
             // A sum that is sent is a view, which the next group's all-reduce would overwrite.
             pending.acknowledges = start.frees_input || (start.kind == CollectiveKind::AllReduce &&
                                                          tag.group.kind != GroupKind::Contributors);
-            if (!is_zero(tag)) pending.ready_members = other_members(*pending.collective, tag.rank);
+            if (!is_zero(tag))
+              pending.ready_members = members_of(pending.collective->round().sends);
           },
           [&](const ShardRequest& request) {
             find(request.tag).ready_members.push_back(request.from);
@@ -60,27 +60,42 @@ std::vector<Envelope> GroupMachine::receive(Envelope envelope) {
 bool GroupMachine::advance(const CollectiveTag& tag, Pending& pending) {
   if (!pending.collective) return false;
   BackgroundCollective& collective = *pending.collective;
-  const int others = static_cast<int>(collective.workers.size()) - 1;
   while (!collective.done() || pending.acknowledges) {
+    const Round* round = collective.done() ? nullptr : &collective.round();
     for (const int other : std::exchange(pending.ready_members, {})) {
+      Payload shard;
+      if (round != nullptr) {
+        shard = collective.outgoing(*std::ranges::find(round->sends, other, &Route::member));
+        pending.readers.insert(other);
+      }
       outbox_.push_back(
           {member(pending, other),
            Shard{{tag.group, tag.number, other}, tag.rank, pending.round, pending.gathers_weights},
-           collective.done() ? nullptr : collective.outgoing(other)});
+           std::move(shard)});
       ++pending.sent;
     }
     const bool has_turn = !is_zero(tag) || tag == zero_[tag.group.kind].pending.begin()->first;
     std::map<int, Payload>& arrived = pending.arrived[pending.round];
-    if (!has_turn || pending.sent < others || std::ssize(arrived) < others) return false;
-
-    if (collective.done()) break;
+    if (!has_turn) return false;
+    if (round == nullptr) {
+      if (arrived.size() < pending.readers.size()) return false;
+      break;
+    }
+    if (pending.sent < std::ssize(round->sends) || arrived.size() < round->receives.size()) {
+      return false;
+    }
 
     std::vector<Payload> shards;
-    for (Payload& shard : std::views::values(arrived)) shards.push_back(std::move(shard));
+    for (auto& [sender, shard] : arrived) {
+      pending.senders.insert(sender);
+      shards.push_back(std::move(shard));
+    }
     collective.take(std::move(shards));
     ++pending.round;
     pending.sent = 0;
-    pending.ready_members = other_members(collective, tag.rank);
+    pending.ready_members = collective.done()
+                                ? std::vector(pending.senders.begin(), pending.senders.end())
+                                : members_of(collective.round().sends);
   }
   outbox_.push_back({{Role::Inbox, worker_}, Awaited{tag, tag.rank}, collective.completion()});
   return true;
@@ -93,7 +108,7 @@ void GroupMachine::advance_zero(ZeroQueue& queue) {
     // A stage's messages may overtake each other, so a number may be missing as yet.
     if (tag.number != queue.ended + place || !pending.collective) return;
     if (place < most_requested && !std::exchange(pending.requested, true)) {
-      for (const int other : other_members(*pending.collective, tag.rank)) {
+      for (const int other : members_of(pending.collective->round().receives)) {
         outbox_.push_back(
             {member(pending, other), ShardRequest{{tag.group, tag.number, other}, tag.rank}});
       }

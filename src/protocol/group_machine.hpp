@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -15,12 +16,13 @@ class BackgroundCollective {
   virtual ~BackgroundCollective() = default;
 
   virtual bool done() const = 0;
-  virtual Payload outgoing(int member) = 0;
+  virtual const Round& round() const = 0;
+  virtual Payload outgoing(const Route& route) = 0;
   virtual void take(std::vector<Payload> arrived) = 0;
   /// For the stage, once it is done.
   virtual Payload completion() { return nullptr; }
 
-  std::vector<int> workers;  // by rank in the group
+  std::shared_ptr<const std::vector<int>> workers;  // by rank in the group
 };
 
 /// Runs one worker's collectives on gradients and weights while its stage computes, and tells the
@@ -44,6 +46,8 @@ class GroupMachine {
     int round = 0;
     std::vector<int> ready_members;  // that may be sent this round's shard, and have not been
     int sent = 0;
+    std::set<int> readers;  // of what it has sent in any round
+    std::set<int> senders;
     bool requested = false;
     std::map<int, std::map<int, Payload>> arrived;  // by round and member
   };
@@ -57,7 +61,7 @@ class GroupMachine {
   bool advance(const CollectiveTag& tag, Pending& pending);
   void advance_zero(ZeroQueue& queue);
   Address member(const Pending& pending, int rank) const {
-    return {Role::Group, pending.collective->workers[rank]};
+    return {Role::Group, (*pending.collective->workers)[rank]};
   }
 
   int worker_;

@@ -13,20 +13,21 @@
 #include "actorpp/sampling.hpp"
 #include "program/instruction.hpp"
 #include "protocol/collective.hpp"
+#include "protocol/progress.hpp"
 
 // Everything that actors say to each other. The protocol needs no order of delivery: the supervisor
-// gives one order at a time, and a message that overtakes its order waits for it. Only between
-// a client and the supervisor must messages keep their order.
+// gives one order at a time, or a step ahead, and a message that comes early waits its turn. Only
+// between a client and the supervisor must messages keep their order.
 namespace actorpp::protocol {
 
 /// Tensors in a real run, anything in a simulation.
 using Payload = std::shared_ptr<void>;
 
-enum class Role : uint8_t { Stage, Group, Inbox, Supervisor, Client };
+enum class Role : uint8_t { Stage, Group, Inbox, Supervisor, Client, Snapshots };
 
 struct Address {
   Role role = Role::Supervisor;
-  int index = 0;  // a worker; for a client, a rank
+  int index = 0;  // a worker; for a client or the snapshots, a rank
 };
 
 inline constexpr int supervisor_rank = 0;
@@ -34,13 +35,26 @@ inline constexpr int supervisor_rank = 0;
 /// The rank on which an actor lives.
 inline int rank_of(Address address, const Layout& layout) {
   if (address.role == Role::Supervisor) return supervisor_rank;
-  return address.role == Role::Client ? address.index : layout.rank_of(address.index);
+  const bool is_rank = address.role == Role::Client || address.role == Role::Snapshots;
+  return is_rank ? address.index : layout.rank_of(address.index);
 }
 
 // Orders, from the supervisor to every stage.
 
 struct Prepare {
   bool reference = false;  // load the weights that an Objective refers to, until the next Prepare
+};
+/// After its update, each worker copies its part of the state to memory that outlives the ranks.
+struct Snapshot {
+  Progress progress;
+  int64_t kept_step = 0;  // of the newest whole snapshot, which must stay
+};
+struct Update {
+  int64_t update = 0;  // counts from 1
+  double lr = 0;
+  double gradient_scale = 1;
+  bool skip = false;  // only clear the gradients
+  std::optional<Snapshot> snapshot;
 };
 struct Train {
   int64_t step = 0;
@@ -49,12 +63,14 @@ struct Train {
   int64_t samples = 0;
   double loss_scale = 1;
   bool with_operators = false;
+  /// If set, the step runs ahead: it is given while the step before is under way, and starts as
+  /// soon as that ends, as if this were its update. A Verdict follows.
+  std::optional<Update> assumed;
 };
-struct Update {
-  int64_t update = 0;  // counts from 1
-  double lr = 0;
-  double gradient_scale = 1;
-  bool skip = false;  // only clear the gradients
+/// Unless it `holds`, the step that ran ahead is abandoned, and an Update follows.
+struct Verdict {
+  Update update;
+  bool holds = false;
 };
 struct Evaluate {
   int64_t first_sample = 0;
@@ -79,7 +95,9 @@ struct SetOffload {
   Topology::Offload offload;
 };
 
-struct Export {};
+struct Export {
+  bool joins = false;  // the second round, for the weights that no worker had whole
+};
 /// The Done comes with a payload: the worker's slices of one parameter, each named by its offset.
 struct Read {
   std::string name;
@@ -98,6 +116,35 @@ struct Handover {
   int bucket = 0;
 };
 
+// Between the ranks' keepers of snapshots.
+
+/// One worker's part of a snapshot.
+struct SnapshotPart {
+  uint64_t start = 0;  // tells the starts of a run apart
+  int64_t step = 0;
+  int worker = 0;
+  int workers = 1;
+  auto operator<=>(const SnapshotPart&) const = default;
+};
+/// To the rank whose host is to have the part too. It pulls the bytes, a run at a time.
+struct CopySnapshot {
+  SnapshotPart part;
+  int from = 0;  // a rank whose host has it
+  int to = 0;
+  int64_t kept_step = 0;  // as in Snapshot
+  /// A worker that resumes from it, and waits in its inbox. Otherwise the supervisor is told.
+  std::optional<int> reader;
+};
+struct SnapshotRequest {
+  CopySnapshot copy;
+  int64_t offset = 0;
+};
+/// With the bytes as its payload. The last run comes with the part's record.
+struct SnapshotBytes {
+  SnapshotRequest request;
+  std::string record;
+};
+
 // Within a process group.
 
 /// All members of a group number its collectives, or its transfers to one member, alike.
@@ -114,12 +161,18 @@ struct Awaited {
   int from = 0;
   auto operator<=>(const Awaited&) const = default;
 };
+/// Ends a worker's wait for a CopySnapshot. No collective has this number.
+inline constexpr Awaited snapshot_copied{{.number = -1}};
 /// From a stage to its own member of the replica group, with a BackgroundCollective.
 struct StartCollective {
   CollectiveTag tag;
   CollectiveKind kind = CollectiveKind::AllReduce;
-  bool frees_input = false;  // it ends only once no member reads the input any more
+  bool frees_input = false;  // it ends only once no member reads what this one has sent
 };
+/// A gradient is sent as a view. Only the barrier keeps an update from overwriting it too soon.
+inline bool awaits_readers(CollectiveKind kind, bool barrier) {
+  return !barrier && kind != CollectiveKind::AllGather;
+}
 struct ShardRequest {
   CollectiveTag tag;
   int from = 0;
@@ -169,6 +222,7 @@ struct Done {
   std::string notice;  // for the user, who gets each text once
   std::vector<TokenPrediction> predictions;
   std::vector<ExpertLoad> expert_load;  // of its own tokens
+  std::string receipt;                  // for an Export's slices, if it wrote any
 };
 /// Where a worker is in its program.
 struct WorkerProgress {
@@ -190,6 +244,8 @@ struct Saved {
   std::string receipt;
 };
 struct Published {};
+/// A worker's part of the snapshot is on its host, and on another if there is one.
+struct Snapshotted {};
 struct Failure {
   bool bad_input = false;
   std::string text;
@@ -269,7 +325,8 @@ struct Stop {
 
 using Message = std::variant<Order, StageInput, Handover, Awaited, StartCollective, ShardRequest,
                              Shard, Done, Heartbeat, Saved, Published, Failure, Call, Heard,
-                             Interrupt, Leave, News, Predictions, Generated, Reply, Stop>;
+                             Interrupt, Leave, News, Predictions, Generated, Reply, Stop, Verdict,
+                             Snapshotted, CopySnapshot, SnapshotRequest, SnapshotBytes>;
 
 struct Envelope {
   Address to;

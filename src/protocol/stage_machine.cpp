@@ -6,6 +6,19 @@
 #include "base/overloaded.hpp"
 
 namespace actorpp::protocol {
+namespace {
+
+bool outlasts_abandoning(const Instruction& instruction) {
+  return std::visit(
+      []<class Kind>(const Kind&) {
+        return std::is_same_v<Kind, Send> || std::is_same_v<Kind, Receive> ||
+               std::is_same_v<Kind, Unshard> || std::is_same_v<Kind, WaitUnshard> ||
+               std::is_same_v<Kind, Reshard> || std::is_same_v<Kind, Finish>;
+      },
+      instruction);
+}
+
+}  // namespace
 
 StageMachine::StageMachine(int worker, std::shared_ptr<const Placement> placement,
                            Topology::Offload offload, Backend backend)
@@ -14,10 +27,15 @@ StageMachine::StageMachine(int worker, std::shared_ptr<const Placement> placemen
       backend_(backend) {}
 
 void StageMachine::receive(Envelope envelope) {
-  if (auto* order = std::get_if<Order>(&envelope.message)) return accept(std::move(*order));
-  const auto* input = std::get_if<StageInput>(&envelope.message);
-  const InputKey key =
-      input != nullptr ? InputKey(*input) : std::get<Handover>(envelope.message).bucket;
+  if (auto* order = std::get_if<Order>(&envelope.message)) {
+    const auto* train = std::get_if<Train>(order);
+    if (train == nullptr || !train->assumed) return accept(std::move(*order));
+    ahead_ = *train;
+    return;
+  }
+  InputKey key = std::monostate();
+  if (const auto* input = std::get_if<StageInput>(&envelope.message)) key = *input;
+  if (const auto* handover = std::get_if<Handover>(&envelope.message)) key = handover->bucket;
   if (!inputs_.emplace(key, std::move(envelope)).second) {
     throw std::logic_error("a stage got one input twice");
   }
@@ -29,6 +47,7 @@ void StageMachine::accept(Order order) {
   }
   order_ = std::move(order);
   next_ = 0;
+  abandoned_ = false;
   other_ = {Begin{}, Finish{}};
   program_ = &other_;
   std::visit(Overloaded{[&](const Train&) { program_ = &passes(); },
@@ -56,28 +75,45 @@ void StageMachine::accept(Order order) {
              order_);
 }
 
+void StageMachine::accept_step_ahead() {
+  const auto* before = std::get_if<Train>(&order_);
+  if (!ahead_ || program_ != nullptr || before == nullptr || before->step + 1 != ahead_->step)
+    return;
+  stale_ = std::max(stale_, Stale::Trained);
+  accept(*std::exchange(ahead_, std::nullopt));
+}
+
 const Program& StageMachine::passes() {
   const Stale stale = std::exchange(stale_, Stale::None);
-  Program& program = passes_[{order_.index(), stale}];
+  const auto* train = std::get_if<Train>(&order_);
+  const bool ahead = train != nullptr && train->assumed;
+  Program& program = passes_[{order_.index(), stale, ahead}];
   if (!program.empty()) return program;
   const Schedule& schedule = placement_->layout().schedule;
-  if (std::holds_alternative<Train>(order_)) {
-    return program = lower(schedule, *placement_, sharding_, backend_, stale);
-  }
+  if (train != nullptr)
+    return program = lower(schedule, *placement_, sharding_, backend_, stale, ahead);
   const int chunks = std::holds_alternative<Decode>(order_) ? 1 : schedule.chunks;
   return program = lower(forward_only(schedule, chunks), *placement_, sharding_, backend_, stale);
 }
 
 std::optional<Task> StageMachine::next() {
+  accept_step_ahead();
   if (program_ == nullptr) return std::nullopt;
+  while (abandoned_ && !outlasts_abandoning(*upcoming())) ++next_;
   Task task{*upcoming()};
   std::optional<InputKey> key;
   if (const auto* receive = std::get_if<Receive>(&task.instruction)) key = receive->input;
   if (const auto* receive = std::get_if<ReceiveBucket>(&task.instruction)) key = receive->bucket;
+  const bool validates = std::holds_alternative<Validate>(task.instruction);
+  if (validates) key = std::monostate();
   if (key) {
     auto input = inputs_.extract(*key);
     if (input.empty()) return std::nullopt;
     task.input = std::move(input.mapped());
+  }
+  if (validates && !std::get<Verdict>(task.input->message).holds) {
+    abandoned_ = true;
+    stale_ = std::max(stale_, Stale::Trained);  // what it gathered was a preview
   }
   if (++next_ == program_->size()) program_ = nullptr;
   return task;

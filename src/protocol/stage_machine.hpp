@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <tuple>
 #include <utility>
 #include <variant>
 
@@ -13,7 +14,7 @@ namespace actorpp::protocol {
 
 struct Task {
   Instruction instruction;
-  std::optional<Envelope> input;  // for a Receive or a ReceiveBucket
+  std::optional<Envelope> input;  // for a Receive, a ReceiveBucket or a Validate
 };
 
 /// Lowers each order to a program, and hands out its instructions.
@@ -31,6 +32,10 @@ class StageMachine {
     return program_ != nullptr ? &(*program_)[next_] : nullptr;
   }
 
+  /// Whether the step that is under way ran ahead in vain. It computes no more, and only ends its
+  /// transfers and gathers, which others wait for.
+  bool abandoned() const { return abandoned_; }
+
   const Order& order() const { return order_; }
   /// From a Move on, the new one.
   const std::shared_ptr<const Placement>& placement() const { return placement_; }
@@ -40,9 +45,10 @@ class StageMachine {
   size_t waiting_inputs() const { return inputs_.size(); }
 
  private:
-  using InputKey = std::variant<StageInput, int>;  // or a bucket
+  using InputKey = std::variant<StageInput, int, std::monostate>;  // or a bucket, or the Verdict
 
   void accept(Order order);
+  void accept_step_ahead();
   const Program& passes();
 
   std::shared_ptr<const Placement> placement_;
@@ -53,7 +59,9 @@ class StageMachine {
   Order order_;
   const Program* program_ = nullptr;
   size_t next_ = 0;
-  std::map<std::pair<size_t, Stale>, Program> passes_;  // by the kind of order
+  std::map<std::tuple<size_t, Stale, bool>, Program> passes_;  // by the kind of order, and `ahead`
+  std::optional<Train> ahead_;  // until the step before it has ended here
+  bool abandoned_ = false;
   Program other_;
   std::map<InputKey, Envelope> inputs_;
 };

@@ -30,7 +30,7 @@ StallDetector::StallDetector(const Topology::Supervisor& settings, const Layout&
 
 void StallDetector::watch(const Order* order) {
   watching_ = order != nullptr && !std::holds_alternative<Prepare>(*order) &&
-              !std::holds_alternative<Save>(*order) && !std::holds_alternative<Export>(*order) &&
+              !std::holds_alternative<Export>(*order) &&
               !std::holds_alternative<SetOffload>(*order);
   const auto* train = std::get_if<Train>(order);
   step_ = train != nullptr ? std::optional(train->step) : std::nullopt;

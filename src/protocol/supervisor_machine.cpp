@@ -20,8 +20,6 @@ double per_token(double sum, int64_t tokens) {
   return tokens > 0 ? sum / static_cast<double>(tokens) : std::numeric_limits<double>::quiet_NaN();
 }
 
-bool due(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
-
 void add(Tally& to, const Tally& tally) {
   to.loss += tally.loss;
   to.balance_loss += tally.balance_loss;
@@ -68,10 +66,15 @@ SupervisorMachine::SupervisorMachine(Topology topology, Layout layout, Job job)
       layout_(std::move(layout)),
       job_(std::move(job)),
       progress_(job_.start),
-      callers_(layout_.ranks),
+      callers_(layout_.ranks, layout_.workers()),
       stalls_(topology_.supervisor, layout_),
-      answers_(layout_.workers()) {
-  if (progress_.step > 0) saved_step_ = progress_.step;
+      answers_(layout_.workers()),
+      run_ahead_(topology_.optimizer.clip_norm == 0 &&
+                 topology_.train.precision != Topology::Precision::Fp16),
+      snapshot_step_(job_.checkpoint_before_snapshot ? progress_.step : 0) {
+  if (const int64_t saved = job_.checkpoint_before_snapshot.value_or(progress_.step); saved > 0) {
+    saved_step_ = saved;
+  }
   if (topology_.train.precision != Topology::Precision::Fp16) {
     progress_.loss_scale.reset();
   } else if (!progress_.loss_scale) {
@@ -107,6 +110,9 @@ std::vector<Command> SupervisorMachine::receive(Message message, double now) {
                    retire_if_sound();
                    advance();
                  },
+                 [&](Snapshotted&) {
+                   if (--unsnapshotted_ == 0) advance();
+                 },
                  [&](Call& call) { take(std::move(call)); },
                  [&](Heard&) {
                    callers_.heard();
@@ -128,7 +134,9 @@ std::vector<Command> SupervisorMachine::receive(Message message, double now) {
 }
 
 void SupervisorMachine::give(Order order) {
-  if (std::holds_alternative<Export>(order)) commands_.emplace_back(BeginExport{});
+  if (const auto* exports = std::get_if<Export>(&order); exports != nullptr && !exports->joins) {
+    commands_.emplace_back(BeginExport{});
+  }
   if (std::holds_alternative<Save>(order)) {
     const int keep = checkpoints_to_keep();
     checkpoint_ = PendingCheckpoint{{progress_, std::vector<std::string>(layout_.workers()), keep}};
@@ -136,11 +144,24 @@ void SupervisorMachine::give(Order order) {
     if (keep > topology_.checkpoint.keep) untried_step_ = progress_.step;
     saved_step_ = progress_.step;
   }
-  for (int worker = 0; worker < layout_.workers(); ++worker, ++unanswered_) {
-    commands_.emplace_back(Envelope{{Role::Stage, worker}, order});
-  }
+  if (const auto* update = std::get_if<Update>(&order)) await_snapshot_of(*update);
+  tell_stages(order);
+  unanswered_ = layout_.workers();
   stalls_.watch(&order);
   order_ = std::move(order);
+  run_ahead_if_sound();
+}
+
+void SupervisorMachine::tell_stages(const Message& message) {
+  for (int worker = 0; worker < layout_.workers(); ++worker) {
+    commands_.emplace_back(Envelope{{Role::Stage, worker}, message});
+  }
+}
+
+void SupervisorMachine::await_snapshot_of(const Update& update) {
+  if (!update.snapshot) return;
+  unsnapshotted_ = layout_.workers();
+  snapshot_step_ = update.snapshot->progress.step;
 }
 
 void SupervisorMachine::answered() {
@@ -155,14 +176,14 @@ void SupervisorMachine::answered() {
 void SupervisorMachine::conclude(const Prepare& /*prepare*/) { last_step_ended_at_ = now_; }
 
 void SupervisorMachine::conclude(const Train& train) {
+  if (std::exchange(abandoning_, false)) return;
   const Tally tally = total();
   const double norm = norm_of(answers_) / train.loss_scale;
   stalls_.note_step(now_ - order_given_at_);
   step_ = {.step = train.step,
            .loss = mean_of(tally.loss, tally),
            .grad_norm = norm,
-           .lr = request_->lr.value_or(
-               learning_rate(topology_.optimizer, train.step, topology_.train.steps)),
+           .lr = plain_update(train.step).lr,
            .tokens = tally.scored,
            .input_tokens = tally.input_tokens,
            .skipped = tally.scored == 0 || !std::isfinite(norm)};
@@ -186,34 +207,57 @@ void SupervisorMachine::conclude(const Train& train) {
   }
 }
 
+Update SupervisorMachine::plain_update(int64_t step) const {
+  return {progress_.updates + 1,
+          request_->lr.value_or(learning_rate(topology_.optimizer, step, topology_.train.steps)),
+          1 / progress_.loss_scale.value_or(LossScale()).scale};
+}
+
 void SupervisorMachine::plan_update() {
-  step_.lr =
-      request_->lr.value_or(learning_rate(topology_.optimizer, step_.step, topology_.train.steps));
+  Update update = plain_update(step_.step);
+  step_.lr = update.lr;
   const double limit = topology_.optimizer.clip_norm;
   // The 1e-6 is clip_grad_norm_'s.
   const double scale = limit > 0 ? std::min(1.0, limit / (step_.grad_norm + 1e-6)) : 1.0;
-  agenda_.emplace_front(
-      Update{progress_.updates + 1, step_.lr, scale / step_.loss_scale.value_or(1), step_.skipped});
+  update.gradient_scale = scale / step_.loss_scale.value_or(1);
+  update.skip = step_.skipped;
+  run_ahead_.note_update(scale == 1 && !update.skip, ahead_.has_value());
+  const bool is_last =
+      request_->kind == Request::Kind::Train && step_.step >= topology_.train.steps;
+  if (due(step_.step, topology_.checkpoint.snapshot_every) && non_finite_steps_ == 0 && !is_last) {
+    update.snapshot = {progress_after(update, samples_taken_, step_.tokens > 0), snapshot_step_};
+  }
+  agenda_.emplace_front(update);
+}
+
+Progress SupervisorMachine::progress_after(const Update& update, int64_t samples,
+                                           bool scored) const {
+  Progress after{progress_.step + 1, progress_.updates + (update.skip ? 0 : 1),
+                 progress_.cursor + samples, progress_.loss_scale, progress_.best};
+  if (after.loss_scale && scored) after.loss_scale->update(update.skip);
+  return after;
 }
 
 void SupervisorMachine::conclude(const Update& update) {
-  progress_ = {step_.step, progress_.updates + (update.skip ? 0 : 1),
-               progress_.cursor + samples_taken_, progress_.loss_scale, progress_.best};
-  if (progress_.loss_scale && step_.tokens > 0) progress_.loss_scale->update(update.skip);
-  step_.seconds = now_ - std::exchange(last_step_ended_at_, now_);
   for (const Done& answer : answers_) {
     WorkerProfile& worker = step_.workers[answer.worker];
     worker.update_seconds = answer.profile.update_seconds;
     worker.peak_memory_bytes = answer.profile.peak_memory_bytes;
     worker.operators = answer.profile.operators;
   }
+  end_step(update);
+}
+
+void SupervisorMachine::end_step(const Update& update) {
+  progress_ = progress_after(update, samples_taken_, step_.tokens > 0);
+  step_.seconds = now_ - std::exchange(last_step_ended_at_, now_);
   announce(step_);
   const bool whole_run = request_->kind == Request::Kind::Train;
   if (!whole_run) reply_.result = step_;
 
   if (non_finite_steps_ >= max_non_finite_steps) return stop_diverged();
   const int64_t steps_left = std::max<int64_t>(0, topology_.train.steps - progress_.step);
-  const bool evaluates = due(progress_.step, topology_.train.eval_every) && job_.eval_samples > 0;
+  const bool evaluates = evaluates_after(progress_.step);
   if (whole_run && (steps_left == 0 || signalled_)) {
     // A resumed run must have seen the evaluations that an unbroken one sees.
     return plan_checkpoint_and_evaluation(false, evaluates && tracks_best());
@@ -223,8 +267,10 @@ void SupervisorMachine::conclude(const Update& update) {
   }
   plan_checkpoint_and_evaluation(
       due(progress_.step, topology_.checkpoint.every) && non_finite_steps_ == 0, evaluates);
-  if (const auto better =
-          job_.rebalance ? job_.rebalance(layout_, step_, steps_left) : std::nullopt) {
+  // A move that was chosen while this step ran ahead is still to come.
+  const auto is_move = [](const Order& order) { return std::holds_alternative<Move>(order); };
+  if (!job_.rebalance || std::ranges::any_of(agenda_, is_move)) return;
+  if (const auto better = job_.rebalance(layout_, step_, steps_left)) {
     agenda_.emplace_back(Move{better->blocks, better->recompute});
   }
 }
@@ -311,7 +357,14 @@ void SupervisorMachine::conclude(const Move& move) {
 }
 
 void SupervisorMachine::conclude(const Export& /*order*/) {
-  commands_.emplace_back(FinishExport{progress_.step});
+  if (std::ranges::all_of(answers_, &std::string::empty, &Done::receipt)) {
+    commands_.emplace_back(FinishExport{progress_.step});
+    return;
+  }
+  IndexExport index;
+  for (Done& answer : answers_) index.receipts.push_back(std::exchange(answer.receipt, {}));
+  commands_.emplace_back(std::move(index));
+  agenda_.emplace_front(Export{.joins = true});
 }
 
 void SupervisorMachine::publish_if_whole() {

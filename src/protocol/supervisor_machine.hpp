@@ -11,10 +11,9 @@
 #include "actorpp/events.hpp"
 #include "actorpp/topology.hpp"
 #include "mesh/layout.hpp"
-#include "protocol/best_evaluation.hpp"
 #include "protocol/callers.hpp"
-#include "protocol/loss_scale.hpp"
 #include "protocol/messages.hpp"
+#include "protocol/run_ahead.hpp"
 #include "protocol/stall_detector.hpp"
 
 namespace actorpp {
@@ -34,14 +33,6 @@ using OffloadPolicy = std::function<std::optional<Topology::Offload>(const StepE
 /// This many non-finite steps in a row end a run.
 inline constexpr int max_non_finite_steps = 20;
 
-struct Progress {
-  int64_t step = 0;
-  int64_t updates = 0;                  // steps that were not skipped
-  int64_t cursor = 0;                   // samples taken
-  std::optional<LossScale> loss_scale;  // only in fp16, where the supervisor starts one
-  BestEvaluation best;
-};
-
 /// What the supervisor knows before the first request.
 struct Job {
   Progress start;
@@ -52,6 +43,8 @@ struct Job {
   OffloadPolicy correct_offload;      // may be empty
   std::optional<int64_t> short_positions;           // as in ModelSpec
   std::optional<std::vector<std::string>> metrics;  // their names, if there is an Objective
+  /// Where `start` is a snapshot's: the step of the newest checkpoint, or 0.
+  std::optional<int64_t> checkpoint_before_snapshot;
 };
 
 // What the supervisor's shell does, besides sending envelopes and passing on events.
@@ -71,6 +64,10 @@ struct KeepBest {
   int64_t step = 0;
 };
 struct BeginExport {};
+/// Index the slices that the workers have written, for them to join.
+struct IndexExport {
+  std::vector<std::string> receipts;  // by worker
+};
 struct FinishExport {
   int64_t step = 0;
 };
@@ -78,11 +75,12 @@ struct FinishExport {
 struct Abort {
   std::string text;
 };
-using Command =
-    std::variant<Envelope, Event, Publish, Retire, KeepBest, BeginExport, FinishExport, Abort>;
+using Command = std::variant<Envelope, Event, Publish, Retire, KeepBest, BeginExport, IndexExport,
+                             FinishExport, Abort>;
 
 /// Serves the clients' requests, each as a sequence of orders, and every worker answers one order
-/// before the next is given. Carry out the commands in the order in which they come.
+/// before the next is given, unless that is a step that runs ahead. Carry out the commands in the
+/// order in which they come.
 class SupervisorMachine {
  public:
   /// `topology.train.steps` is resolved.
@@ -102,7 +100,7 @@ class SupervisorMachine {
   void plan_closing();
   void advance();
   void reply_when_settled();
-  Train next_step() const;
+  Train step_after(const Progress& progress) const;
   Evaluate evaluation_from(int64_t sample) const;
   int64_t samples_to_evaluate() const;
   bool evaluates_handed() const;
@@ -113,6 +111,14 @@ class SupervisorMachine {
   void give(Order order);
   void answered();
   void plan_update();
+  Update plain_update(int64_t step) const;
+  Progress progress_after(const Update& update, int64_t samples, bool scored) const;
+  void end_step(const Update& update);
+  void run_ahead_if_sound();
+  void give_verdict(const Update& update);
+  void tell_stages(const Message& message);
+  void await_snapshot_of(const Update& update);
+  void catch_up_with_snapshot();
   void publish_if_whole();
   void retire_if_sound();
   void plan_checkpoint_and_evaluation(bool saves, bool evaluates);
@@ -134,6 +140,10 @@ class SupervisorMachine {
   void conclude(const Read&) {}
   void conclude(const SetOffload&) {}
 
+  static bool due(int64_t step, int64_t every) { return every > 0 && step % every == 0; }
+  bool evaluates_after(int64_t step) const {
+    return due(step, topology_.train.eval_every) && job_.eval_samples > 0;
+  }
   Tally total() const;
   double mean_of(double sum, const Tally& tally) const;
   std::vector<Metric> metrics_of(const Tally& tally) const;
@@ -164,6 +174,13 @@ class SupervisorMachine {
   int unanswered_ = 0;
   std::vector<Done> answers_;  // by worker
   std::vector<Command> commands_;
+
+  RunAheadPolicy run_ahead_;
+  std::optional<Train> ahead_;  // from when it is given until its Verdict
+  bool abandoning_ = false;     // the order that is being carried out
+
+  int unsnapshotted_ = 0;      // the parts that the newest snapshot lacks
+  int64_t snapshot_step_ = 0;  // its step
 
   StepEvent step_;
   int64_t samples_taken_ = 0;  // from the data, by this step

@@ -33,7 +33,7 @@ void SupervisorMachine::plan_request() {
   switch (request_->kind) {
     case Kind::Step:
     case Kind::Backward:
-      agenda_.emplace_back(next_step());
+      agenda_.emplace_back(step_after(progress_));
       break;
     case Kind::Update:
       plan_update();
@@ -58,9 +58,21 @@ void SupervisorMachine::plan_request() {
       plan_closing();
       break;
     case Kind::Train:  // `advance` plans it step by step
+      catch_up_with_snapshot();
+      break;
     case Kind::Share:
       break;
   }
+}
+
+// A snapshot is taken before its step's checkpoint and evaluation, which the failure may have cost.
+void SupervisorMachine::catch_up_with_snapshot() {
+  const std::optional<int64_t> saved = std::exchange(job_.checkpoint_before_snapshot, std::nullopt);
+  const int64_t step = progress_.step;
+  if (!saved || step != job_.start.step || step >= topology_.train.steps) return;
+  const int64_t every = topology_.checkpoint.every;
+  plan_checkpoint_and_evaluation(every > 0 && step / every > *saved / every && saved_step_ != step,
+                                 evaluates_after(step));
 }
 
 // The checkpoint comes first, so that an export that fails costs no step.
@@ -83,13 +95,13 @@ void SupervisorMachine::plan_closing() {
 void SupervisorMachine::advance() {
   if (order_ || stopped_) return;
   if (!request_) {
-    if (farewell_ && !checkpoint_) stop(Stop::Reason::Left, *farewell_);
+    if (farewell_ && !checkpoint_ && unsnapshotted_ == 0) stop(Stop::Reason::Left, *farewell_);
     return;
   }
   if (request_->kind == Kind::Train && agenda_.empty() && !closing_) {
     if (callers_.far_behind()) return;
     if (progress_.step < topology_.train.steps && !signalled_ && !stops_early()) {
-      agenda_.emplace_back(next_step());
+      agenda_.emplace_back(step_after(progress_));
     } else {
       plan_closing();
       if (stopped_) return;
@@ -102,8 +114,14 @@ void SupervisorMachine::advance() {
   // One checkpoint at a time bounds the memory that a slow disk can take.
   if (checkpoint_ && std::holds_alternative<Save>(agenda_.front())) return;
   if (checkpoint_ && std::holds_alternative<Export>(agenda_.front())) return;
-  give(std::move(agenda_.front()));
+  // A snapshot overwrites the one before the last, so the last must be whole.
+  const auto* update = std::get_if<Update>(&agenda_.front());
+  if (update != nullptr && update->snapshot && unsnapshotted_ > 0) {
+    return stalls_.watch(&agenda_.front());
+  }
+  Order order = std::move(agenda_.front());
   agenda_.pop_front();
+  ahead_ ? give_verdict(std::get<Update>(order)) : give(std::move(order));
 }
 
 void SupervisorMachine::reply_when_settled() {
@@ -119,14 +137,14 @@ void SupervisorMachine::reply_when_settled() {
   closing_ = signalled_ = false;
 }
 
-Train SupervisorMachine::next_step() const {
-  const int64_t step = progress_.step + 1;
+Train SupervisorMachine::step_after(const Progress& progress) const {
+  const int64_t step = progress.step + 1;
   const std::optional<int64_t> handed = request_->handed;
   return {step,
-          handed ? 0 : progress_.cursor,
+          handed ? 0 : progress.cursor,
           wants_spans(step),
           handed.value_or(topology_.train.batch_size),
-          progress_.loss_scale.value_or(LossScale()).scale,
+          progress.loss_scale.value_or(LossScale()).scale,
           wants_operators(step)};
 }
 

@@ -53,6 +53,7 @@ void write_nothing(Topology& topology) {
   const int64_t every = topology.checkpoint.every;
   require_off("checkpoint.every", every > 0 && (every != Topology::Checkpoint().every ||
                                                 topology.origins.contains("checkpoint.every")));
+  require_off("checkpoint.snapshot_every", topology.checkpoint.snapshot_every > 0);
   require_off("output.export",
               topology.output.export_model && topology.origins.contains("output.export"));
   require_off("output.trace", topology.output.trace.has_value());

@@ -1,7 +1,6 @@
 #include "runtime/gpus.hpp"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -18,23 +17,11 @@
 #include "ops/activation_type.hpp"
 #include "ops/cuda/kernel_table.hpp"
 #include "plan/resolve/devices.hpp"
+#include "runtime/node_share.hpp"
 #include "spec/precision.hpp"
 
 namespace actorpp {
 namespace {
-
-std::vector<RankGpus> gather_rank_gpus(Transport& transport, int gpus) {
-  std::array<char, 256> node{};
-  gethostname(node.data(), node.size() - 1);
-  std::string mine;
-  write_bytes(mine, gpus);
-  std::vector<RankGpus> by_rank;
-  for (std::string_view text : transport.all_gather(mine + node.data())) {
-    const auto count = read_bytes<int>(text);
-    by_rank.push_back({std::string(text), count});
-  }
-  return by_rank;
-}
 
 struct WorkerGpu {
   std::string identity;
@@ -132,9 +119,10 @@ void check_nccl(const Topology& topology, Nccl& nccl) {
   }
 }
 
+/// By worker, on the first rank.
 std::vector<WorkerGpu> gather_gpus(const Session& session, const Topology& topology,
                                    const Layout& layout) {
-  std::string mine;
+  std::vector<WorkerGpu> mine;
   session.together([&] {
     const char* nccl_host = std::getenv("NCCL_HOSTID");
     for (int worker = 0; worker < layout.workers(); ++worker) {
@@ -142,15 +130,14 @@ std::vector<WorkerGpu> gather_gpus(const Session& session, const Topology& topol
       const Device& gpu = open_gpu(topology, layout.devices[worker]);
       check_precision(topology, layout.devices[worker], gpu.compute_capability());
       check_fp8_recipe(topology, layout.devices[worker], gpu.compute_capability());
-      write_bytes(
-          mine, WorkerGpu{gpu.identity(), nccl_host != nullptr ? nccl_host : "", gpu.memory_bytes(),
-                          check_kernels_now(topology, layout.devices[worker])});
+      std::vector<std::string> notices = check_kernels_now(topology, layout.devices[worker]);
+      mine.push_back({gpu.identity(), nccl_host != nullptr ? nccl_host : "", gpu.memory_bytes(),
+                      std::move(notices)});
     }
   });
   std::vector<WorkerGpu> gpus;
-  for (std::string_view text : session.transport().all_gather(mine)) {
-    while (!text.empty()) gpus.push_back(read_bytes<WorkerGpu>(text));
-  }
+  for (const auto& theirs : session.gather(mine))
+    gpus.insert(gpus.end(), theirs.begin(), theirs.end());
   return gpus;
 }
 
@@ -160,7 +147,8 @@ Backend choose_gpu_backend(const Session& session, const Topology& topology, con
   if (layout.ranks == 1 && layout.pipeline_groups() == 1) return Backend::Messages;
   std::set<std::pair<std::string, std::string>> distinct;
   for (const WorkerGpu& gpu : gpus) distinct.emplace(gpu.identity, gpu.nccl_host);
-  const bool shared = distinct.size() < gpus.size();  // NCCL refuses two ranks on one GPU
+  // NCCL refuses two ranks on one GPU.
+  const bool shared = session.from_first([&] { return distinct.size() < gpus.size(); });
   if (shared || topology.parallel.transport == Topology::Transport::Mpi) {
     if (layout.ranks > 1 || topology.parallel.collectives == Topology::Collectives::Native) {
       session.notify()(fmt::format(
@@ -192,7 +180,7 @@ bool wants_cuda_graphs() {
 
 }  // namespace
 
-std::vector<RankGpus> find_gpus(const Session& session, Topology& topology) {
+std::optional<std::vector<RankGpus>> find_gpus(const Session& session, Topology& topology) {
   Topology::Pipeline& pipeline = topology.pipeline;
   const bool asked = asks_for_accelerators(topology);
   const bool open = pipeline.device == "auto" && pipeline.devices.empty();
@@ -203,19 +191,20 @@ std::vector<RankGpus> find_gpus(const Session& session, Topology& topology) {
     topology.refuse(pipeline.devices.empty() ? "pipeline.device" : "pipeline.device_map",
                     fmt::format("asks for CUDA, but {}; use \"cpu\"", found.why_none));
   });
-  std::vector<RankGpus> by_rank = gather_rank_gpus(session.transport(), found.count);
-  const auto without = std::ranges::count(by_rank, 0, &RankGpus::gpus);
+  std::vector<RankGpus> by_rank = session.gather(RankGpus{host_name(), found.count});
+  const auto without =
+      session.from_first([&] { return std::ranges::count(by_rank, 0, &RankGpus::gpus); });
   session.together([&] {
-    if (without > 0 && without < std::ssize(by_rank)) {
+    if (without > 0 && without < session.ranks()) {
       topology.refuse("pipeline.device",
                       fmt::format("only {} of {} ranks see a GPU; give all one, or use \"cpu\"",
-                                  std::ssize(by_rank) - without, by_rank.size()));
+                                  session.ranks() - without, session.ranks()));
     }
     if (without > 0) check_cpu_transport(topology);
   });
   if (without > 0) {
     if (found.unusable) session.notify()("using the CPU, as " + found.why_none);
-    return {};
+    return std::nullopt;
   }
   if (open) pipeline.device = "cuda";
   return by_rank;
@@ -230,14 +219,20 @@ OpenGpus open_gpus(Session& session, const Topology& topology, const Placement& 
   const Backend backend = choose_gpu_backend(session, topology, layout, gpus);
   if (layout.ranks > 1) session.stage_gpu_tensors();
 
-  std::map<std::string, int64_t> shares;  // by GPU
-  for (int worker = 0; worker < layout.workers(); ++worker) {
-    if (layout.rank_of(worker) != session.transport().rank()) continue;
-    const WorkerGpu& gpu = gpus[worker];
-    shares[gpu.identity] +=
-        gpu.memory_bytes / std::ranges::count(gpus, gpu.identity, &WorkerGpu::identity);
+  OpenGpus open{.backend = backend, .cuda_graphs = cuda_graphs};
+  std::map<std::string, int> users;                       // by GPU
+  std::map<std::pair<int, std::string>, int64_t> shares;  // by rank and GPU
+  for (const WorkerGpu& gpu : gpus) ++users[gpu.identity];
+  for (int worker = 0; const WorkerGpu& gpu : gpus) {
+    shares[{layout.rank_of(worker++), gpu.identity}] += gpu.memory_bytes / users[gpu.identity];
+    open.identities.push_back(gpu.identity);
   }
-  return {backend, std::ranges::min(shares | std::views::values), cuda_graphs};
+  std::vector<int64_t> least(session.first() ? layout.ranks : 0, INT64_MAX);
+  for (const auto& [key, bytes] : shares) least[key.first] = std::min(least[key.first], bytes);
+  open.memory_bytes = session.scatter(least);
+  open.smallest_bytes = session.from_first(
+      [&] { return std::ranges::min_element(gpus, {}, &WorkerGpu::memory_bytes)->memory_bytes; });
+  return open;
 }
 
 }  // namespace actorpp

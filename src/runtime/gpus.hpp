@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "plan/resolve/gpu_places.hpp"
@@ -11,12 +13,15 @@
 namespace actorpp {
 
 /// Resolves `device = "auto"`, and refuses what the machines cannot give. Empty on the CPU.
-std::vector<RankGpus> find_gpus(const Session& session, Topology& topology);
+/// Only the first rank's list has entries.
+std::optional<std::vector<RankGpus>> find_gpus(const Session& session, Topology& topology);
 
 struct OpenGpus {
   Backend backend = Backend::Messages;
   int64_t memory_bytes = 0;  // this rank's least share of any one's
   bool cuda_graphs = false;
+  int64_t smallest_bytes = 0;           // of the job's GPUs
+  std::vector<std::string> identities;  // by worker, on the first rank
 };
 /// Sets up this rank's GPUs, and makes the session's transport carry their tensors.
 OpenGpus open_gpus(Session& session, const Topology& topology, const Placement& placement);

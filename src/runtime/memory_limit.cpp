@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include "base/bytes.hpp"
 #include "base/text.hpp"
 #include "device/device.hpp"
 #include "plan/explain/describe.hpp"
@@ -13,43 +12,6 @@ namespace actorpp {
 namespace {
 
 constexpr int measured_steps = 2;  // the first one gathers and caches what later ones reuse
-
-struct WorkerDevices {
-  std::vector<std::string> names;  // by worker
-  double least_bytes = HUGE_VAL;
-};
-
-WorkerDevices gather_worker_devices(const Session& session, const Startup& startup) {
-  const Layout& layout = startup.layout();
-  if (!on_accelerators(layout.devices)) return {assumed_devices(startup.topology(), layout)};
-  std::string mine;
-  for (int worker = 0; worker < layout.workers(); ++worker) {
-    if (layout.rank_of(worker) != session.rank()) continue;
-    const Device& gpu = device_of(at::Device(layout.devices[worker]));
-    write_bytes(mine, gpu.identity());
-    write_bytes(mine, gpu.memory_bytes());
-  }
-  WorkerDevices devices;
-  for (std::string_view text : session.transport().all_gather(mine)) {
-    while (!text.empty()) {
-      devices.names.push_back(read_bytes<std::string>(text));
-      devices.least_bytes = std::min<double>(devices.least_bytes, read_bytes<int64_t>(text));
-    }
-  }
-  return devices;
-}
-
-/// The least part of its GPU that a rank has, going by the workers there.
-double least_gpu_share(const Layout& layout, const std::vector<std::string>& names, int rank) {
-  const auto own =
-      std::span(names).subspan(rank * layout.workers_per_rank(), layout.workers_per_rank());
-  double share = 1;
-  for (const std::string& name : own) {
-    share = std::min(share, static_cast<double>(std::ranges::count(own, name)) /
-                                static_cast<double>(std::ranges::count(names, name)));
-  }
-  return share;
-}
 
 /// Samples with fewer tokens or logits than data.seq_len allows say nothing of those to come.
 bool has_full_samples(const StepEvent& step, const Topology& topology, const ModelSpec& model) {
@@ -89,26 +51,35 @@ void apply_memory_limit(const Session& session, Startup& startup) {
   Topology::Parallel& parallel = startup.topology().parallel;
   if (!parallel.auto_offload && !parallel.memory_limit) return;
   const Layout& layout = startup.layout();
-  const WorkerDevices devices = gather_worker_devices(session, startup);
+  const std::optional<OpenGpus>& gpus = startup.gpus;
   const std::optional<double> given = parallel.memory_limit;
-  const double limit = std::min(given.value_or(HUGE_VAL), devices.least_bytes);
+  const double limit = std::min(given.value_or(HUGE_VAL),
+                                gpus ? static_cast<double>(gpus->smallest_bytes) : HUGE_VAL);
   const WorkerParts parts(*startup.model, parallel);
   Assignment& assignment = startup.setup.assignment;
-  const OffloadFitter fitter(startup.topology(), parts, layout, devices.names, assignment.training);
-  // Inference keeps far fewer activations than the estimate has.
-  session.together([&] {
-    if (assignment.training) fitter.require_fit(limit);
+  std::optional<OffloadFitter> fitter;  // on the first rank
+  parallel.offload = session.from_first([&] {
+    fitter.emplace(startup.topology(), parts, layout,
+                   gpus ? gpus->identities : assumed_devices(startup.topology(), layout),
+                   assignment.training);
+    // Inference keeps far fewer activations than the estimate has.
+    if (assignment.training) fitter->require_fit(limit);
+    return fitter->fit(limit);
   });
-  parallel.offload = fitter.fit(limit);
   // With nothing offloaded, only "auto" gives parallel.prefetch a meaning.
   if (parallel.zero < 3 && parallel.offload.parameters == 0) parallel.prefetch.reset();
   parallel.auto_offload = false;
-  assignment.tensor_limit_bytes =
-      MemoryModel(startup.topology(), parts, on_accelerators(layout.devices))
-          .tensor_room(layout, layout.stages(),
-                       limit * least_gpu_share(layout, devices.names, session.rank()));
+  if (gpus) {
+    const Device& own =
+        device_of(at::Device(layout.devices[session.rank() * layout.workers_per_rank()]));
+    const double share = std::min(
+        1.0, static_cast<double>(gpus->memory_bytes) / static_cast<double>(own.memory_bytes()));
+    assignment.tensor_limit_bytes = MemoryModel(startup.topology(), parts, /*accelerator=*/true)
+                                        .tensor_room(layout, layout.stages(), limit * share);
+  }
+  if (!fitter) return;
   startup.setup.supervision.job.correct_offload =
-      measured_offload(fitter, limit, startup, session.notify());
+      measured_offload(*fitter, limit, startup, session.notify());
 }
 
 }  // namespace actorpp

@@ -42,9 +42,10 @@ void Recorder::prepare_folder() const {
     if (const auto step = run.exported_step()) write_export_record(run.model_folder, *step, {});
   }
   if (options_->overwrite) remove_run(folder, warn);
-  tidy_checkpoints(folder, supervision.job.start.step, warn);
+  const protocol::Job& job = supervision.job;
+  tidy_checkpoints(folder, job.checkpoint_before_snapshot.value_or(job.start.step), warn);
   // A crash may have come between a checkpoint and its link.
-  const int64_t best = supervision.job.start.best.step;
+  const int64_t best = job.start.best.step;
   if (startup_->topology().checkpoint.keep_best && is_checkpoint(checkpoint_folder(folder, best))) {
     link_best_checkpoint(folder, best);
   }

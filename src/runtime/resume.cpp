@@ -112,6 +112,15 @@ std::vector<Change> changes_since(const CheckpointState& stored, const Topology&
   return changes;
 }
 
+std::string training_settings(const Topology& topology) {
+  std::string settings;
+  for (const std::string& key : differing_keys(Topology(), topology)) {
+    if (!key.starts_with("model.") && !changes_the_run(key, /*same_samples=*/true)) continue;
+    settings += fmt::format("{} = {}\n", key, value_text(topology, key));
+  }
+  return settings;
+}
+
 protocol::Progress resume_point(const Topology& topology, const CheckpointState& stored,
                                 const std::string& eval_fingerprint, bool allow_changes) {
   const Topology before = Topology::parse(stored.topology_toml, topology.output.dir);

@@ -33,6 +33,9 @@ void require_same_model_keys(const Topology& topology, const Topology& stored,
 std::vector<Change> changes_since(const CheckpointState& stored, const Topology& topology,
                                   const std::string& data_fingerprint, bool allowed);
 
+/// The values of the keys that shape the model or affect training, apart from the data's files.
+std::string training_settings(const Topology& topology);
+
 /// Where a run goes on from.
 protocol::Progress resume_point(const Topology& topology, const CheckpointState& stored,
                                 const std::string& eval_fingerprint, bool allow_changes);

@@ -147,20 +147,18 @@ void Session::close() {
 }
 
 void Session::together(const std::function<void()>& work) const {
-  gather_answers([&] {
+  const std::vector<std::string> outcomes = transport_->gather(outcome_of([&] {
     work();
     return std::string();
+  }));
+  from_first([&] {
+    for (int rank = 0; rank < ranks_; ++rank) answer_in(outcomes[rank], rank);
+    return true;
   });
 }
 
 void Session::stage_gpu_tensors() {
   transport_ = make_staged_transport(std::move(transport_), lose_);
-}
-
-std::vector<std::string> Session::gather_answers(const std::function<std::string()>& work) const {
-  std::vector<std::string> answers = transport_->all_gather(outcome_of(work));
-  for (int rank = 0; rank < ranks_; ++rank) answers[rank] = answer_in(answers[rank], rank);
-  return answers;
 }
 
 std::string outcome_of(const std::function<std::string()>& work) {

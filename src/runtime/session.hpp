@@ -12,6 +12,11 @@
 
 namespace actorpp {
 
+/// The answer of `work` or its error, as text that can go to another rank.
+std::string outcome_of(const std::function<std::string()>& work);
+/// Returns that answer, or throws that error as an InputError or a RunError.
+std::string answer_in(const std::string& outcome, int rank = 0);
+
 /// The ranks of a runtime, kept in step while it starts: an error on any is thrown on all.
 class Session {
  public:
@@ -35,13 +40,24 @@ class Session {
   /// Only the first rank does the work, and all get its answer.
   template <class Work>
   auto from_first(const Work& work) const {
-    const std::vector<std::string> answers = gather_answers([&] {
-      std::string bytes;
-      if (first()) write_bytes(bytes, work());
-      return bytes;
-    });
-    std::string_view bytes = answers.front();
-    return read_bytes<decltype(work())>(bytes);
+    std::string outcome = first() ? outcome_of([&] { return to_bytes(work()); }) : "";
+    return from_bytes<decltype(work())>(answer_in(transport_->broadcast(std::move(outcome))));
+  }
+  /// The first rank gets every rank's value, and the others get none.
+  template <class Value>
+  std::vector<Value> gather(const Value& value) const {
+    std::vector<Value> values;
+    for (const std::string& bytes : transport_->gather(to_bytes(value))) {
+      values.push_back(from_bytes<Value>(bytes));
+    }
+    return values;
+  }
+  /// Each rank gets its own of the first rank's values.
+  template <class Value>
+  Value scatter(const std::vector<Value>& values) const {
+    std::vector<std::string> texts;
+    for (const Value& value : values) texts.push_back(to_bytes(value));
+    return from_bytes<Value>(transport_->scatter(texts));
   }
   /// From now on `transport` takes tensors on GPUs too, through host memory.
   void stage_gpu_tensors();
@@ -52,8 +68,6 @@ class Session {
  private:
   class FinalizeHook;
 
-  std::vector<std::string> gather_answers(const std::function<std::string()>& work) const;
-
   int rank_ = 0;
   int ranks_ = 1;
   double timeout_seconds_;
@@ -63,10 +77,5 @@ class Session {
   std::unique_ptr<FinalizeHook> hook_;
   std::unique_ptr<Transport> transport_;
 };
-
-/// The answer of `work` or its error, as text that can go to another rank.
-std::string outcome_of(const std::function<std::string()>& work);
-/// Returns that answer, or throws that error as an InputError or a RunError.
-std::string answer_in(const std::string& outcome, int rank = 0);
 
 }  // namespace actorpp

@@ -16,6 +16,7 @@
 #include "runtime/gpus.hpp"
 #include "runtime/overwrite.hpp"
 #include "runtime/recorded_run.hpp"
+#include "runtime/shared_checksums.hpp"
 #include "store/export_record.hpp"
 #include "store/model_folder.hpp"
 
@@ -28,16 +29,19 @@ void find_stored_run(const Session& session, Topology& topology, Startup& startu
                      const RuntimeOptions& options) {
   const fs::path& run_dir = topology.output.dir;
   if (run_dir.empty()) return;
-  const fs::path folder = session.from_first([&]() -> std::string {
-    if (options.inference && !startup.own) return newest_weights(run_dir, session.notify());
+  const fs::path folder = with_shared_checksums(session, [&](const CheckFiles& check) -> fs::path {
+    if (options.inference && !startup.own) return newest_weights(run_dir, session.notify(), check);
     if (!options.inference) require_safe_folder(topology, options.overwrite);
     if (!options.inference && options.overwrite) return "";
-    return resumable_checkpoint(run_dir, session.notify());
+    return resumable_checkpoint(run_dir, session.notify(), check);
   });
+  const std::string summary = session.from_first(
+      [&] { return !folder.empty() && is_checkpoint(folder) ? manifest_summary(folder) : ""; });
   session.together([&] {
     StoredRun& stored = startup.stored;
     if (!folder.empty()) {
-      stored = StoredRun(folder);
+      stored =
+          summary.empty() ? StoredRun(folder) : StoredRun(folder, parse_manifest(summary, folder));
     } else if (session.first() && !options.inference && !options.overwrite) {
       // A run without a checkpoint also stays on the hub commit that it started with.
       stored.topology = RecordedRun(run_dir).topology;
@@ -165,7 +169,7 @@ bool resumes_unplanned(const Topology& topology, const Startup& startup, int ran
 
 void plan_default_layout(const Session& session, Topology& topology, const Startup& startup,
                          const RuntimeOptions& options) {
-  const NodeShare share = least_share(session.transport(), startup.share);
+  const NodeShare share = least_share(session, startup.share);
   // The planner times training steps. A user's layers, optimizer or rebalancer may rely on the
   // microbatches, on whole parameters or on the stages.
   const bool may_plan = session.from_first([&] {
@@ -189,7 +193,7 @@ Startup start_up(Session& session, Topology topology, std::optional<OwnModel> ow
   const int ranks = session.ranks();
   // Refuses bad devices first, since the download may take an hour.
   session.together([&] { resolve_devices(topology, resolve_replicas(topology, ranks)); });
-  const std::vector<RankGpus> gpus = find_gpus(session, topology);
+  const std::optional<std::vector<RankGpus>> gpus = find_gpus(session, topology);
 
   Startup startup{.own = std::move(own)};
   const std::string asked_revision = topology.model.revision;
@@ -199,16 +203,18 @@ Startup start_up(Session& session, Topology topology, std::optional<OwnModel> ow
   } else {
     find_model(session, topology, startup);
   }
-  startup.share = share_node(session.transport());
-  if (gpus.empty()) {
+  startup.share = share_node(session);
+  if (!gpus) {
     plan_default_layout(session, topology, startup, options);
     const auto gemms = session.from_first(
         [&] { return choose_gemms(topology.train.precision, session.notify()); });
     session.together([&] { use_gemms(gemms); });
   }
+  Layout layout;
+  session.together([&] { layout = resolve_layout(topology, *startup.model, ranks); });
+  if (gpus)
+    layout.devices = session.from_first([&] { return place_on_gpus(topology, layout, *gpus); });
   session.together([&] {
-    Layout layout = resolve_layout(topology, *startup.model, ranks);
-    if (!gpus.empty()) layout.devices = place_on_gpus(topology, layout, gpus);
     startup.setup.placement = std::make_shared<const Placement>(*startup.model, std::move(layout));
   });
 
@@ -228,8 +234,9 @@ Startup start_up(Session& session, Topology topology, std::optional<OwnModel> ow
   });
 
   Assignment& assignment = startup.setup.assignment;
-  if (!gpus.empty()) {
-    const OpenGpus open = open_gpus(session, topology, *startup.setup.placement);
+  if (gpus) {
+    const OpenGpus& open =
+        startup.gpus.emplace(open_gpus(session, topology, *startup.setup.placement));
     assignment.backend = open.backend;
     assignment.cuda_graphs = open.cuda_graphs;
     assignment.gpu_bytes = startup.share.memory_bytes = open.memory_bytes;

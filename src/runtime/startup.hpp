@@ -8,6 +8,7 @@
 
 #include "actorpp/runtime.hpp"
 #include "actors/job_setup.hpp"
+#include "runtime/gpus.hpp"
 #include "runtime/node_share.hpp"
 #include "runtime/resume.hpp"
 #include "runtime/run_inputs.hpp"
@@ -33,6 +34,7 @@ struct Startup {
   std::vector<Change> allowed_changes;
   std::unique_ptr<const ModelSpec> model;
   NodeShare share;
+  std::optional<OpenGpus> gpus;
   JobSetup setup;
 
   Topology& topology() { return setup.assignment.topology; }

@@ -15,6 +15,7 @@
 #include "protocol/callers.hpp"
 #include "protocol/learning_rate.hpp"
 #include "runtime/memory_limit.hpp"
+#include "runtime/snapshot_start.hpp"
 #include "runtime/weights.hpp"
 
 namespace actorpp {
@@ -60,6 +61,7 @@ Runtime::State::State(const Topology& topology, std::optional<OwnModel> own,
   if (training) {
     resolve_run(session_, startup_, options_.rebalancer);
     found_ = find_start(session_, startup_, options_);
+    set_up_snapshots(session_, startup_, options_.overwrite, !found_.finished.empty());
   } else {
     weights_used_ = use_latest_weights(session_, startup_);
     startup_.topology() = with_layout(startup_.topology(), startup_.layout());

@@ -15,16 +15,20 @@
 namespace actorpp {
 namespace fs = std::filesystem;
 
-StoredRun::StoredRun(fs::path weights)
-    : folder(std::move(weights)), is_checkpoint(actorpp::is_checkpoint(folder)) {
-  if (is_checkpoint) {
-    CheckpointState state = read_manifest(folder).state;
-    step = state.step;
-    topology = Topology::parse(state.topology_toml, folder / manifest_name);
-    inputs = std::move(state.inputs);
-    config_json = std::move(state.config_json);
-    omits_base = state.omits_base;
-    data_fingerprint = std::move(state.data_fingerprint);
+StoredRun::StoredRun(fs::path checkpoint, Manifest its_manifest)
+    : folder(std::move(checkpoint)),
+      is_checkpoint(true),
+      step(its_manifest.state.step),
+      topology(Topology::parse(its_manifest.state.topology_toml, folder / manifest_name)),
+      inputs(its_manifest.state.inputs),
+      config_json(its_manifest.state.config_json),
+      data_fingerprint(its_manifest.state.data_fingerprint),
+      omits_base(its_manifest.state.omits_base),
+      manifest(std::move(its_manifest)) {}
+
+StoredRun::StoredRun(fs::path weights) : folder(std::move(weights)) {
+  if (actorpp::is_checkpoint(folder)) {
+    *this = StoredRun(folder, read_manifest(folder));
     return;
   }
   if (const fs::path named = (fs::absolute(folder) / "").lexically_normal().parent_path();
@@ -49,9 +53,10 @@ std::optional<fs::path> StoredRun::whole_model() const {
   return inputs.own_base ? std::optional(folder / folder_names::base) : std::nullopt;
 }
 
-fs::path resumable_checkpoint(const fs::path& run_dir, const Notify& notify) {
+fs::path resumable_checkpoint(const fs::path& run_dir, const Notify& notify,
+                              const CheckFiles& check) {
   try {
-    return newest_checkpoint(run_dir, notify).value_or("");
+    return newest_checkpoint(run_dir, notify, check).value_or("");
   } catch (const DamagedCheckpoints& damage) {
     const RecordedRun run(run_dir);
     const std::optional<int64_t> step = run.exported_step();
@@ -64,16 +69,16 @@ fs::path resumable_checkpoint(const fs::path& run_dir, const Notify& notify) {
   }
 }
 
-fs::path newest_weights(const fs::path& folder, const Notify& notify) {
+fs::path newest_weights(const fs::path& folder, const Notify& notify, const CheckFiles& check) {
   if (is_checkpoint(folder)) {
-    verify_checkpoint(folder);
+    verify_checkpoint(folder, check);
     return folder;
   }
   if (!RecordedRun::is_started(folder) && holds_model(folder)) return folder;
   const RecordedRun run(folder);
   const std::optional<int64_t> exported = run.exported_step();
   try {
-    const auto checkpoint = newest_checkpoint(folder, notify);
+    const auto checkpoint = newest_checkpoint(folder, notify, check);
     if (checkpoint) {
       const StoredRun saved(*checkpoint);
       // An adapter that was exported with its base outlives the source.

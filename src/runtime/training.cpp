@@ -49,9 +49,7 @@ StartEvent start_event(const Session& session, const Layout& layout) {
   StartEvent event{
       layout.ranks,   {},           layout.stages(), layout.replicas, layout.blocks, layout.tensor,
       layout.context, layout.expert};
-  for (const std::string& pid : session.transport().all_gather(std::to_string(getpid()))) {
-    event.pids.push_back(std::stoll(pid));
-  }
+  event.pids = session.gather<int64_t>(getpid());
   return event;
 }
 

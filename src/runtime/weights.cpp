@@ -67,7 +67,7 @@ void use_source_weights(const Session& session, Startup& startup) {
 
 CheckpointState use_checkpoint(Startup& startup) {
   const fs::path& folder = startup.stored.folder;
-  OpenCheckpoint checkpoint = open_checkpoint(folder);
+  OpenCheckpoint checkpoint = open_checkpoint(folder, startup.stored.manifest);
   for (const BucketSpec& bucket : startup.model->buckets) {
     for (const ParameterSpec& parameter : bucket.parameters) {
       const bool from_source = checkpoint.state.omits_base && !parameter.in_adapter_file() &&

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <initializer_list>
 #include <utility>
 
@@ -30,24 +31,40 @@ class StageOrder {
   int chunks() const { return chunks_; }
   int local_pieces() const { return static_cast<int>(pieces_.size()); }
 
-  void add(Step step) {
-    int& next = next_microbatch_[step.local_piece][static_cast<size_t>(step.kind)];
-    if (next < chunks_) actions_.push_back({step.kind, pieces_[step.local_piece], next++});
+  /// Returns false if there was none left to add.
+  bool add(Step step) {
+    std::array<int, 3>& next = next_microbatch_[step.local_piece];
+    const bool fused = step.kind == ActionKind::Backward;
+    int& microbatch = next[static_cast<size_t>(fused ? ActionKind::BackwardInput : step.kind)];
+    if (microbatch == chunks_) return false;
+    actions_.push_back({step.kind, pieces_[step.local_piece], microbatch++});
+    if (fused) ++next[static_cast<size_t>(ActionKind::BackwardWeight)];
+    return true;
+  }
+  void add_pair(Step forward, Step backward) {
+    const bool has_forward = add(forward);
+    if (add(backward) && has_forward) overlapped_.push_back(static_cast<int>(actions_.size()) - 2);
   }
   void repeat(int times, std::initializer_list<Step> steps) {
     for (int time = 0; time < std::min(times, chunks_); ++time) {
       for (const Step step : steps) add(step);
     }
   }
-  std::vector<Action> take() { return std::move(actions_); }
+  void move_into(Schedule& schedule) {
+    schedule.actions.push_back(std::move(actions_));
+    if (overlapped_.empty()) return;
+    schedule.overlapped.resize(stages_);
+    schedule.overlapped[stage_] = std::move(overlapped_);
+  }
 
  private:
   int stage_;
   int stages_;
   int chunks_;
   std::vector<int> pieces_;
-  std::vector<std::array<int, 4>> next_microbatch_;  // by local piece and kind
+  std::vector<std::array<int, 3>> next_microbatch_;  // by local piece, and F, B or W
   std::vector<Action> actions_;
+  std::vector<int> overlapped_;
 };
 
 namespace {
@@ -127,6 +144,53 @@ void order_zbv(StageOrder& order) {
   order.repeat(earlier, {w_down});
 }
 
+// DeepSeek's DualPipe (arXiv 2412.19437), cut in half to a V. In the steady phase each forward
+// overlaps a fused backward of the stage's other piece.
+void order_dualpipev(StageOrder& order) {
+  using enum ActionKind;
+  constexpr int down = 0;
+  constexpr int up = 1;
+  const int earlier = order.stage();
+  const int later = order.later_stages();
+
+  order.repeat(2 * later, {{Forward, down}});
+  order.repeat(earlier + 1, {{Forward, down}, {Forward, up}});
+  order.repeat(later, {{BackwardInput, up}, {BackwardWeight, up}, {Forward, up}});
+  const int steady = std::max(0, order.chunks() - 2 * order.stages()) + earlier + 1;
+  for (int turn = 0; turn < steady; ++turn) {
+    // Paired, the turning stage's first backward would leave a forward later.
+    if (turn == 0 && later == 0 && earlier > 0) {
+      order.repeat(1, {{Forward, down}, {Backward, up}});
+    } else {
+      order.add_pair({Forward, down}, {Backward, up});
+    }
+    order.add_pair({Forward, up}, {Backward, down});
+  }
+  for (int turn = 0; turn < later; ++turn) {
+    order.add({Backward, up});
+    order.add_pair({Forward, up}, {Backward, down});
+  }
+
+  // The last backwards leave their W for the time in which the pipeline drains.
+  std::deque<int> put_off;
+  const auto add_split = [&](int piece) {
+    order.add({BackwardInput, piece});
+    put_off.push_back(piece);
+  };
+  for (int turn = 0; turn < 2 * (earlier + 1); ++turn) {
+    const int piece = turn % 2 == 0 ? up : down;
+    if (turn > earlier) {
+      add_split(piece);
+    } else {
+      order.add({Backward, piece});
+    }
+  }
+  for (int turn = 0; !put_off.empty(); ++turn, put_off.pop_front()) {
+    order.add({BackwardWeight, put_off.front()});
+    if (turn < later) add_split(down);
+  }
+}
+
 }  // namespace
 
 std::vector<int> looped_placement(int stages, int virtual_stages) {
@@ -154,13 +218,13 @@ Schedule FixedSchedule::generate(int stages, int chunks, int virtual_stages) con
   for (int stage = 0; stage < stages; ++stage) {
     StageOrder stage_order(stage, stages, chunks, std::move(pieces[stage]));
     order(stage_order);
-    schedule.actions.push_back(stage_order.take());
+    stage_order.move_into(schedule);
   }
   return schedule;
 }
 
 std::span<const FixedSchedule> fixed_schedules() {
-  static constexpr std::array<FixedSchedule, 6> schedules{{
+  static constexpr std::array<FixedSchedule, 7> schedules{{
       {.name = "gpipe", .order = order_gpipe, .any_virtual_stages = true},
       {.name = "1f1b", .order = order_1f1b},
       {.name = "interleaved",
@@ -170,6 +234,11 @@ std::span<const FixedSchedule> fixed_schedules() {
       {.name = "zb-h1", .order = order_zb_h1},
       {.name = "zb-h2", .order = order_zb_h2},
       {.name = "zbv", .order = order_zbv, .placement = v_placement, .default_virtual_stages = 2},
+      {.name = "dualpipev",
+       .order = order_dualpipev,
+       .placement = v_placement,
+       .default_virtual_stages = 2,
+       .overlaps = true},
   }};
   return schedules;
 }

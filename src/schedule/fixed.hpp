@@ -22,6 +22,7 @@ struct FixedSchedule {
   std::vector<int> (*placement)(int stages, int virtual_stages) = looped_placement;
   int default_virtual_stages = 1;
   bool any_virtual_stages = false;
+  bool overlaps = false;  // forwards with backwards
 
   bool takes(int virtual_stages) const {
     return any_virtual_stages || virtual_stages == default_virtual_stages;

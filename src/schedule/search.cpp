@@ -25,17 +25,20 @@ constexpr int64_t fewest_useful_moves = 24;
 
 struct Candidate {
   Schedule schedule;
-  double makespan = infinity;
+  double time = infinity;  // of a step
   double peak_memory = infinity;
 
-  bool found() const { return makespan < infinity; }
-  bool shorter_than(double time) const { return makespan < time * (1 - rounding); }
+  bool found() const { return time < infinity; }
+  bool shorter_than(double other) const { return time < other * (1 - rounding); }
 
   void keep_if_better(const SearchProblem& problem, Schedule other) {
     const Timing timing = time_schedule(other, problem.costs);
-    Candidate rival{std::move(other), timing.makespan, std::ranges::max(timing.peak_memory)};
-    if (rival.peak_memory > problem.memory_limit || shorter_than(rival.makespan)) return;
-    if (rival.shorter_than(makespan) || rival.peak_memory < peak_memory * (1 - rounding)) {
+    const double peak = std::ranges::max(timing.peak_memory);
+    if (peak > problem.memory_limit) return;
+    const double its_time = problem.barrier ? timing.makespan : steady_period(other, problem.costs);
+    Candidate rival{std::move(other), its_time, peak};
+    if (shorter_than(rival.time)) return;
+    if (rival.shorter_than(time) || rival.peak_memory < peak_memory * (1 - rounding)) {
       *this = std::move(rival);
     }
   }
@@ -61,24 +64,16 @@ double memory_of_1f1b(const SearchProblem& problem) {
   return std::ranges::max(held);
 }
 
-// No stage ends before the first forward has reached it and it has done all of its work.
-double least_makespan(const SearchProblem& problem) {
-  std::vector<double> start(problem.stages, infinity);
-  std::vector<double> work(problem.stages);
-  double reached_at = 0;
-  double bound = 0;
+// Every stage does all of its work, and after a barrier it first waits for the first forward.
+double least_time(const SearchProblem& problem) {
+  std::vector<double> ends =
+      problem.barrier ? earliest_starts(problem) : std::vector<double>(problem.stages);
   for (int piece = 0; piece < problem.pieces(); ++piece) {
-    const int stage = problem.stage_of_piece[piece];
     const PieceCost& cost = problem.costs[piece];
-    if (piece > 0) {
-      reached_at += transfer_time(problem.stage_of_piece, problem.costs, piece - 1, piece);
-    }
-    start[stage] = std::min(start[stage], reached_at);
-    work[stage] += problem.chunks * (cost.forward + cost.backward_input + cost.backward_weight);
-    bound = std::max(bound, start[stage] + work[stage]);
-    reached_at += cost.forward;
+    ends[problem.stage_of_piece[piece]] +=
+        problem.chunks * (cost.forward + cost.backward_input + cost.backward_weight);
   }
-  return bound;
+  return std::ranges::max(ends);
 }
 
 Schedule one_microbatch_at_a_time(const SearchProblem& problem) {
@@ -98,7 +93,7 @@ Candidate best_fixed(const SearchProblem& problem) {
   Candidate best;
   const int virtual_stages = problem.pieces() / problem.stages;
   for (const FixedSchedule& fixed : fixed_schedules()) {
-    if (fixed.takes(virtual_stages) &&
+    if (!fixed.overlaps && fixed.takes(virtual_stages) &&
         fixed.placement(problem.stages, virtual_stages) == problem.stage_of_piece) {
       best.keep_if_better(problem, fixed.generate(problem.stages, problem.chunks, virtual_stages));
     }
@@ -125,9 +120,9 @@ Candidate best_greedy(const SearchProblem& problem, int64_t least_effort) {
 }
 
 Candidate best_order(const SearchProblem& problem) {
-  const double bound = least_makespan(problem) * (1 + rounding);
+  const double bound = least_time(problem) * (1 + rounding);
   Candidate best = best_fixed(problem);
-  if (best.makespan <= bound) return best;
+  if (best.time <= bound) return best;
   const Candidate greedy = best_greedy(problem, best.found() ? 0 : greedy_effort_if_nothing_fits);
 
   // Refine both: they lead to different local minima, so the worse start may end better.
@@ -137,7 +132,7 @@ Candidate best_order(const SearchProblem& problem) {
   if (starts.empty()) starts.push_back(one_microbatch_at_a_time(problem));
   const int64_t moves = std::min(refining_effort / problem.actions(), 8 * problem.actions());
   for (Schedule& start : starts) {
-    if (best.makespan <= bound) break;
+    if (best.time <= bound) break;
     if (moves >= fewest_useful_moves) start = refined_schedule(problem, std::move(start), moves);
     best.keep_if_better(problem, std::move(start));
   }
@@ -159,6 +154,7 @@ std::vector<std::vector<int>> allowed_placements(const ScheduleRequest& request)
 SearchProblem posed(const ScheduleRequest& request, std::vector<int> placement) {
   check_schedule_size(origin, request.stages, std::ssize(placement), request.chunks);
   SearchProblem problem{request.stages, request.chunks, std::move(placement), request.costs};
+  problem.barrier = request.barrier;
   if (problem.costs.empty()) {
     problem.costs = equal_piece_costs(problem.stage_of_piece, request.whole_share);
   }
@@ -169,6 +165,20 @@ SearchProblem posed(const ScheduleRequest& request, std::vector<int> placement) 
 }
 
 }  // namespace
+
+std::vector<double> earliest_starts(const SearchProblem& problem) {
+  std::vector<double> starts(problem.stages, infinity);
+  double reached_at = 0;
+  for (int piece = 0; piece < problem.pieces(); ++piece) {
+    if (piece > 0) {
+      reached_at += transfer_time(problem.stage_of_piece, problem.costs, piece - 1, piece);
+    }
+    double& start = starts[problem.stage_of_piece[piece]];
+    start = std::min(start, reached_at);
+    reached_at += problem.costs[piece].forward;
+  }
+  return starts;
+}
 
 std::vector<std::vector<int>> searched_placements(int stages, std::optional<int> virtual_stages) {
   std::vector<std::vector<int>> placements;
@@ -189,7 +199,7 @@ Schedule search_schedule(const ScheduleRequest& request) {
     problems.push_back(posed(request, std::move(placement)));
   }
   // The most promising comes first, so that the bounds can rule the others out.
-  std::ranges::stable_sort(problems, {}, least_makespan);
+  std::ranges::stable_sort(problems, {}, least_time);
 
   Candidate best;
   double needed = infinity;
@@ -197,8 +207,8 @@ Schedule search_schedule(const ScheduleRequest& request) {
     const double least = least_memory(problem, false);
     needed = std::min(needed, least);
     if (!(least <= problem.memory_limit)) continue;
-    if (best.makespan <= least_makespan(problem) * (1 + rounding)) break;
-    if (Candidate found = best_order(problem); found.shorter_than(best.makespan)) {
+    if (best.time <= least_time(problem) * (1 + rounding)) break;
+    if (Candidate found = best_order(problem); found.shorter_than(best.time)) {
       best = std::move(found);
     }
   }

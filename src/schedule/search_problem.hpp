@@ -23,10 +23,14 @@ struct SearchProblem {
   std::vector<int> stage_of_piece;
   std::vector<PieceCost> costs;
   double memory_limit = 0;
+  bool barrier = true;  // without it, the step's time is the period
 
   int pieces() const { return static_cast<int>(stage_of_piece.size()); }
   int64_t actions() const { return int64_t{3} * pieces() * chunks; }
 };
+
+/// By stage, when the first microbatch reaches it.
+std::vector<double> earliest_starts(const SearchProblem& problem);
 
 /// How a free stage picks among the actions whose input has come.
 struct GreedyRule {

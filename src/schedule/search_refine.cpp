@@ -52,7 +52,17 @@ void shift(Iterator first, int from, int to) {
 class Refiner {
  public:
   Refiner(const SearchProblem& problem, const Schedule& start)
-      : problem_(problem), nodes_(1), orders_(problem.stages), banned_until_(ban_slots) {
+      : problem_(problem),
+        nodes_(1),
+        orders_(problem.stages),
+        last_tails_(problem.stages),
+        banned_until_(ban_slots) {
+    // Without a barrier the longest span counts, so a stage that starts early has to end early.
+    if (!problem.barrier) {
+      last_tails_ = earliest_starts(problem);
+      const double latest = std::ranges::max(last_tails_);
+      for (double& tail : last_tails_) tail = latest - tail;
+    }
     std::vector<int> senders(size_t{2} * problem.pieces() * problem.chunks);
     const auto sender = [&](int piece, const Action& action) -> int& {
       const size_t row = 2 * piece + (action.kind == ActionKind::Forward ? 0 : 1);
@@ -145,9 +155,9 @@ class Refiner {
           queue.push_back(receiver);
         }
       }
-      makespan_ = std::max(makespan_, previous->end);
+      makespan_ = std::max(makespan_, previous->end + last_tails_[stage]);
     }
-    std::vector<double> tails(problem_.stages);
+    std::vector<double> tails = last_tails_;
     for (auto id = sorted_.rbegin(); id != sorted_.rend(); ++id) {
       Node& node = nodes_[*id];
       node.tail = tails[node.stage] =
@@ -161,7 +171,9 @@ class Refiner {
   void for_critical_runs(const Visit& visit) {
     const double slack = makespan_ * 1e-12;
     int stage = static_cast<int>(random_() % problem_.stages);
-    while (nodes_[orders_[stage].back()].end < makespan_) stage = (stage + 1) % problem_.stages;
+    while (nodes_[orders_[stage].back()].end + last_tails_[stage] < makespan_) {
+      stage = (stage + 1) % problem_.stages;
+    }
     const Node* node = &nodes_[orders_[stage].back()];
     for (int last = node->position;;) {
       const Node& previous = at(node->stage, node->position - 1);
@@ -251,7 +263,8 @@ class Refiner {
       end = std::max(end, input_ready(node)) + node.duration;
       longest = std::max(longest, end + output_tail(node));
     }
-    return std::max(longest, end + at(move.stage, first + count).tail);
+    return std::max(longest,
+                    end + std::max(at(move.stage, first + count).tail, last_tails_[move.stage]));
   }
 
   static size_t ban_slot(int earlier, int later) {
@@ -274,6 +287,7 @@ class Refiner {
   const SearchProblem& problem_;
   std::vector<Node> nodes_;
   std::vector<std::vector<int>> orders_;  // by stage
+  std::vector<double> last_tails_;        // by stage: what counts after its last action
   std::vector<int> sorted_;               // each node after all that it waits for
   std::vector<int64_t> banned_until_;     // by pair: the turn from which it may be reversed
   std::mt19937 random_;

@@ -3,7 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "actorpp/error.hpp"
 
@@ -12,11 +14,15 @@ namespace {
 
 constexpr double max_cost = 1e100;  // so that no sum overflows
 
-// Calls visit(stage, span) for every action that can run, and counts them by stage. A stage is
-// taken up again only when something is sent to it, which keeps the time linear in the actions.
+constexpr int most_steady_steps = 32;
+constexpr int64_t steady_effort = 1 << 20;  // in forwards timed
+
+// Calls visit(stage, span) for every action that can run, and returns `runnable_actions`. A stage
+// is taken up again only when something is sent to it, which keeps the time linear in the actions.
 template <class Visit>
 std::vector<size_t> run_actions(const Schedule& schedule, std::span<const PieceCost> costs,
-                                std::span<const double> sizes, const Visit& visit) {
+                                std::span<const double> sizes, std::vector<double>& free_at,
+                                const Visit& visit) {
   constexpr double not_sent = -1;
   const int pieces = schedule.pieces();
   std::vector<double> arrivals(size_t{2} * pieces * schedule.chunks, not_sent);
@@ -26,34 +32,43 @@ std::vector<size_t> run_actions(const Schedule& schedule, std::span<const PieceC
   };
 
   std::vector<size_t> done(schedule.stages());
-  std::vector<double> free_at(schedule.stages());
+  std::vector<size_t> ready(schedule.stages());  // ahead of `done` where a pair has one input
   std::vector<char> queued(schedule.stages(), 1);
   std::vector<int> queue(schedule.stages());
   std::iota(queue.rbegin(), queue.rend(), 0);
+  const auto send_result = [&](int stage, const Action& action) {
+    const int next = output_piece(action, pieces);
+    if (next < 0) return;
+    arrival(next, action) =
+        free_at[stage] + transfer_time(schedule.stage_of_piece, costs, action.piece, next);
+    const int receiver = schedule.stage_of_piece[next];
+    if (std::exchange(queued[receiver], 1) == 0) queue.push_back(receiver);
+  };
   while (!queue.empty()) {
     const int stage = queue.back();
     queue.pop_back();
-    for (const auto& actions = schedule.actions[stage]; done[stage] < actions.size();
-         ++done[stage]) {
-      const Action& action = actions[done[stage]];
-      const double ready = input_piece(action, pieces) < 0 ? 0 : arrival(action.piece, action);
-      if (ready == not_sent) break;
-      const double begin = std::max(ready, free_at[stage]);
-      const double size = sizes.empty() ? 1 : sizes[action.microbatch];
-      free_at[stage] = begin + size * duration(action.kind, costs[action.piece]);
-      visit(stage, Span{action, begin, free_at[stage]});
-
-      const int next = output_piece(action, pieces);
-      if (next < 0) continue;
-      arrival(next, action) =
-          free_at[stage] + transfer_time(schedule.stage_of_piece, costs, action.piece, next);
-      const int receiver = schedule.stage_of_piece[next];
-      if (queued[receiver] == 0) queue.push_back(receiver);
-      queued[receiver] = 1;
+    for (const auto& actions = schedule.actions[stage]; ready[stage] < actions.size();) {
+      const Action& last = actions[ready[stage]];
+      const double input_at = input_piece(last, pieces) < 0 ? 0 : arrival(last.piece, last);
+      if (input_at == not_sent) break;
+      free_at[stage] = std::max(free_at[stage], input_at);
+      if (begins_pair(schedule, stage, ready[stage]++)) continue;
+      for (size_t index = done[stage]; index < ready[stage]; ++index) {
+        const double begin = free_at[stage];
+        const double size = sizes.empty() ? 1 : sizes[actions[index].microbatch];
+        free_at[stage] += size * action_seconds(schedule, stage, index, costs);
+        visit(stage, Span{actions[index], begin, free_at[stage]});
+      }
+      for (; done[stage] < ready[stage]; ++done[stage]) send_result(stage, actions[done[stage]]);
     }
     queued[stage] = 0;
   }
-  return done;
+  return ready;
+}
+
+double mean_busy(const Timing& timing) {
+  return std::accumulate(timing.busy.begin(), timing.busy.end(), 0.0) /
+         static_cast<double>(timing.busy.size());
 }
 
 }  // namespace
@@ -73,6 +88,8 @@ std::vector<PieceCost> equal_piece_costs(const std::vector<int>& stage_of_piece,
     cost.backward_input /= pieces;
     cost.backward_weight /= pieces;
     cost.memory /= pieces;
+    cost.forward_exchange /= pieces;
+    cost.backward_exchange /= pieces;
     if (cost.memory_until_weight) *cost.memory_until_weight /= pieces;
   }
   return costs;
@@ -98,18 +115,68 @@ void TimingRecorder::add(int stage, const Span& span) {
 }
 
 Timing TimingRecorder::finish() && {
-  const double mean_busy = std::accumulate(timing_.busy.begin(), timing_.busy.end(), 0.0) /
-                           static_cast<double>(timing_.busy.size());
-  if (timing_.makespan > 0) timing_.bubble = std::max(0.0, 1 - mean_busy / timing_.makespan);
+  if (timing_.makespan > 0)
+    timing_.bubble = std::max(0.0, 1 - mean_busy(timing_) / timing_.makespan);
   return std::move(timing_);
 }
 
 Timing time_schedule(const Schedule& schedule, std::span<const PieceCost> costs,
                      KeepSpans keep_spans, std::span<const double> sizes) {
   TimingRecorder recorder(schedule, costs, keep_spans);
-  run_actions(schedule, costs, sizes,
+  std::vector<double> free_at(schedule.stages());
+  run_actions(schedule, costs, sizes, free_at,
               [&](int stage, const Span& span) { recorder.add(stage, span); });
   return std::move(recorder).finish();
+}
+
+// Over any number of steps, the stage that advances most bounds the period from above, and the one
+// that advances least from below.
+double steady_period(const Schedule& schedule, std::span<const PieceCost> costs,
+                     std::span<const double> sizes, const StepTails& tails) {
+  const int64_t steps = std::clamp<int64_t>(steady_effort / schedule.pieces() / schedule.chunks, 3,
+                                            most_steady_steps);
+  std::vector<double> free_at(schedule.stages());
+  std::vector<std::vector<double>> ends = {free_at};
+  double upper = HUGE_VAL;
+  double lower = 0;
+  while (std::ssize(ends) <= steps && lower < upper * (1 - 1e-9)) {
+    run_actions(schedule, costs, sizes, free_at, [](int, const Span&) {});
+    double last_tied = 0;
+    for (const int stage : tails.tied_stages) last_tied = std::max(last_tied, free_at[stage]);
+    for (const int stage : tails.tied_stages) free_at[stage] = last_tied;
+    std::ranges::transform(tails.seconds, free_at, free_at.begin(), std::plus());
+    std::vector<double> advances(free_at.size());
+    for (size_t since = 0; since < ends.size(); ++since) {
+      std::ranges::transform(free_at, ends[since], advances.begin(), std::minus());
+      const auto [least, most] = std::ranges::minmax(advances);
+      upper = std::min(upper, most / static_cast<double>(ends.size() - since));
+      lower = std::max(lower, least / static_cast<double>(ends.size() - since));
+    }
+    ends.push_back(free_at);
+  }
+  return upper;
+}
+
+void set_period(Timing& timing, double period) {
+  timing.period = period;
+  if (period > 0) timing.bubble = std::max(0.0, 1 - mean_busy(timing) / period);
+}
+
+double action_seconds(const Schedule& schedule, int stage, size_t index,
+                      std::span<const PieceCost> costs) {
+  const std::vector<Action>& actions = schedule.actions[stage];
+  const auto seconds = [&](const Action& action) {
+    return duration(action.kind, costs[action.piece]);
+  };
+  const auto exchange = [&](const Action& action) {
+    const PieceCost& cost = costs[action.piece];
+    return action.kind == ActionKind::Forward ? cost.forward_exchange : cost.backward_exchange;
+  };
+  const Action& own = actions[index];
+  const size_t forward = own.kind == ActionKind::Forward ? index : index - 1;
+  if (!begins_pair(schedule, stage, forward)) return seconds(own);
+  const Action& other = actions[forward == index ? index + 1 : forward];
+  return seconds(own) - std::min(exchange(own), seconds(other) - exchange(other));
 }
 
 void check_costs(std::span<const PieceCost> costs, int pieces) {
@@ -118,11 +185,17 @@ void check_costs(std::span<const PieceCost> costs, int pieces) {
                                  costs.size(), pieces));
   }
   for (const PieceCost& cost : costs) {
-    for (const double value : {cost.forward, cost.backward_input, cost.backward_weight,
-                               cost.transfer, cost.memory, cost.memory_until_weight.value_or(0)}) {
+    for (const double value :
+         {cost.forward, cost.backward_input, cost.backward_weight, cost.transfer, cost.memory,
+          cost.memory_until_weight.value_or(0), cost.forward_exchange, cost.backward_exchange}) {
       if (value >= 0 && value <= max_cost) continue;
       throw InputError(fmt::format("piece {} has a cost of {}; costs are from 0 to {}",
                                    &cost - costs.data(), value, max_cost));
+    }
+    if (cost.forward_exchange > cost.forward || cost.backward_exchange > cost.backward_input) {
+      throw InputError(
+          fmt::format("piece {} has an exchange longer than the action that includes it",
+                      &cost - costs.data()));
     }
   }
 }
@@ -139,7 +212,8 @@ double peak_memory(std::span<const Action> actions, std::span<const PieceCost> c
 
 std::vector<size_t> runnable_actions(const Schedule& schedule) {
   const std::vector<PieceCost> costs(schedule.pieces());
-  return run_actions(schedule, costs, {}, [](int, const Span&) {});
+  std::vector<double> free_at(schedule.stages());
+  return run_actions(schedule, costs, {}, free_at, [](int, const Span&) {});
 }
 
 }  // namespace actorpp

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -32,14 +33,38 @@ class TimingRecorder {
 Timing time_schedule(const Schedule& schedule, std::span<const PieceCost> costs,
                      KeepSpans keep_spans = KeepSpans::No, std::span<const double> sizes = {});
 
+/// What follows the stages' last actions.
+struct StepTails {
+  std::vector<double> seconds;   // by stage: reducing and updating; empty: none
+  std::vector<int> tied_stages;  // these share a trained weight, so they wait for each other first
+};
+
+/// The time from one step's end to the next's, once a run without a barrier is steady. Where that
+/// takes very many steps, it is an upper bound.
+double steady_period(const Schedule& schedule, std::span<const PieceCost> costs,
+                     std::span<const double> sizes = {}, const StepTails& tails = {});
+
+/// Makes the bubble a share of `period`.
+void set_period(Timing& timing, double period);
+
 /// Throws InputError unless each piece has a cost, none negative or absurd.
 void check_costs(std::span<const PieceCost> costs, int pieces);
 
 /// The most that one stage holds, which its order alone decides.
 double peak_memory(std::span<const Action> actions, std::span<const PieceCost> costs);
 
-/// How many of each stage's actions can run: all, unless the schedule deadlocks.
+/// By stage, the index of the action whose input never comes, or else the number of its actions.
 std::vector<size_t> runnable_actions(const Schedule& schedule);
+
+/// Whether the stage's action at `index` overlaps the next one.
+inline bool begins_pair(const Schedule& schedule, int stage, size_t index) {
+  return !schedule.overlapped.empty() &&
+         std::ranges::binary_search(schedule.overlapped[stage], static_cast<int>(index));
+}
+
+/// The `duration` of the stage's action at `index`, less what the other half of its pair hides.
+double action_seconds(const Schedule& schedule, int stage, size_t index,
+                      std::span<const PieceCost> costs);
 
 inline double duration(ActionKind kind, const PieceCost& cost) {
   switch (kind) {
@@ -69,6 +94,16 @@ inline double memory_change(ActionKind kind, const PieceCost& cost) {
       break;
   }
   return -cost.memory;
+}
+
+/// Without a barrier, whether the action may run before the last step's norm is known. A backward
+/// writes gradients, and so may the loss.
+inline bool may_run_ahead(const Action& action, int pieces) {
+  return action.kind == ActionKind::Forward && action.piece + 1 < pieces;
+}
+/// Whether the stage starts with such an action.
+inline bool speculates(const Schedule& schedule, int stage) {
+  return may_run_ahead(schedule.actions[stage].front(), schedule.pieces());
 }
 
 /// The neighbouring piece whose output an action needs, or -1.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "actorpp/error.hpp"
 #include "actorpp/topology.hpp"
@@ -31,6 +32,7 @@ class Verifier {
     check_nothing_missing();
     // Only now, since a missing action also puts those after it out of turn.
     if (!out_of_turn_.empty()) refuse(out_of_turn_);
+    check_pairs();
     check_no_deadlock();
   }
 
@@ -109,6 +111,33 @@ class Verifier {
                            missing));
       }
     }
+  }
+
+  void check_pairs() const {
+    const auto& pairs = schedule_.overlapped;
+    if (!pairs.empty() && std::ssize(pairs) != schedule_.stages()) {
+      refuse(
+          fmt::format("overlapped has {} lists; give one for each stage, or none", pairs.size()));
+    }
+    for (int stage = 0; stage < std::ssize(pairs); ++stage) {
+      const std::vector<Action>& actions = schedule_.actions[stage];
+      for (int before = -1; const int index : pairs[stage]) {
+        if (index > std::exchange(before, index) && index < std::ssize(actions) - 1 &&
+            actions[index].kind == ActionKind::Forward &&
+            gives_input_gradient(actions[index + 1]) &&
+            actions[index].piece != actions[index + 1].piece) {
+          continue;
+        }
+        refuse(
+            fmt::format("stage {}: overlapped has {}; list in ascending order the indices of "
+                        "forwards that another piece's backward follows",
+                        stage, index));
+      }
+    }
+  }
+
+  static bool gives_input_gradient(const Action& action) {
+    return action.kind == ActionKind::Backward || action.kind == ActionKind::BackwardInput;
   }
 
   Action awaited_by(const Action& action) {

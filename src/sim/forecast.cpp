@@ -58,9 +58,10 @@ Forecast forecast_step(const MemoryModel& memory, const Layout& layout, const Co
   Forecast forecast{.peak_in_flight = std::vector<double>(layout.ranks),
                     .peak_bytes = memory.ranks(layout)};
   // The state machines' clock gives every worker a device of its own, and equal microbatches.
-  // Tensor and context parallelism and ZeRO are left to the formulas, which time one pipeline
-  // group.
-  const bool is_plain = layout.pipeline_groups() == layout.replicas && layout.zero == 0;
+  // Tensor and context parallelism, ZeRO, overlapped pairs and the period are left to the formulas,
+  // which time one pipeline group.
+  const bool is_plain = layout.pipeline_groups() == layout.replicas && layout.zero == 0 &&
+                        layout.barrier && layout.schedule.overlapped.empty();
   if (is_plain && costs.concurrent_workers >= layout.workers() &&
       microbatch_sizes(layout, costs).empty() &&
       messages_of(model, layout) <= most_simulated_messages) {

@@ -34,7 +34,8 @@ class TimedWork final : public VirtualWork {
         layout_(placement.layout()),
         costs_(costs),
         recorder_(layout_.schedule, costs.pieces, KeepSpans::Yes),
-        elapsed_(layout_.workers()) {}
+        elapsed_(layout_.workers()),
+        actions_done_(layout_.workers()) {}
 
   double run(VirtualCluster& cluster, int worker, Task& task) override {
     const StageMachine& machine = cluster.stage(worker);
@@ -109,8 +110,10 @@ class TimedWork final : public VirtualWork {
   // that start within it are delayed by the share of the layers before them.
   double compute(const Compute& compute, int worker, double now) {
     const Action& action = compute.action;
-    const double seconds = duration(action.kind, costs_.pieces[action.piece]);
+    const double seconds = action_seconds(layout_.schedule, layout_.stage_of(worker),
+                                          actions_done_[worker], costs_.pieces);
     if (compute.ends) {
+      ++actions_done_[worker];
       const double begin = now - step_begin_;
       if (layout_.pipeline_group_of(worker) == 0) {
         recorder_.add(layout_.stage_of(worker), {action, begin, begin + seconds});
@@ -133,7 +136,8 @@ class TimedWork final : public VirtualWork {
   const Layout& layout_;
   const StepCosts& costs_;
   TimingRecorder recorder_;
-  std::vector<double> elapsed_;  // by worker: of the action that it is in
+  std::vector<double> elapsed_;       // by worker: of the action that it is in
+  std::vector<size_t> actions_done_;  // by worker
   double step_begin_ = 0;
   std::optional<double> step_seconds_;
 };
@@ -165,6 +169,12 @@ Timing simulate(const Schedule& schedule, const std::vector<PieceCost>& costs) {
                       .schedule = schedule,
                       .blocks = std::vector<int>(schedule.pieces(), 1)};
   return simulate_step(model, layout, {costs}).pipeline;
+}
+
+Timing simulate_without_barrier(const Schedule& schedule, const std::vector<PieceCost>& costs) {
+  Timing timing = simulate(schedule, costs);
+  set_period(timing, steady_period(schedule, costs));
+  return timing;
 }
 
 }  // namespace actorpp

@@ -93,6 +93,7 @@ void VirtualCluster::deliver(Envelope envelope) {
       obey(supervisor_.receive(std::move(envelope.message), now_));
       break;
     case Role::Client:
+    case Role::Snapshots:
       work_.carry_out(*this, envelope);
       break;
   }
@@ -124,8 +125,9 @@ void VirtualCluster::start(int index, const GroupSpec& group, protocol::Collecti
   } else {
     worker.gathers.push_back(tag);
   }
-  const bool frees_input = kind == protocol::CollectiveKind::ReduceScatter &&
-                           worker.stage.placement()->layout().zero >= 2;
+  const Layout& layout = worker.stage.placement()->layout();
+  const bool frees_input = protocol::awaits_readers(kind, layout.barrier) ||
+                           (kind == protocol::CollectiveKind::ReduceScatter && layout.zero >= 2);
   after(delay,
         [this, index, start = protocol::StartCollective{tag, kind, frees_input}, collective] {
           send({Role::Stage, index}, {{Role::Group, index}, start, collective});

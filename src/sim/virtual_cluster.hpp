@@ -30,8 +30,9 @@ class VirtualCollective final : public protocol::BackgroundCollective {
       : ordered_(std::move(call), rank) {}
 
   bool done() const override { return ordered_.done(); }
-  protocol::Payload outgoing(int member) override {
-    return std::make_shared<Tensor>(ordered_.outgoing(member));
+  const protocol::Round& round() const override { return ordered_.round(); }
+  protocol::Payload outgoing(const protocol::Route& route) override {
+    return std::make_shared<Tensor>(ordered_.outgoing(route));
   }
   void take(std::vector<protocol::Payload> arrived) override {
     std::vector<Tensor> tensors;
@@ -97,7 +98,7 @@ class VirtualCluster {
   void start(int worker, const GroupSpec& group,
              const protocol::CollectiveCall<typename Ops::Tensor>& call, double delay = 0) {
     const auto collective = std::make_shared<VirtualCollective<Ops>>(call, group.rank);
-    collective->workers = group.workers;
+    collective->workers = std::make_shared<const std::vector<int>>(group.workers);
     start(worker, group, call.kind, collective, delay);
   }
 

@@ -23,6 +23,12 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view step_prefix = "step-";
+constexpr int frozen_part = -1;
+
+std::string part_name(int part) {
+  return part == frozen_part ? "part-frozen.safetensors"
+                             : fmt::format("part-{:05}.safetensors", part);
+}
 
 fs::path checkpoints_folder(const fs::path& run_dir) { return run_dir / "checkpoints"; }
 
@@ -51,8 +57,8 @@ std::map<int64_t, fs::path, std::greater<>> published(const fs::path& run_dir) {
 }
 
 bool is_checkpoint_file(const fs::path& name) {
-  return name == manifest_name || name == template_folder || is_companion(name) ||
-         is_nfs_remnant(name) ||
+  return name == manifest_name || name == index_name || name == template_folder ||
+         is_companion(name) || is_nfs_remnant(name) ||
          (name.string().starts_with("part-") && name.extension() == ".safetensors");
 }
 
@@ -104,35 +110,27 @@ void refuse_diverged(const std::vector<TensorSlice>& slices) {
 
 std::string write_checkpoint_part(const fs::path& run_dir, int64_t step, int part,
                                   const std::vector<TensorSlice>& slices) {
-  Contents contents;
-  for (const TensorSlice& slice : slices) {
-    if (slice.values.numel() == 0) continue;
-    const ParameterSpec& parameter = *slice.parameter;
-    contents.shapes[parameter.name] = parameter.whole_shape();
-    if (has_rectangles(parameter)) contents.version = rectangles_version;
-  }
-  if (!contents.shapes.empty()) {
-    const std::string name = fmt::format("part-{:05}.safetensors", part);
-    contents.files[name] =
-        write_slices(staging_path(checkpoint_folder(run_dir, step)) / name, slices);
-  }
-  return nlohmann::json(contents).dump();
+  const auto has_values = [](const TensorSlice& slice) { return slice.values.numel() > 0; };
+  if (std::ranges::none_of(slices, has_values)) return "";
+  const fs::path file = staging_path(checkpoint_folder(run_dir, step)) / part_name(part);
+  return receipt_text(SliceWriter(file, part, slices).finish());
 }
 
 std::string write_frozen_part(const fs::path& run_dir, const CheckpointState& state,
                               const ModelSpec& model, const TensorSource& weights) {
-  Contents contents{.version = state.omits_base ? baseless_version : 1};
+  Receipt receipt{.location = {frozen_part}};
   std::vector<const ParameterSpec*> parameters;
   std::vector<TensorHeading> headings;
   for (const BucketSpec& bucket : model.buckets) {
     for (const ParameterSpec& parameter : bucket.parameters) {
       if (!parameter.frozen || (state.omits_base && !parameter.in_adapter_file())) continue;
       parameters.push_back(&parameter);
-      headings.push_back({parameter.name, contents.shapes[parameter.name] = parameter.shape});
+      headings.push_back({parameter.name, receipt.shapes[parameter.name] = parameter.shape});
+      receipt.slices.push_back({parameter.name, 0, {parameter.elements()}});
     }
   }
-  if (parameters.empty()) return nlohmann::json(contents).dump();
-  const std::string name = "part-frozen.safetensors";
+  if (parameters.empty()) return "";
+  const std::string name = part_name(frozen_part);
   SafetensorsWriter writer(staging_path(checkpoint_folder(run_dir, state.step)) / name, headings);
   const at::Tensor buffer = at::empty({buffer_bytes}, at::kFloat);
   for (const ParameterSpec* parameter : parameters) {
@@ -142,8 +140,8 @@ std::string write_frozen_part(const fs::path& run_dir, const CheckpointState& st
       writer.append(piece);
     }
   }
-  contents.files[name] = writer.finish();
-  return nlohmann::json(contents).dump();
+  receipt.digest = writer.finish();
+  return receipt_text(receipt);
 }
 
 fs::path best_link(const fs::path& run_dir) { return checkpoints_folder(run_dir) / "best"; }
@@ -167,22 +165,26 @@ void publish_checkpoint(const fs::path& run_dir, const CheckpointState& state,
   const fs::path folder = checkpoint_folder(run_dir, state.step);
   const fs::path staged = staging_path(folder);
   Manifest manifest{.state = state};
-  manifest.contents.files = write_companions(companions, staged);
-  for (const std::string& receipt : receipts) {
-    Contents part = nlohmann::json::parse(receipt);
-    manifest.contents.files.merge(part.files);
-    manifest.contents.shapes.merge(part.shapes);
-    manifest.contents.version = std::max(manifest.contents.version, part.version);
-  }
-  write_manifest(staged, manifest);
+  Contents& contents = manifest.contents;
+  contents.files = write_companions(companions, staged);
+  if (state.omits_base) contents.version = baseless_version;
   try {
-    open_checkpoint(staged);  // older checkpoints are deleted next, so this one must open
+    // Older checkpoints are deleted next, so this one must be whole.
+    const std::vector<Receipt> parts = parse_receipts(receipts);
+    for (const Receipt& part : parts) {
+      const std::string name = part_name(part.location.part);
+      check_size(staged / name, contents.files[name] = part.digest);
+      contents.shapes.insert(part.shapes.begin(), part.shapes.end());
+      contents.version = std::max(contents.version, part.version);
+    }
+    contents.files[index_name] = write_file(staged / index_name, index_slices(staged, parts));
   } catch (const InputError& error) {
     throw RunError(
         fmt::format("the checkpoint of step {} is incomplete: {}. Every node must see "
                     "the same output.dir",
                     state.step, error.what()));
   }
+  write_manifest(staged, manifest);
   sync_folder(run_dir);
   publish_folder(folder);
 }
@@ -195,11 +197,12 @@ void retire_checkpoints(const fs::path& run_dir, int64_t step, int keep, const N
   }
 }
 
-std::optional<fs::path> newest_checkpoint(const fs::path& run_dir, const Notify& notify) {
+std::optional<fs::path> newest_checkpoint(const fs::path& run_dir, const Notify& notify,
+                                          const CheckFiles& check) {
   std::vector<std::string> damage;
   for (const auto& [step, folder] : published(run_dir)) {
     try {
-      verify_checkpoint(folder);
+      verify_checkpoint(folder, check);
     } catch (const NewerFormat&) {
       throw;
     } catch (const Unreadable&) {
@@ -241,24 +244,41 @@ void tidy_checkpoints(const fs::path& run_dir, int64_t step, const Notify& notif
 bool is_checkpoint(const fs::path& folder) { return fs::exists(folder / manifest_name); }
 
 OpenCheckpoint open_checkpoint(const fs::path& folder) {
-  const Manifest manifest = read_manifest(folder);
+  return open_checkpoint(folder, read_manifest(folder));
+}
+
+OpenCheckpoint open_checkpoint(const fs::path& folder, const Manifest& manifest) {
+  const Contents& contents = manifest.contents;
   std::vector<fs::path> parts;
-  for (const auto& [name, digest] : manifest.contents.files) {
+  for (const auto& [name, digest] : contents.files) {
     check_size(folder / name, digest);
     if (name.ends_with(".safetensors")) parts.push_back(folder / name);
   }
-  return {manifest.state, open_slices(folder, parts, manifest.contents.shapes)};
+  if (!contents.files.contains(index_name)) {
+    return {manifest.state, open_slices(folder, parts, contents.shapes)};
+  }
+  const auto locate = [folder](PartLocation location) { return folder / part_name(location.part); };
+  return {manifest.state, open_indexed_slices(folder / index_name, contents.shapes, locate)};
 }
 
-void verify_checkpoint(const fs::path& folder) {
-  const Manifest manifest = read_manifest(folder);
-  for (const auto& [name, expected] : manifest.contents.files) {
+void check_files(const fs::path& folder, const Digests& files) {
+  for (const auto& [name, expected] : files) {
     const fs::path file = folder / name;
     check_size(file, expected);
     if (digest_file(file).xxh3 != expected.xxh3) {
       refuse_path(file, "its checksum does not match");
     }
   }
+}
+
+std::vector<Digests> divide_files(const Digests& files, int ranks) {
+  std::vector<Digests> shares(ranks);
+  for (int next = 0; const auto& file : files) shares[next++ % ranks].insert(file);
+  return shares;
+}
+
+void verify_checkpoint(const fs::path& folder, const CheckFiles& check) {
+  check(folder, read_manifest(folder).contents.files);
 }
 
 }  // namespace actorpp

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,6 +12,7 @@
 #include "actorpp/events.hpp"
 #include "protocol/best_evaluation.hpp"
 #include "store/companions.hpp"
+#include "store/files.hpp"
 #include "store/pinned_inputs.hpp"
 #include "store/tensor_source.hpp"
 
@@ -29,6 +32,16 @@ struct CheckpointState {
   protocol::BestEvaluation best;
   std::string eval_fingerprint;  // of the data that `best` is for
 };
+
+struct Manifest;
+
+using Digests = std::map<std::string, FileDigest>;  // by the file's name
+
+/// Reads every byte of those files of a folder against their checksums. Throws InputError.
+void check_files(const std::filesystem::path& folder, const Digests& files);
+using CheckFiles = std::function<decltype(check_files)>;
+/// Shares for that many ranks to check.
+std::vector<Digests> divide_files(const Digests& files, int ranks);
 
 class DamagedCheckpoints : public InputError {
  public:
@@ -67,7 +80,8 @@ void retire_checkpoints(const std::filesystem::path& run_dir, int64_t step, int 
 /// none. Throws DamagedCheckpoints if all are, and another error at one that cannot be read or is
 /// from a newer actorpp. It changes nothing on disk.
 std::optional<std::filesystem::path> newest_checkpoint(const std::filesystem::path& run_dir,
-                                                       const Notify& notify);
+                                                       const Notify& notify,
+                                                       const CheckFiles& check = check_files);
 
 /// The highest step that has a checkpoint, sound or not, by the folders' names; 0 if none has.
 int64_t last_published_step(const std::filesystem::path& run_dir);
@@ -82,13 +96,14 @@ struct OpenCheckpoint {
   CheckpointState state;
   std::shared_ptr<const TensorSource> tensors;
 };
-/// Reads the manifest and headers only. Throws InputError.
+/// Reads the manifest and the index, or without one the parts' headers. Throws InputError.
 OpenCheckpoint open_checkpoint(const std::filesystem::path& folder);
+OpenCheckpoint open_checkpoint(const std::filesystem::path& folder, const Manifest& manifest);
 
 /// Whether the folder has a manifest, sound or not.
 bool is_checkpoint(const std::filesystem::path& folder);
 
 /// Reads every byte against the checksums. Throws InputError.
-void verify_checkpoint(const std::filesystem::path& folder);
+void verify_checkpoint(const std::filesystem::path& folder, const CheckFiles& check = check_files);
 
 }  // namespace actorpp

@@ -74,9 +74,9 @@ fs::path replaced_path(const fs::path& folder) { return staging_path(staging_pat
                                   : "Check that the folder can be written, and run again"));
 }
 
-int open_to_write(const fs::path& path, int flags) {
+int open_to_write(const fs::path& path, int flags, mode_t mode = 0666) {
   const int descriptor = with_retries(path, "write", [&] {
-    return open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666);
+    return open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, mode);
   });
   if (descriptor < 0) fail_to("write", path, errno);
   return descriptor;
@@ -170,7 +170,13 @@ void InputFile::for_each_block(const std::function<void(std::string_view)>& visi
   }
 }
 
-OutputFile::OutputFile(const fs::path& path) : path_(path) {
+OutputFile::OutputFile(const fs::path& path, Medium medium, int64_t offset)
+    : path_(path), medium_(medium) {
+  if (medium == Medium::Memory) {
+    descriptor_ = open_to_write(path, 0, 0600);
+    lseek(descriptor_, offset, SEEK_SET);
+    return;
+  }
   make_folder(parent_of(path));
   descriptor_ = open_to_write(path, O_TRUNC);
 }
@@ -187,14 +193,16 @@ void OutputFile::write(const void* data, int64_t bytes) {
     const std::string_view piece(static_cast<const char*>(data) + done,
                                  std::min(buffer_bytes, bytes - done));
     write_all(path_, descriptor_, piece);
-    digest_.add(piece);
+    if (medium_ == Medium::Disk) digest_.add(piece);
   }
 }
 
 FileDigest OutputFile::finish() {
-  if (fsync(descriptor_) != 0) fail_to("write", path_, errno);
+  const bool in_memory = medium_ == Medium::Memory;
+  FileDigest digest = in_memory ? FileDigest{lseek(descriptor_, 0, SEEK_CUR)} : digest_.result();
+  if (!in_memory && fsync(descriptor_) != 0) fail_to("write", path_, errno);
   if (close(std::exchange(descriptor_, -1)) != 0) fail_to("write", path_, errno);
-  return digest_.result();
+  return digest;
 }
 
 LogFile::LogFile(const fs::path& path, bool appends)

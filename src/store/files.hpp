@@ -87,7 +87,12 @@ class RunningDigest {
 /// full disk its space back.
 class OutputFile {
  public:
-  explicit OutputFile(const std::filesystem::path& path);
+  /// A file in memory is the user's alone, and has no checksum. It is overwritten in place, from
+  /// `offset` on and perhaps not to its end, since new pages cost more than the copy.
+  enum class Medium : uint8_t { Disk, Memory };
+
+  explicit OutputFile(const std::filesystem::path& path, Medium medium = Medium::Disk,
+                      int64_t offset = 0);
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
@@ -98,6 +103,7 @@ class OutputFile {
 
  private:
   std::filesystem::path path_;
+  Medium medium_;
   int descriptor_ = -1;
   RunningDigest digest_;
 };

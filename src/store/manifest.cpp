@@ -26,9 +26,7 @@ std::string with_checksum(std::string text, std::string_view from, std::string_v
   return text;
 }
 
-}  // namespace
-
-void write_manifest(const fs::path& folder, const Manifest& manifest) {
+std::string manifest_text(const Manifest& manifest) {
   const CheckpointState& state = manifest.state;
   json value = manifest.contents;
   value.update({{"checksum", blank_checksum},
@@ -50,12 +48,28 @@ void write_manifest(const fs::path& folder, const Manifest& manifest) {
                      {"data_fingerprint", state.eval_fingerprint}};
   }
   const std::string text = value.dump(1, ' ', false, json::error_handler_t::replace) + "\n";
-  write_file(folder / manifest_name, with_checksum(text, blank_checksum, checksum_of(text)));
+  return with_checksum(text, blank_checksum, checksum_of(text));
+}
+
+}  // namespace
+
+void write_manifest(const fs::path& folder, const Manifest& manifest) {
+  write_file(folder / manifest_name, manifest_text(manifest));
 }
 
 Manifest read_manifest(const fs::path& folder) {
+  return parse_manifest(read_file(folder / manifest_name), folder);
+}
+
+std::string manifest_summary(const fs::path& folder) {
+  Manifest manifest = read_manifest(folder);
+  Digests& files = manifest.contents.files;
+  if (files.contains(index_name)) files = {{index_name, files.at(index_name)}};
+  return manifest_text(manifest);
+}
+
+Manifest parse_manifest(const std::string& text, const fs::path& folder) {
   const fs::path path = folder / manifest_name;
-  const std::string text = read_file(path);
   try {
     const json value = json::parse(text);
     if (value.at("format") != format_name) {

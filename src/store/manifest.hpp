@@ -13,14 +13,14 @@
 // The checkpoint format, which docs/checkpoints.md describes.
 namespace actorpp {
 
-inline constexpr int rectangles_version = 2;  // the first with slices that are not flat
 inline constexpr int baseless_version = 3;    // the first that may leave out an adapter's base
 inline constexpr int checkpoint_version = 3;  // the newest
 inline constexpr const char* manifest_name = "manifest.json";
+inline constexpr const char* index_name = "slices.index";
 
-/// What is in a checkpoint, or in one worker's part of it.
+/// What is in a checkpoint.
 struct Contents {
-  std::map<std::string, FileDigest> files;
+  Digests files;
   Shapes shapes;
   int version = 1;  // the oldest that can describe it, so that older releases read what they can
 };
@@ -42,5 +42,9 @@ class NewerFormat : public InputError {
 void write_manifest(const std::filesystem::path& folder, const Manifest& manifest);
 /// Throws NewerFormat, or InputError if it is missing or fails its own checksum.
 Manifest read_manifest(const std::filesystem::path& folder);
+
+/// The manifest for the ranks after the first. It lists no part if there is an index.
+std::string manifest_summary(const std::filesystem::path& folder);
+Manifest parse_manifest(const std::string& text, const std::filesystem::path& folder);
 
 }  // namespace actorpp

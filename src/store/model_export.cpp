@@ -15,6 +15,7 @@
 #include "spec/lora.hpp"
 #include "store/export_record.hpp"
 #include "store/folder_names.hpp"
+#include "store/manifest.hpp"
 #include "store/published_names.hpp"
 #include "store/safetensors.hpp"
 #include "store/slice_files.hpp"
@@ -127,19 +128,6 @@ void copy_to_parts(const fs::path& staged, const std::string& writer, const Para
   });
 }
 
-/// Makes parts of the weights that no worker had whole.
-void join_slices(const fs::path& staged, Parameters parameters, Encoding encoding,
-                 int64_t file_bytes) {
-  const fs::path sliced = staged / slices_folder;
-  if (!fs::exists(sliced)) return;
-  Shapes shapes;
-  for (const ParameterSpec* parameter : parameters) shapes[parameter->name] = parameter->shape;
-  const auto slices =
-      open_slices(sliced, {fs::directory_iterator(sliced), fs::directory_iterator()}, shapes);
-  std::erase_if(parameters, [&](const auto* one) { return !slices->has(*one, weight_slot); });
-  copy_to_parts(staged, "joined", parameters, *slices, encoding, file_bytes);
-}
-
 void join_parts(const std::set<fs::path>& parts, const StoredTensors& tensors, const fs::path& to) {
   if (parts.size() == 1 && list_safetensors(*parts.begin()).size() == tensors.size())
     return rename_durably(*parts.begin(), to);
@@ -165,12 +153,11 @@ void index_parts(const std::set<fs::path>& parts, const StoredTensors& tensors, 
   write_json(staged / folder_names::weight_index, index);
 }
 
-/// Turns the parts and slices in `staged` into the files of weights that transformers or PEFT read.
+/// Turns the parts in `staged` into the files of weights that transformers or PEFT read.
 void assemble_weights(const fs::path& staged, const ModelSpec& model, Encoding encoding,
                       int64_t file_bytes) {
   const bool adapters = encoding.adapter;
   const Parameters parameters = model.list_parameters(adapters);
-  join_slices(staged, parameters, encoding, file_bytes);
   std::error_code absent;
   const std::set<fs::path> parts(fs::directory_iterator(staged / parts_folder, absent), {});
   StoredTensors tensors;
@@ -278,9 +265,9 @@ void begin_export(const fs::path& folder, const Notify& notify) {
   make_folder(staging_path(link_target(folder)));
 }
 
-void write_export_part(const fs::path& folder, int part, const ModelSpec& model,
-                       const std::vector<TensorSlice>& weights, at::ScalarType type,
-                       int64_t file_bytes) {
+std::string write_export_part(const fs::path& folder, int part, const ModelSpec& model,
+                              const std::vector<TensorSlice>& weights, at::ScalarType type,
+                              int64_t file_bytes) {
   const fs::path staged = staging_path(link_target(folder));
   Parameters parameters;
   std::vector<at::Tensor> wholes;
@@ -294,9 +281,41 @@ void write_export_part(const fs::path& folder, int part, const ModelSpec& model,
       wholes.push_back(weight.values);
     }
   }
-  if (!slices.empty()) write_slices(staged / slices_folder / fmt::to_string(part), slices);
   write_parts(staged, fmt::format("{:05}", part), parameters, {model.lora.has_value(), type},
               file_bytes, [&](size_t place) { return wholes[place]; });
+  if (slices.empty()) return "";
+  return receipt_text(
+      SliceWriter(staged / slices_folder / fmt::to_string(part), part, slices).finish());
+}
+
+void index_export(const fs::path& folder, const std::vector<std::string>& receipts) {
+  const fs::path sliced = staging_path(link_target(folder)) / slices_folder;
+  write_file(sliced / index_name, index_slices(sliced, parse_receipts(receipts)));
+}
+
+void join_export_part(const fs::path& folder, int part, int parts, const ModelSpec& model,
+                      at::ScalarType type, int64_t file_bytes) {
+  const fs::path staged = staging_path(link_target(folder));
+  const fs::path sliced = staged / slices_folder;
+  Parameters parameters = model.list_parameters(model.lora.has_value());
+  Shapes shapes;
+  for (const ParameterSpec* parameter : parameters) shapes[parameter->name] = parameter->shape;
+  const auto slices = open_indexed_slices(
+      sliced / index_name, std::move(shapes),
+      [&](PartLocation location) { return sliced / fmt::to_string(location.part); });
+  std::erase_if(parameters, [&](const auto* one) { return !slices->has(*one, weight_slot); });
+
+  // Each tensor goes to the part in whose share of all the elements it starts.
+  int64_t total = 0;
+  for (const ParameterSpec* parameter : parameters) total += parameter->elements();
+  const Range share = split_range(total, part, parts);
+  Parameters own;
+  for (int64_t first = 0; const ParameterSpec* parameter : parameters) {
+    if (first >= share.first && first < share.first + share.count) own.push_back(parameter);
+    first += parameter->elements();
+  }
+  copy_to_parts(staged, fmt::format("joined-{:05}", part), own, *slices,
+                {model.lora.has_value(), type}, file_bytes);
 }
 
 void finish_export(const fs::path& folder, const ModelSpec& model, const ExportSources& sources,

@@ -34,9 +34,16 @@ inline constexpr int64_t shard_bytes = 2'000'000'000;
 /// be empty. `folder` appears, or is replaced, only in `finish_export`, which keeps users' files in
 /// it.
 void begin_export(const std::filesystem::path& folder, const Notify& notify = {});
-void write_export_part(const std::filesystem::path& folder, int part, const ModelSpec& model,
-                       const std::vector<TensorSlice>& weights, at::ScalarType type = at::kFloat,
-                       int64_t file_bytes = shard_bytes);
+/// Returns a receipt if some of `weights` are not whole tensors.
+std::string write_export_part(const std::filesystem::path& folder, int part, const ModelSpec& model,
+                              const std::vector<TensorSlice>& weights,
+                              at::ScalarType type = at::kFloat, int64_t file_bytes = shard_bytes);
+/// If there were receipts, one writer indexes them, and then each of `parts` joins its share of
+/// those tensors.
+void index_export(const std::filesystem::path& folder, const std::vector<std::string>& receipts);
+void join_export_part(const std::filesystem::path& folder, int part, int parts,
+                      const ModelSpec& model, at::ScalarType type = at::kFloat,
+                      int64_t file_bytes = shard_bytes);
 void finish_export(const std::filesystem::path& folder, const ModelSpec& model,
                    const ExportSources& sources, int64_t step, const Notify& notify = {},
                    int64_t file_bytes = shard_bytes);

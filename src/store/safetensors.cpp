@@ -131,8 +131,9 @@ StoredTensors list_safetensors(const fs::path& file) {
 }
 
 SafetensorsWriter::SafetensorsWriter(const fs::path& file,
-                                     const std::vector<TensorHeading>& headings)
-    : file_(file), headings_(headings) {
+                                     const std::vector<TensorHeading>& headings,
+                                     OutputFile::Medium medium)
+    : file_(file, medium), headings_(headings) {
   json header = {{"__metadata__", {{"format", "pt"}}}};
   int64_t end = 0;
   for (const auto& [name, shape, type] : headings) {

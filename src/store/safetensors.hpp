@@ -44,7 +44,8 @@ struct TensorHeading {
 /// Streams tensors to a file. Throws RunError.
 class SafetensorsWriter {
  public:
-  SafetensorsWriter(const std::filesystem::path& file, const std::vector<TensorHeading>& headings);
+  SafetensorsWriter(const std::filesystem::path& file, const std::vector<TensorHeading>& headings,
+                    OutputFile::Medium medium = OutputFile::Medium::Disk);
 
   /// The next elements, in the headings' order, from any device.
   void append(const at::Tensor& values);

@@ -6,9 +6,10 @@
 
 #include <algorithm>
 #include <charconv>
+#include <mutex>
 #include <set>
 
-#include "store/safetensors.hpp"
+#include "store/manifest.hpp"
 #include "store/shards.hpp"
 
 namespace actorpp {
@@ -82,78 +83,154 @@ int64_t first_gap(std::vector<Rectangle> rectangles, int64_t elements, int64_t w
   return gap;
 }
 
-class SlicedTensors final : public TensorSource {
- public:
-  SlicedTensors(fs::path folder, const std::vector<fs::path>& files, Shapes shapes)
-      : folder_(std::move(folder)), shapes_(std::move(shapes)) {
-    for (const fs::path& file : files) {
-      for (auto& [key, tensor] : list_safetensors(file)) add(key, std::move(tensor));
-    }
-    for (const auto& [key, patches] : patches_) check_whole(key, patches);
-  }
+using Patches = std::map<std::string, std::vector<StoredPatch>>;  // by `tensor_key`
 
-  bool has(const ParameterSpec& parameter, std::string_view slot) const override {
-    return patches_.contains(tensor_key(parameter.name, slot));
-  }
-
-  void read(const ParameterSpec& parameter, std::string_view slot, int64_t first,
-            const at::Tensor& into) const override {
-    const std::string key = tensor_key(parameter.name, slot);
-    if (!patches_.contains(key)) refuse_path(folder_, "it has no {}: it is of another model", key);
-    const std::vector<int64_t>& shape = shapes_.at(parameter.name);
-    if (shape != parameter.whole_shape()) {
-      refuse_path(folder_, "its {} has the shape {}, not {}: it is of another model",
-                  parameter.name, shape, parameter.whole_shape());
+void add_patches(Patches& patches, const fs::path& file) {
+  for (auto& [key, tensor] : list_safetensors(file)) {
+    if (!tensor.is_floating()) {
+      refuse_path(file.parent_path(), "its {} is of type {}", key, tensor.dtype);
     }
-    TORCH_CHECK(first + into.numel() <= elements_of(shape), key, " is too short");
-    for (const StoredPatch& patch : patches_.at(key)) {
-      patch.read(first, into.view({-1}), width_of(shape));
-    }
-  }
-
- private:
-  void add(const std::string& key, StoredTensor tensor) {
-    if (!tensor.is_floating()) refuse_path(folder_, "its {} is of type {}", key, tensor.dtype);
     const size_t at = key.rfind(slice_separator);
     StoredPatch patch{.tensor = std::move(tensor)};
     if (at != std::string::npos) {
       std::from_chars(&key[at + 1], key.data() + key.size(), patch.first);
       patch.is_rectangle = patch.tensor.shape.size() == 2 && patch.tensor.elements > 0;
     }
-    patches_[key.substr(0, at)].push_back(std::move(patch));
+    patches[key.substr(0, at)].push_back(std::move(patch));
   }
+}
 
-  void check_whole(const std::string& key, const std::vector<StoredPatch>& patches) const {
-    const auto shape =
-        shapes_.find(shapes_.contains(key) ? key : key.substr(0, key.rfind(slot_separator)));
-    if (shape == shapes_.end()) refuse_path(folder_, "its manifest does not list {}", key);
-    const int64_t elements = elements_of(shape->second);
-    const int64_t width = std::max<int64_t>(1, width_of(shape->second));
+const std::vector<int64_t>& shape_of_key(const fs::path& folder, const Shapes& shapes,
+                                         const std::string& key) {
+  const auto shape =
+      shapes.find(shapes.contains(key) ? key : key.substr(0, key.rfind(slot_separator)));
+  if (shape == shapes.end()) refuse_path(folder, "its manifest does not list {}", key);
+  return shape->second;
+}
+
+void check_whole(const fs::path& folder, const Shapes& shapes, const Patches& all) {
+  for (const auto& [key, patches] : all) {
+    const std::vector<int64_t>& shape = shape_of_key(folder, shapes, key);
+    const int64_t elements = elements_of(shape);
+    const int64_t width = std::max<int64_t>(1, width_of(shape));
     std::vector<Rectangle> rectangles;
     for (const StoredPatch& patch : patches) {
       for (const Rectangle& one : patch.rectangles(width)) {
         if (patch.first < 0 || one.columns.first + one.columns.count > width ||
             one.rows.count > elements / width - one.rows.first) {
-          refuse_path(folder_, "a slice of {} lies outside its {} elements", key, elements);
+          refuse_path(folder, "a slice of {} lies outside its {} elements", key, elements);
         }
         rectangles.push_back(one);
       }
     }
     if (const int64_t gap = first_gap(std::move(rectangles), elements, width); gap < elements) {
-      refuse_path(folder_, "{} has a gap at element {}", key, gap);
+      refuse_path(folder, "{} has a gap at element {}", key, gap);
+    }
+  }
+}
+
+class SlicedTensors : public TensorSource {
+ public:
+  SlicedTensors(fs::path folder, Shapes shapes)
+      : folder_(std::move(folder)), shapes_(std::move(shapes)) {}
+
+  void read(const ParameterSpec& parameter, std::string_view slot, int64_t first,
+            const at::Tensor& into) const override {
+    const std::string key = tensor_key(parameter.name, slot);
+    if (!has(parameter, slot)) refuse_path(folder_, "it has no {}: it is of another model", key);
+    const std::vector<int64_t>& shape = shapes_.at(parameter.name);
+    if (shape != parameter.whole_shape()) {
+      refuse_path(folder_, "its {} has the shape {}, not {}: it is of another model",
+                  parameter.name, shape, parameter.whole_shape());
+    }
+    TORCH_CHECK(first + into.numel() <= elements_of(shape), key, " is too short");
+    for (const Patches* part : parts_with(key, {first, into.numel()})) {
+      if (!part->contains(key)) refuse_path(folder_, "a part lacks its slice of {}", key);
+      for (const StoredPatch& patch : part->at(key)) {
+        patch.read(first, into.view({-1}), width_of(shape));
+      }
     }
   }
 
+ private:
+  virtual std::vector<const Patches*> parts_with(const std::string& key, Range elements) const = 0;
+
   fs::path folder_;
   Shapes shapes_;
-  std::map<std::string, std::vector<StoredPatch>> patches_;  // by `tensor_key`
+};
+
+class ListedSlices final : public SlicedTensors {
+ public:
+  ListedSlices(fs::path folder, Shapes shapes, Patches patches)
+      : SlicedTensors(std::move(folder), std::move(shapes)), patches_(std::move(patches)) {}
+
+  bool has(const ParameterSpec& parameter, std::string_view slot) const override {
+    return patches_.contains(tensor_key(parameter.name, slot));
+  }
+
+ private:
+  std::vector<const Patches*> parts_with(const std::string& /*key*/,
+                                         Range /*elements*/) const override {
+    return {&patches_};
+  }
+
+  Patches patches_;
+};
+
+class IndexedSlices final : public SlicedTensors {
+ public:
+  IndexedSlices(const fs::path& index, Shapes shapes, std::function<fs::path(PartLocation)> locate)
+      : SlicedTensors(index.parent_path(), std::move(shapes)),
+        index_(index),
+        locate_(std::move(locate)) {}
+
+  bool has(const ParameterSpec& parameter, std::string_view slot) const override {
+    return index_.has(tensor_key(parameter.name, slot));
+  }
+
+ private:
+  std::vector<const Patches*> parts_with(const std::string& key, Range elements) const override {
+    std::vector<const Patches*> parts;
+    for (const PartLocation location : index_.find(key, elements)) {
+      const std::scoped_lock lock(mutex_);
+      if (!opened_.contains(location)) {
+        Patches patches;
+        add_patches(patches, locate_(location));
+        opened_[location] = std::move(patches);
+      }
+      parts.push_back(&opened_.at(location));
+    }
+    return parts;
+  }
+
+  SliceIndex index_;
+  std::function<fs::path(PartLocation)> locate_;
+  mutable std::mutex mutex_;
+  mutable std::map<PartLocation, Patches> opened_;
 };
 
 }  // namespace
 
-FileDigest write_slices(const fs::path& file, const std::vector<TensorSlice>& slices) {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SliceEntry, key, first, sizes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(PartLocation, part, rank)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Receipt, location, digest, shapes, slices, version)
+
+std::string receipt_text(const Receipt& receipt) { return nlohmann::json(receipt).dump(); }
+
+std::vector<Receipt> parse_receipts(const std::vector<std::string>& texts) {
+  std::vector<Receipt> receipts;
+  for (const std::string& text : texts) {
+    if (!text.empty()) receipts.push_back(nlohmann::json::parse(text).get<Receipt>());
+  }
+  return receipts;
+}
+
+SliceWriter::SliceWriter(const fs::path& file, int part, const std::vector<TensorSlice>& slices,
+                         OutputFile::Medium medium)
+    : receipt_{.location = {part}}, file_(file, lay_out(slices), medium) {}
+
+std::vector<TensorHeading> SliceWriter::lay_out(const std::vector<TensorSlice>& slices) {
   std::vector<TensorHeading> headings;
-  std::vector<at::Tensor> contents;
   for (const TensorSlice& slice : slices) {
     const std::string key = tensor_key(slice.parameter->name, slice.slot);
     const std::vector<int64_t>& shape = slice.parameter->whole_shape();
@@ -162,17 +239,59 @@ FileDigest write_slices(const fs::path& file, const std::vector<TensorSlice>& sl
                              ? TensorHeading{key, shape}
                              : TensorHeading{fmt::format("{}{}{}", key, slice_separator, first),
                                              values.sizes().vec()});
-      contents.push_back(values);
+      const int64_t rows = std::max<int64_t>(1, band_elements / (values.numel() / values.size(0)));
+      std::ranges::move(values.split(rows), std::back_inserter(pieces_));
+      receipt_.slices.push_back({key, first, values.sizes().vec()});
+      receipt_.shapes[slice.parameter->name] = shape;
+      if (has_rectangles(*slice.parameter)) receipt_.version = rectangles_version;
     }
   }
-  SafetensorsWriter writer(file, headings);
-  for (const at::Tensor& values : contents) writer.append(values);
-  return writer.finish();
+  return headings;
+}
+
+bool SliceWriter::write_some() {
+  if (pieces_.empty()) return false;
+  file_.append(pieces_.front());
+  pieces_.pop_front();
+  return true;
+}
+
+Receipt SliceWriter::finish() {
+  while (write_some()) continue;
+  receipt_.digest = file_.finish();
+  return std::move(receipt_);
+}
+
+std::string index_slices(const fs::path& folder, const std::vector<Receipt>& parts) {
+  SliceIndexWriter index;
+  Shapes shapes;
+  Patches patches;
+  for (const Receipt& part : parts) {
+    shapes.insert(part.shapes.begin(), part.shapes.end());
+    for (const auto& [key, first, sizes] : part.slices) {
+      const bool is_rectangle = sizes.size() == 2;
+      const int64_t width = width_of(shape_of_key(folder, shapes, key));
+      index.add(key, {first, is_rectangle ? (sizes[0] - 1) * width + sizes[1] : sizes[0]},
+                part.location);
+      patches[key].push_back(
+          {first, is_rectangle, {.shape = sizes, .elements = elements_of(sizes)}});
+    }
+  }
+  check_whole(folder, shapes, patches);
+  return index.bytes();
+}
+
+std::shared_ptr<const TensorSource> open_indexed_slices(
+    const fs::path& index, Shapes shapes, std::function<fs::path(PartLocation)> locate) {
+  return std::make_shared<IndexedSlices>(index, std::move(shapes), std::move(locate));
 }
 
 std::shared_ptr<const TensorSource> open_slices(const fs::path& folder,
                                                 const std::vector<fs::path>& files, Shapes shapes) {
-  return std::make_shared<SlicedTensors>(folder, files, std::move(shapes));
+  Patches patches;
+  for (const fs::path& file : files) add_patches(patches, file);
+  check_whole(folder, shapes, patches);
+  return std::make_shared<ListedSlices>(folder, std::move(shapes), std::move(patches));
 }
 
 }  // namespace actorpp

@@ -5,6 +5,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cfloat>
+#include <cmath>
 #include <iterator>
 #include <utility>
 
@@ -18,6 +20,10 @@ namespace {
 
 using Kind = MemoryTracker::Kind;
 
+// A preview works on copies of so many elements at a time, which on the CPU stay in the cache.
+constexpr int64_t cpu_preview_elements = 1 << 16;
+constexpr int64_t gpu_preview_elements = 1 << 23;
+
 Kind unless_offloaded(Kind kind, bool offloaded) { return offloaded ? Kind::Offloaded : kind; }
 
 std::string handover_name(const Segment& segment, std::string_view slot) {
@@ -27,13 +33,15 @@ std::string handover_name(const Segment& segment, std::string_view slot) {
 }  // namespace
 
 BucketState::BucketState(const BucketSpec& spec, Topology::Precision precision,
-                         const GroupOptimizer* optimizer, Memory memory, ShardLayout layout)
+                         const GroupOptimizer* optimizer, Memory memory, ShardLayout layout,
+                         bool previews)
     : spec_(&spec),
       optimizer_(optimizer),
       memory_(memory),
       layout_(std::move(layout)),
       readable_type_(spec.is_statistics() || spec.nf4_group > 0 ? at::kFloat
                                                                 : ops::activation_type(precision)),
+      previews_(previews && optimizer != nullptr && spec.trainable && !spec.is_statistics()),
       segments_(segments_of(layout_, spec.stored_elements())) {
   if (spec.trainable && optimizer != nullptr) state_slots_ = optimizer->state(spec);
   if (!layout_.reshards_weights()) {
@@ -179,7 +187,9 @@ void BucketState::apply_muon_momentum(double gradient_scale, double momentum) co
   }
 }
 
-void BucketState::update(const protocol::Update& update) {
+void BucketState::update(const protocol::Update& update) { this->update(update, true); }
+
+void BucketState::update(const protocol::Update& update, bool writes_readable) {
   bool applied = update.skip;
   for (const auto& [layer, gradient] : gradients_) {
     if (std::exchange(applied, true)) {
@@ -198,14 +208,62 @@ void BucketState::update(const protocol::Update& update) {
     } else {
       for (const Segment& segment : segments_) {
         if (segment.own) {
-          apply(update, segment, part_of_gradient(gradient, segment.range));
+          apply(update, segment, part_of_gradient(gradient, segment.range), writes_readable);
         } else if (!layout_.shards_gradient()) {
           part_of_gradient(gradient, segment.range).zero_();
         }
       }
     }
-    publish();
+    if (writes_readable) publish();
   }
+}
+
+void BucketState::back_up() {
+  const auto keep = [&](const at::Tensor& flat, bool offloaded) {
+    backups_.emplace_back(flat, memory_.copy(unless_offloaded(Kind::Optimizer, offloaded), flat));
+  };
+  if (!has_gradient() || !(spec_->is_statistics() || is_orthogonalized())) return;
+  keep(gradients_.begin()->second, false);
+  if (spec_->is_statistics()) return keep(whole_, false);
+  for (const Segment& segment : segments_) {
+    if (segment.own) keep(segment.slots.at(momentum_slot), segment.state_offloaded);
+  }
+}
+
+void BucketState::preview(const protocol::Update& update, double clip_norm) {
+  if (spec_->is_statistics()) return this->update(update);
+  if (!has_gradient()) return;
+  // A wrong preview is thrown away, but its weights should not make a user's layer throw.
+  const bool is_bounded = clip_norm > 0 && !is_orthogonalized();
+  const double limit =
+      std::min<double>(is_bounded ? 2 * clip_norm / update.gradient_scale : HUGE_VAL, FLT_MAX);
+  for (const Segment& segment : segments_) {
+    if (!segment.own) continue;
+    const bool on_cpu = segment.state_offloaded || memory_.device.is_cpu();
+    const int64_t most = !optimizer_->is_elementwise() ? segment.range.count
+                         : on_cpu                      ? cpu_preview_elements
+                                                       : gpu_preview_elements;
+    for (int64_t done = 0; done < segment.range.count; done += most) {
+      Segment scratch = segment;
+      scratch.range = overlap(segment.range, {segment.range.first + done, most});
+      scratch.readable = segment.part(segment.readable, scratch.range);
+      for (auto& [slot, flat] : scratch.slots) flat = segment.part(flat, scratch.range).clone();
+      apply(update, scratch, own_gradient(scratch.range).clamp(-limit, limit).nan_to_num_());
+    }
+  }
+  publish();
+}
+
+void BucketState::commit(const protocol::Update& update) {
+  backups_.clear();
+  if (!spec_->is_statistics()) this->update(update, /*writes_readable=*/false);
+}
+
+void BucketState::roll_back() {
+  if (!has_gradient()) return;
+  for (const auto& [flat, copy] : std::exchange(backups_, {})) flat.copy_(copy);
+  if (spec_->keeps_maxima()) revision_ = 0;  // the history may be empty again
+  round_and_publish();
 }
 
 // Each row is one history. An amax that is not finite would spoil the scale for its whole length.
@@ -219,7 +277,7 @@ void BucketState::remember(const at::Tensor& observed) const {
 
 // The update runs where the optimizer's state is, and whatever lies elsewhere is copied there.
 void BucketState::apply(const protocol::Update& update, const Segment& segment,
-                        const at::Tensor& gradient) const {
+                        const at::Tensor& gradient, bool writes_readable) const {
   const auto brought = [&](const at::Tensor& flat, bool offloaded, Kind kind) {
     if (offloaded == segment.state_offloaded) return flat;
     return memory_.copy(unless_offloaded(kind, segment.state_offloaded), flat);
@@ -228,7 +286,9 @@ void BucketState::apply(const protocol::Update& update, const Segment& segment,
   const at::Tensor weights = brought(master, is_master_offloaded(segment), Kind::Parameters);
   const at::Tensor total = brought(gradient, false, Kind::Gradients);
 
-  round(segment, [&](const at::Tensor& rounded) {
+  const auto step = [&](const at::Tensor& readable) {
+    const bool is_fp32 = readable_type_ == at::kFloat;
+    const at::Tensor rounded = is_fp32 ? at::Tensor() : readable;
     std::vector<ShardUpdate> shards;
     for (const auto& [parameter, slot, offset, values] :
          slices_of(*spec_, weight_slot, segment.range, weights)) {
@@ -240,7 +300,9 @@ void BucketState::apply(const protocol::Update& update, const Segment& segment,
       if (rounded.defined()) shard.rounded = segment.part(rounded, elements);
     }
     optimizer_->update(update, std::move(shards));
-  });
+    if (is_fp32 && readable.defined()) readable.copy_(weights);
+  };
+  writes_readable ? round(segment, step) : step({});
   if (!weights.is_same(master)) copy_across(master, weights);
   if (!total.is_same(gradient)) gradient.zero_();
 }
@@ -264,15 +326,15 @@ std::vector<TensorSlice> BucketState::slices(std::string_view slot) const {
   return slices;
 }
 
-std::vector<TensorSlice> BucketState::snapshot(int part, int parts) const {
+std::vector<TensorSlice> BucketState::state(SavedShare share, bool copied) const {
   std::vector<TensorSlice> slices;
   if (!spec_->has_master_weights()) return slices;
   for (const Segment& segment : segments_) {
-    const auto [first, count] = split_range(segment.range.count, part, parts);
+    const auto [first, count] = split_range(segment.range.count, share.index, share.savers);
     for (const auto& [slot, flat] : segment.slots) {
       at::Tensor copy = flat.narrow(0, first, count);
       // Frozen weights never change, so they need no copy.
-      if (spec_->is_reduced()) copy = at::empty({count}, at::kFloat).copy_(copy);
+      if (copied && spec_->is_reduced()) copy = at::empty({count}, at::kFloat).copy_(copy);
       std::ranges::move(slices_of(*spec_, slot, {segment.range.first + first, count}, copy),
                         std::back_inserter(slices));
     }

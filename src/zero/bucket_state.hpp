@@ -22,7 +22,8 @@ class BucketState {
   /// The weights are undefined until `load` or `take`. Without an optimizer there are no gradients.
   /// `spec` and `optimizer` must outlive it, and it stays where it is while a view is in use.
   BucketState(const BucketSpec& spec, Topology::Precision precision,
-              const GroupOptimizer* optimizer, Memory memory, ShardLayout layout = {});
+              const GroupOptimizer* optimizer, Memory memory, ShardLayout layout = {},
+              bool previews = false);
 
   /// Has `fill` write each slice of its own shards.
   void load(const FillSlice& fill);
@@ -55,15 +56,28 @@ class BucketState {
   /// The first use's gradient holds the total of the own shards by now. All are left zeroed.
   void update(const protocol::Update& update);
 
+  // An update that may have to be undone, if the bucket was made with `previews`. It is `back_up`,
+  // Muon's step, `preview`, and then either `commit` or `roll_back`.
+
+  /// Copies what Muon's step, or an update of statistics, changes in place.
+  void back_up();
+  /// Gives layers the weights that `update` would. The master weights, the optimizer's state and
+  /// the gradient stay. No element of a gradient that is not clipped is beyond `clip_norm`.
+  void preview(const protocol::Update& update, double clip_norm);
+  void commit(const protocol::Update& update);
+  void roll_back();
+
   /// Views of the own shards of the parameters' weights, or of their gradients if they have any.
   /// Of a quantized bucket each parameter has all own words, with their offsets in the buffer.
   std::vector<TensorSlice> slices(std::string_view slot) const;
-  /// Part `part` of `parts` of the own shards of all slots, copied to the host.
-  std::vector<TensorSlice> snapshot(int part, int parts) const;
+  /// That share of the own shards of all slots: as views, or else copied to the host.
+  std::vector<TensorSlice> state(SavedShare share, bool copied) const;
 
  private:
-  /// Whether layers read a 16-bit copy of master weights.
-  bool rounds() const { return readable_type_ != at::kFloat && spec_->has_master_weights(); }
+  /// Whether layers read a copy of the master weights: in 16 bits, or to hold a preview.
+  bool rounds() const {
+    return (readable_type_ != at::kFloat || previews_) && spec_->has_master_weights();
+  }
   void allocate(Segment& segment) const;
   int64_t own_elements_before(int64_t element) const;
   at::Tensor part_of_gradient(const at::Tensor& gradient, Range elements) const;
@@ -71,11 +85,11 @@ class BucketState {
     return rounds() ? segment.state_offloaded : segment.weights_offloaded;
   }
 
-  void apply(const protocol::Update& update, const Segment& segment,
-             const at::Tensor& gradient) const;
+  void apply(const protocol::Update& update, const Segment& segment, const at::Tensor& gradient,
+             bool writes_readable = true) const;
+  void update(const protocol::Update& update, bool writes_readable);
   void remember(const at::Tensor& observed) const;
-  /// Has `write` fill the segment's 16-bit copy, where its master weights are. In fp32 there is
-  /// none.
+  /// Has `write` fill the segment's readable copy, if it has one, where its master weights are.
   void round(const Segment& segment, const auto& write) const;
   void round_and_publish();
   /// After every change to the weights.
@@ -86,6 +100,8 @@ class BucketState {
   Memory memory_;
   ShardLayout layout_;
   at::ScalarType readable_type_;
+  bool previews_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> backups_;  // each tensor, and its copy
   std::vector<std::string_view> state_slots_;
   std::vector<Segment> segments_;
   at::Tensor whole_;  // what layers read, unless it is resharded; the segments have views of it

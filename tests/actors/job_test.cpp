@@ -216,7 +216,7 @@ TEST_CASE("the copies of a tied weight stay bit-identical") {
   for (const at::Tensor& copy : copies) {
     CHECK_FALSE(copy.equal(initial));
     const std::string bytes(static_cast<const char*>(copy.cpu().data_ptr()), copy.nbytes());
-    for (const std::string& other : job.transport->all_gather(bytes)) CHECK((other == bytes));
+    for (const std::string& other : job.transport->gather(bytes)) CHECK((other == bytes));
     CHECK(copy.equal(copies.front()));
   }
 }

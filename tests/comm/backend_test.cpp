@@ -58,13 +58,13 @@ struct Replica {
   Replica() {
     stream->enter();
     transport->listen([this](Parcel parcel) { deliver(from_parcel(std::move(parcel))); });
-    transport->all_gather({});
+    transport->barrier();
   }
   Replica(const Replica&) = delete;
   Replica& operator=(const Replica&) = delete;
   // NOLINTNEXTLINE(bugprone-exception-escape): a lost rank ends the test program
   ~Replica() {
-    transport->all_gather({});
+    transport->barrier();
     transport->listen(nullptr);
   }
 
@@ -166,9 +166,9 @@ TEST_CASE("every backend's collectives take even, uneven and empty shards") {
         check_collectives(*group, rows, at::TensorOptions(type).device(replica.device));
       }
     }
-    replica.transport->all_gather({});
+    replica.transport->barrier();
     replica.inbox.close();
-    replica.transport->all_gather({});
+    replica.transport->barrier();
     CHECK_FALSE(replica.aborted);
   }
 }
@@ -183,7 +183,7 @@ TEST_CASE("an error in the background aborts the communicators, and then the job
   const auto backend = replica.over_nccl(nccl);
   backend->open();
   CHECK(nccl.unclosed == 1);
-  replica.transport->all_gather({});
+  replica.transport->barrier();
   nccl.broken = true;
   poll_until([&] { return replica.aborted.load(); });
   CHECK(nccl.unclosed == 0);
@@ -207,12 +207,12 @@ TEST_CASE("a kernel that no peer joins shows in the heartbeat, and ends with the
   const at::Tensor ones = at::ones({4}, replica.device);
   CHECK(group->all_reduce(ones).wait().sum().item<float>() == 4 * replica.ranks);
   if (replica.rank == 0) group->all_reduce(ones).wait();
-  replica.transport->all_gather({});
+  replica.transport->barrier();
   CHECK((replica.monitor.progress().state == ProgressMonitor::State::WaitingForNccl) ==
         (replica.rank == 0));
   replica.inbox.close();
   replica.stream->finish();
-  replica.transport->all_gather({});
+  replica.transport->barrier();
 }
 
 TEST_SUITE_END();

@@ -46,12 +46,15 @@ bool same(const Values& first, const Values& second) {
 
 }  // namespace
 
-TEST_CASE("all_gather gives every rank's text, empty ones too") {
+TEST_CASE("texts go to rank 0 and back, empty ones too, and no other rank holds them all") {
   const auto transport = testing::connect_ranks();
   const auto text_of = [](int rank) { return std::string(rank * 1000, 'a' + rank); };
-  const std::vector<std::string> texts = transport->all_gather(text_of(transport->rank()));
-  CHECK(std::ssize(texts) == transport->ranks());
+  const std::vector<std::string> texts = transport->gather(text_of(transport->rank()));
+  CHECK(std::ssize(texts) == (transport->rank() == 0 ? transport->ranks() : 0));
   for (int rank = 0; rank < std::ssize(texts); ++rank) CHECK(texts[rank] == text_of(rank));
+  CHECK(transport->scatter(texts) == text_of(transport->rank()));
+  CHECK(transport->broadcast(text_of(transport->rank() + 1)) == text_of(1));
+  CHECK(transport->broadcast(text_of(transport->rank())).empty());
 }
 
 TEST_CASE("parcels arrive whole and in order, though the sender drops them and reuses the memory") {
@@ -65,7 +68,7 @@ TEST_CASE("parcels arrive whole and in order, though the sender drops them and r
     received[from].push_back(std::move(parcel));
     ++count;
   });
-  transport->all_gather({});
+  transport->barrier();
 
   const at::Device here = testing::device_of_rank(transport->rank());
   for (int index = 0; index < parcels_each; ++index) {
@@ -95,9 +98,9 @@ TEST_CASE("a transport closes with parcels on their way, and the next hears none
     std::atomic<int> strays = 0;
     const auto transport = testing::connect_ranks();
     transport->listen([&](const Parcel&) { ++strays; });
-    transport->all_gather({});
+    transport->barrier();
     transport->listen(nullptr);
-    transport->all_gather({});
+    transport->barrier();
     CHECK(strays == 0);
     const int next = (transport->rank() + 1) % transport->ranks();
     transport->send(next, sample_parcel(transport->rank(), 10));

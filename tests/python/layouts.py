@@ -2,7 +2,7 @@
 
 import pytest
 
-SCHEDULES = ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-h2", "zbv", "auto"]
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-h2", "zbv", "dualpipev", "auto"]
 AXES = ["tensor", "sequence", "sequence_mode", "zero", "offload", "collectives"]
 AXES += ["zero_group", "zero_parameters", "prefetch", "memory_limit", "expert", "transport"]
 # On GPUs only the actors' own messages keep one order of sums on every split.

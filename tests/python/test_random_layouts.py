@@ -47,7 +47,8 @@ def draw_split(draw, blocks, pieces):
 
 def draw_layout(draw, blocks):
     schedule = draw.choice(SCHEDULES)
-    virtual = {"interleaved": draw.randint(2, 3), "zbv": 2, "auto": draw.randint(1, 2)}
+    virtual = {"interleaved": draw.randint(2, 3), "auto": draw.randint(1, 2)}
+    virtual |= {"zbv": 2, "dualpipev": 2}
     virtual_stages = virtual.get(schedule, 1)
     stages = draw.randint(1, min(4, (blocks + 2) // virtual_stages))
     pieces = stages * virtual_stages
@@ -63,6 +64,7 @@ def draw_layout(draw, blocks):
         chunks=draw.choice(["auto", draw.randint(1, 9)]),
         layers=layers,
         recompute=recompute,
+        barrier=draw.choice([False, True]),
     )
 
 
@@ -182,6 +184,7 @@ def test_random_layout(oracle, workspace, seed):
     settings |= {
         "train.batch_size": draw.choice([3, 8]),
         "checkpoint.every": draw.randint(0, 2),
+        "checkpoint.snapshot_every": draw.randint(0, 2),
         "supervisor.rebalance": draw.choice([False, True, "auto"]),
         "output.trace": draw.choice([False, True]),
         "output.profile": draw.choice([False, False, True]),

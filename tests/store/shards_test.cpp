@@ -90,9 +90,12 @@ TEST_CASE("slices of any shard are saved, loaded into any other, joined and expo
 
       const auto out = scratch.path() / "model";
       begin_export(out);
+      std::vector<std::string> receipts(slices.size());
       for (int part = 0; part < std::ssize(slices); ++part) {
-        write_export_part(out, part, model_of({fused}), {slices[part]});
+        receipts[part] = write_export_part(out, part, model_of({fused}), {slices[part]});
       }
+      index_export(out, receipts);
+      for (const int part : {0, 1}) join_export_part(out, part, 2, model_of({fused}));
       finish_export(out, model_of({fused}), {}, 1);
       CHECK(names_in(out) == Names{"actorpp_export.json", "config.json", "model.safetensors"});
       CHECK(read_whole(*open_model_folder(out, model_of({fused})), fused).equal(values));

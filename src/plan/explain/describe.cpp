@@ -51,10 +51,11 @@ std::string schedule_line(const Topology& topology, const Layout& layout) {
   const int64_t fewest = topology.train.batch_size / layout.replicas / chunks;
   const int64_t most = (replica_samples(topology, layout.replicas) + chunks - 1) / chunks;
   const bool recomputes = std::ranges::max(layout.recompute) > 0;
-  return fmt::format("Schedule: {}, {} of {}{}, layers {}{}\n",
+  return fmt::format("Schedule: {}{}, {} of {}{}, layers {}{}\n",
                      std::filesystem::path(layout.schedule.name).filename().string(),
-                     counted(chunks, "chunk"), fewest == most ? "" : fmt::format("{} or ", fewest),
-                     counted(most, "sample"), list_text(layout.blocks),
+                     layout.barrier ? "" : " without a barrier", counted(chunks, "chunk"),
+                     fewest == most ? "" : fmt::format("{} or ", fewest), counted(most, "sample"),
+                     list_text(layout.blocks),
                      recomputes ? ", recompute " + list_text(layout.recompute) : "");
 }
 

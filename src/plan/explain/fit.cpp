@@ -21,15 +21,20 @@ bool uses_named_hardware(const Topology& topology) {
 
 const char* fits_text(bool fits) { return fits ? "fits" : "does not fit"; }
 
-Fit fit_on_this_machine(const std::vector<double>& ranks) {
-  const double total = std::accumulate(ranks.begin(), ranks.end(), 0.0);
+Fit fit_on_this_machine(const std::vector<double>& ranks,
+                        const std::vector<WorkerMemory>& workers) {
+  double snapshots = 0;
+  for (const WorkerMemory& worker : workers) snapshots += worker.snapshots / 2;  // no other host's
+  const double total = std::accumulate(ranks.begin(), ranks.end(), snapshots);
   const auto memory = static_cast<double>(host_memory_bytes());
   const std::string fullest =
       fmt::format(" ({} on the fullest rank)", bytes_text(std::ranges::max(ranks)));
   return {
       total, memory, total <= memory,
-      fmt::format("Fit:      the run needs {}{}, which {} this machine's {}\n", bytes_text(total),
-                  ranks.size() > 1 ? fullest : "", fits_text(total <= memory), bytes_text(memory))};
+      fmt::format("Fit:      the run needs {}{}{}, which {} this machine's {}\n", bytes_text(total),
+                  ranks.size() > 1 ? fullest : "",
+                  snapshots > 0 ? fmt::format(", with {} of snapshots", bytes_text(snapshots)) : "",
+                  fits_text(total <= memory), bytes_text(memory))};
 }
 
 /// Ends a sentence about `fit.needed_bytes`.
@@ -49,15 +54,19 @@ std::string verdict_on(const Fit& fit, const Topology& topology, bool memory_giv
                                     : ", which does not fit a 40 GB or an 80 GB device";
 }
 
-/// What is offloaded has to fit a device's part of its node's host memory.
-void judge_offload(const Topology& topology, const Hardware& hardware,
-                   const std::vector<WorkerMemory>& workers, Fit& fit) {
-  const double most = std::ranges::max(workers, {}, &WorkerMemory::host).host;
+/// What is offloaded, and the snapshots, have to fit a device's part of its node's host memory.
+void judge_host_memory(const Topology& topology, const Hardware& hardware,
+                       const std::vector<WorkerMemory>& workers, Fit& fit) {
+  const auto on_host = [](const WorkerMemory& worker) { return worker.host + worker.snapshots; };
+  const WorkerMemory fullest = std::ranges::max(workers, {}, on_host);
+  const double most = on_host(fullest);
   const Topology::Offload& offload = topology.parallel.offload;
-  if (most == 0 || offload.optimizer + offload.parameters == 0) return;
-  fit.text +=
-      fmt::format("Host:     a worker keeps up to {} in its host's memory{}", bytes_text(most),
-                  topology.checkpoint.every > 0 ? ", with the checkpoint's copy" : "");
+  if (most == 0 || offload.optimizer + offload.parameters + fullest.snapshots == 0) return;
+  fit.text += fmt::format(
+      "Host:     a worker keeps up to {} in its host's memory{}{}", bytes_text(most),
+      topology.checkpoint.every > 0 && fullest.host > 0 ? ", with the checkpoint's copy" : "",
+      fullest.snapshots > 0 ? fmt::format(", {} of it snapshots", bytes_text(fullest.snapshots))
+                            : "");
   if (hardware.host_memory_bytes && uses_named_hardware(topology)) {
     const double share =
         static_cast<double>(*hardware.host_memory_bytes) / hardware.devices_per_node;
@@ -85,9 +94,10 @@ std::optional<double> usable_bytes(const Topology& topology, std::optional<doubl
 
 Fit judge_fit(const Topology& topology, const MemoryModel& memory, const Layout& layout,
               std::optional<double> device_bytes) {
-  if (shares_this_machine(topology, device_bytes)) return fit_on_this_machine(memory.ranks(layout));
-  const Hardware hardware = assumed_hardware(topology);
   const std::vector<WorkerMemory> workers = memory.workers(layout);
+  if (shares_this_machine(topology, device_bytes))
+    return fit_on_this_machine(memory.ranks(layout), workers);
+  const Hardware hardware = assumed_hardware(topology);
   const bool gpus = on_accelerators(layout.devices);
   const auto overhead = [&](double bytes) {
     return gpus ? memory.overhead_bytes(layout, layout.stages(), bytes) : process_bytes;
@@ -105,7 +115,7 @@ Fit judge_fit(const Topology& topology, const MemoryModel& memory, const Layout&
           .memory_bytes = usable_bytes(topology, device_bytes)};
   const bool memory_given = device_bytes || fit.memory_bytes == topology.parallel.memory_limit;
   if (fit.memory_bytes) fit.fits = fit.needed_bytes <= *fit.memory_bytes;
-  judge_offload(topology, hardware, workers, fit);
+  judge_host_memory(topology, hardware, workers, fit);
   if (gpus) {
     fit.text += fmt::format(
         "Overhead: {} for CUDA's context, NCCL's buffers and fragmentation, by estimate\n",

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "base/text.hpp"
 #include "cost/traffic.hpp"
@@ -38,14 +39,22 @@ std::array<double, uses.size()> time_spent(const ModelSpec& model, const Cluster
     }
   }
   const double times = static_cast<double>(layout.schedule.chunks) / layout.stages();
+  // What overlapped pairs hide of the experts' exchanges.
+  const std::vector<double>& by_stage = plan.step.timing.busy;
+  const double hidden =
+      layout.schedule.overlapped.empty()
+          ? 0
+          : std::max(0.0, times * busy -
+                              std::reduce(by_stage.begin(), by_stage.end()) / layout.stages());
+  const double ending = plan.step.reduce_seconds + plan.step.update_seconds;
   return {times * computing,
           times * recomputing,
           times * traffic[TrafficAxis::Tensor].seconds,
           times * traffic[TrafficAxis::Context].seconds,
-          times * traffic[TrafficAxis::Expert].seconds,
+          times * traffic[TrafficAxis::Expert].seconds - hidden,
           times * traffic[TrafficAxis::Replicas].seconds,
           times * traffic[TrafficAxis::Offload].seconds,
-          plan.step.timing.makespan - times * busy,
+          plan.step.seconds() - ending - times * busy + hidden,
           plan.step.reduce_seconds,
           plan.step.update_seconds};
 }

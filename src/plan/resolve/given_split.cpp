@@ -141,7 +141,9 @@ Topology with_map_on_both_stacks(Topology topology, const ModelSpec& model) {
   pipeline.virtual_stages = 2;
   std::string& schedule = pipeline.schedule;
   if (schedule == "1f1b") schedule = "interleaved";
-  if (schedule == "zb-h1" || schedule == "zb-h2" || schedule == "zbv") schedule = "auto";
+  if (schedule == "zb-h1" || schedule == "zb-h2" || schedule == "zbv" || schedule == "dualpipev") {
+    schedule = "auto";
+  }
   return topology;
 }
 

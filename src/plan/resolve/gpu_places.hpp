@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "actorpp/topology.hpp"
@@ -13,6 +14,8 @@ struct RankGpus {
   std::string node;
   int gpus = 0;  // that this rank sees
 };
+
+inline auto fields(RankGpus& rank) { return std::tie(rank.node, rank.gpus); }
 
 /// Each worker's "cuda:N" on its own node, from a layout whose devices are numbered as on one
 /// node. Without a device map, a node's workers share its GPUs if it has too few. Throws

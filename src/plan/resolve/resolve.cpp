@@ -132,7 +132,8 @@ class Resolver {
                             .chunks = chunks_,
                             .virtual_stages = pipeline.virtual_stages,
                             .costs = piece_costs(model_, layout, costs_),
-                            .stage_of_piece = placement};
+                            .stage_of_piece = placement,
+                            .barrier = pipeline.barrier};
     if (pipeline.schedule == "auto") request.virtual_stages = placement.size() / pipeline.stages;
     layout.schedule = blaming(topology_, "pipeline.schedule",
                               [&] { return make_schedule(pipeline.schedule, request); });
@@ -176,6 +177,7 @@ Layout resolve_layout(const Topology& given, const ModelSpec& model, int ranks) 
   const Topology topology = with_map_on_both_stacks(given, model);
   check_axes(topology, model);
   Layout frame = layout_frame(topology.parallel, ranks, resolve_replicas(topology, ranks));
+  frame.barrier = topology.pipeline.barrier;
   frame.devices = resolve_devices(topology, frame.replicas);
   const int chunks = resolve_chunks(topology, frame.replicas);
   const auto placements = usable_placements(topology, model, chunks);

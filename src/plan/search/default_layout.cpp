@@ -86,6 +86,8 @@ Topology with_default_layout(const Topology& topology, const ModelSpec& model, i
   // These axes have been slower than replicas on the CPU, and their predictions are less sure.
   Topology open = topology;
   for (const char* key : {"parallel.tensor", "parallel.sequence"}) pin(open, key);
+  // Running ahead gains only while nothing is clipped, which the user is left to judge.
+  pin(open, "pipeline.barrier");
 
   // Whoever gives train.threads has said how many cores a rank is to use.
   const int cores = topology.train.threads ? 1 : static_cast<int>(share.cores);

@@ -22,9 +22,9 @@ std::vector<std::string> pinned_settings(const Topology& topology) {
   std::vector<std::string> settings;
   for (const char* key :
        {"pipeline.stages", "pipeline.chunks", "pipeline.microbatch_size", "pipeline.schedule",
-        "pipeline.virtual_stages", "pipeline.recompute", "parallel.replicas", "parallel.expert",
-        "parallel.tensor", "parallel.sequence", "parallel.sequence_mode", "parallel.zero",
-        "parallel.zero_group", "parallel.zero_parameters", "parallel.prefetch",
+        "pipeline.virtual_stages", "pipeline.recompute", "pipeline.barrier", "parallel.replicas",
+        "parallel.expert", "parallel.tensor", "parallel.sequence", "parallel.sequence_mode",
+        "parallel.zero", "parallel.zero_group", "parallel.zero_parameters", "parallel.prefetch",
         "parallel.offload"}) {
     if (!is_pinned(topology, key)) continue;
     settings.push_back(fmt::format("{} = {}", key, value_text(topology, key)));

@@ -39,6 +39,7 @@ struct ShapePins {
     by_size = is_pinned(topology, "pipeline.microbatch_size");
     if (is_pinned(topology, "pipeline.virtual_stages")) virtual_stages = pipeline.virtual_stages;
     if (is_pinned(topology, "pipeline.schedule")) schedule = pipeline.schedule;
+    barrier = is_pinned(topology, "pipeline.barrier");
   }
 
   std::optional<int> stages;
@@ -47,6 +48,7 @@ struct ShapePins {
   bool by_size = false;  // microbatch_size decides the chunks
   std::optional<int> virtual_stages;
   std::optional<std::string> schedule;
+  bool barrier = false;  // whether that is given
 };
 
 int most_chunks(const Topology& topology, const ShapePins& pins, int replicas, int pieces) {
@@ -100,6 +102,8 @@ std::vector<Shape> shapes_of(const Topology& topology, const ModelSpec& model,
       if (schedule.name != pins.schedule) continue;
     } else if (schedule.name == "gpipe" || (extent.stages == 1 && !shapes.empty())) {
       continue;  // GPipe is never faster or smaller than 1F1B, and one stage has no bubble to fill.
+    } else if (schedule.overlaps && topology.parallel.expert == 1) {
+      continue;  // it is zbv with a larger bubble, unless there are exchanges to hide
     }
     const int most_pieces = schedule.name == "gpipe" ? 1 : most_interleaved_pieces;
     for (int each = pins.virtual_stages.value_or(schedule.default_virtual_stages);
@@ -205,6 +209,26 @@ std::vector<Finalist> finalists(const std::vector<Candidate>& candidates, const 
   return found;
 }
 
+/// The fastest plan without a barrier among the schedules for the extent of `given`.
+std::optional<Plan> plan_without_barrier(const ShapeFitter& with_barrier, const ModelSpec& model,
+                                         const ShapePins& pins, const Layout& given) {
+  const ShapeFitter fitter = with_barrier.without_barrier();
+  std::optional<Layout> best;
+  double shortest = std::numeric_limits<double>::infinity();
+  for (Shape shape : shapes_of(fitter.topology(), model, pins, extent_of(given))) {
+    const bool same = shape.schedule == given.schedule.name &&
+                      shape.stages * shape.virtual_stages == given.schedule.pieces();
+    if (!same && !shape.schedule.starts_with("zb")) continue;  // only these end early enough
+    shape.chunks = std::min(shape.chunks, given.schedule.chunks);
+    std::optional<Layout> layout = fitter.fit(shape);
+    if (const double seconds = layout ? fitter.seconds(*layout) : shortest; seconds < shortest) {
+      shortest = seconds;
+      best = std::move(layout);
+    }
+  }
+  return best ? fitter.plan(*best, pins.schedule.value_or(best->schedule.name)) : std::nullopt;
+}
+
 std::vector<Plan> best_among(const std::vector<const ShapeFitter*>& fitters, const ModelSpec& model,
                              const ShapePins& pins, int ranks, size_t count) {
   std::vector<Candidate> candidates;
@@ -225,14 +249,22 @@ std::vector<Plan> best_among(const std::vector<const ShapeFitter*>& fitters, con
     }
   }
 
+  // Each of these two costs memory or a search, so it comes first only where it gains.
   std::vector<Plan> plans;
+  const auto offer = [&](std::optional<Plan> plan) {
+    const double to_beat = plans.empty() ? fixed.begin()->first : plans.front().step.seconds();
+    if (!plan || plan->step.seconds() >= to_beat * (1 - least_search_gain)) return;
+    if (!plans.empty() && plans.front().layout.barrier == plan->layout.barrier)
+      plans.erase(plans.begin());
+    plans.insert(plans.begin(), std::move(*plan));
+  };
   for (const auto& [fitter, given] :
        fixed | std::views::values | std::views::take(pins.schedule ? 0 : searched_finalists)) {
-    std::optional<Plan> plan = fitter->plan(given.layout, "auto");
-    const double to_beat = plans.empty() ? fixed.begin()->first : plans.front().step.seconds();
-    if (plan && plan->step.seconds() < to_beat * (1 - least_search_gain)) {
-      plans = {std::move(*plan)};
-    }
+    offer(fitter->plan(given.layout, "auto"));
+  }
+  for (const auto& [fitter, given] :
+       fixed | std::views::values | std::views::take(pins.barrier ? 0 : searched_finalists)) {
+    if (given.layout.stages() > 1) offer(plan_without_barrier(*fitter, model, pins, given.layout));
   }
   for (auto& entry : fixed) plans.push_back(std::move(entry.second.second));
   if (plans.size() > count) plans.resize(count);

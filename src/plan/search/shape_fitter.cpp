@@ -33,9 +33,16 @@ ShapeFitter::ShapeFitter(Topology topology, const ModelSpec& model, const Worker
   }
 }
 
+ShapeFitter ShapeFitter::without_barrier() const {
+  Topology topology = topology_;
+  topology.pipeline.barrier = false;
+  return {std::move(topology), model_, memory_.parts(), cluster_};
+}
+
 Layout ShapeFitter::frame(const Extent& extent) const {
   Layout layout = layout_frame(topology_.parallel, 1, extent.replicas);
   layout.ranks = extent.stages * layout.pipeline_groups();
+  layout.barrier = topology_.pipeline.barrier;
   return layout;
 }
 
@@ -128,7 +135,8 @@ std::optional<Plan> ShapeFitter::plan(const Layout& layout, const std::string& s
                        .virtual_stages = layout.schedule.pieces() / layout.stages(),
                        .layers = layout.blocks,
                        .device = device,
-                       .hardware = topology.pipeline.hardware};
+                       .hardware = topology.pipeline.hardware,
+                       .barrier = layout.barrier};
   if (std::ranges::max(layout.recompute) > 0) topology.pipeline.recompute = layout.recompute;
   if (pinned_recompute_) topology.pipeline.recompute = *pinned_recompute_;
   if (is_pinned(topology_, "pipeline.microbatch_size")) {

@@ -29,6 +29,8 @@ class ShapeFitter {
   ShapeFitter(Topology topology, const ModelSpec& model, const WorkerParts& parts,
               const Cluster& cluster);
 
+  ShapeFitter without_barrier() const;
+
   const Topology& topology() const { return topology_; }
   const MemoryModel& memory() const { return memory_; }
 

@@ -101,6 +101,7 @@ const std::vector<ShapeFitter>& Variants::fitters_of(size_t setting) {
   if (!fitters.empty()) return fitters;
   Topology topology = topology_;
   Parallel& parallel = topology.parallel = settings_[setting];
+  if (!is_pinned(topology, "pipeline.barrier")) topology.pipeline.barrier = true;
   const WorkerParts parts =
       parts_
           .try_emplace({parallel.tensor, parallel.expert}, model_,
