@@ -30,7 +30,7 @@ void StageMachine::receive(Envelope envelope) {
   if (auto* order = std::get_if<Order>(&envelope.message)) {
     const auto* train = std::get_if<Train>(order);
     if (train == nullptr || !train->assumed) return accept(std::move(*order));
-    ahead_ = *train;
+    ahead_.emplace(train->step, *train);
     return;
   }
   InputKey key = std::monostate();
@@ -77,10 +77,11 @@ void StageMachine::accept(Order order) {
 
 void StageMachine::accept_step_ahead() {
   const auto* before = std::get_if<Train>(&order_);
-  if (!ahead_ || program_ != nullptr || before == nullptr || before->step + 1 != ahead_->step)
-    return;
+  if (program_ != nullptr || before == nullptr) return;
+  const auto next = ahead_.extract(before->step + 1);
+  if (next.empty()) return;
   stale_ = std::max(stale_, Stale::Trained);
-  accept(*std::exchange(ahead_, std::nullopt));
+  accept(next.mapped());
 }
 
 const Program& StageMachine::passes() {

@@ -60,7 +60,7 @@ class StageMachine {
   const Program* program_ = nullptr;
   size_t next_ = 0;
   std::map<std::tuple<size_t, Stale, bool>, Program> passes_;  // by the kind of order, and `ahead`
-  std::optional<Train> ahead_;  // until the step before it has ended here
+  std::map<int64_t, Train> ahead_;  // by step, until the one before has ended here
   bool abandoned_ = false;
   Program other_;
   std::map<InputKey, Envelope> inputs_;

@@ -182,6 +182,8 @@ TEST_CASE("to_toml keeps every key, wherever it is read again") {
        "checkpoint.every=1",
        "optimizer.groups=[{match='*norm*', lr_scale=2, weight_decay=0, frozen=true, muon=false}]",
        "checkpoint.keep_best=true",
+       "checkpoint.snapshot_every=2",
+       "pipeline.barrier=false",
        "output.dtype=source"});
   CHECK(rest.data.train == std::vector<fs::path>{fs::current_path() / "a.csv", "o/s"});
   CHECK(rest.data.train_sources.at(1) == Topology::Data::Source{1, "all", "en"});

@@ -19,7 +19,8 @@ struct Crashes {
   }
 
   static int64_t newest_step(const ToyDisk& disk) {
-    return disk.checkpoints.empty() ? 0 : disk.checkpoints.rbegin()->first;
+    return std::max(disk.checkpoints.empty() ? 0 : disk.checkpoints.rbegin()->first,
+                    disk.snapshot ? disk.snapshot->progress.step : 0);
   }
 
   void check_disk(const ToyDisk& disk) const {
@@ -75,6 +76,29 @@ TEST_CASE("the whole job may crash after any event of a checkpoint or a move") {
     REQUIRE_NOTHROW(crash_everywhere());
     CHECK(events_of<RebalanceEvent>(job.events).size() == 3);
     CHECK(events_of<CheckpointEvent>(job.events).size() == 4);
+  }
+}
+
+TEST_CASE("with a snapshot after every step, a crash after any event loses at most two steps") {
+  for (int seed = 0; seed < 30; ++seed) {
+    INFO("seed ", seed);
+    Crashes crashes(seed, 7, 2 + seed % 3, 1 + seed % 2);
+    crashes.setup.topology.checkpoint = {.every = 5, .keep = 1};
+    crashes.setup.topology.checkpoint.snapshot_every = 1;
+    crashes.setup.topology.optimizer.clip_norm = seed % 2 == 0 ? 0 : crashes.unsplit.grad_norm[3];
+    crashes.setup.random_moves = seed % 5 == 0;
+    ToyDisk disk;
+    ToyJob job(crashes.model, crashes.unsplit, crashes.setup, disk);
+    std::set<int64_t> restarted;
+    const auto crash_everywhere = [&] {
+      while (job.advance()) {
+        const int64_t kept = Crashes::newest_step(disk);
+        require(std::ssize(events_of<StepEvent>(job.events)) - kept <= 2, "two steps at most");
+        if (restarted.insert(kept).second) crashes.check_resuming_elsewhere(disk);
+      }
+    };
+    REQUIRE_NOTHROW(crash_everywhere());
+    CHECK(restarted.size() == 8);
   }
 }
 

@@ -2,6 +2,7 @@ sim_tests += files(
   'crash_test.cpp',
   'liveness_test.cpp',
   'random_topology_test.cpp',
+  'scale_test.cpp',
   'simulate_test.cpp',
   'supervisor_test.cpp',
   'toy_job.cpp',

@@ -22,8 +22,10 @@ void for_each_seed(int seeds, const Check& check) {
 ToySetup random_setup(Dice& dice, const ModelSpec& model) {
   ToySetup setup;
   setup.topology.train = {
-      .steps = dice.roll(1, 3), .batch_size = dice.roll(1, 12), .eval_every = dice.roll(0, 2)};
-  setup.topology.checkpoint = {.every = dice.roll(0, 2), .keep = dice.roll(1, 2)};
+      .steps = dice.roll(1, 4), .batch_size = dice.roll(1, 12), .eval_every = dice.roll(0, 4)};
+  setup.topology.optimizer.clip_norm = dice.one_in(3) ? 0 : dice.roll(50, 150);
+  setup.topology.checkpoint = {.every = dice.roll(0, 4), .keep = dice.roll(1, 2)};
+  setup.topology.checkpoint.snapshot_every = dice.roll(0, 2);
   const int stages = dice.roll(1, 5);
   setup.layout = random_layout(dice, model, stages, dice.one_in(16) ? 6 : dice.roll(1, 4));
   setup.job.eval_samples = dice.one_in(4) ? dice.roll(1, 7) : 0;
@@ -54,10 +56,67 @@ TEST_CASE("random topologies train the unsplit model over delayed, reordered and
     REQUIRE(job.replies.size() == setup.layout.ranks);
     CHECK(job.replies.front().step == steps);
     CHECK(events_of<StepEvent>(job.events).size() == steps);
-    CHECK(events_of<RebalanceEvent>(job.events).size() == (setup.random_moves ? steps - 1 : 0));
+    // A move that is chosen while the next step runs ahead follows that step.
+    const int64_t moves = std::ssize(events_of<RebalanceEvent>(job.events));
+    const int64_t chances = setup.random_moves ? steps - 1 : 0;
+    CHECK(moves <= chances);
+    CHECK(moves >= chances - job.steps_ahead);
     CHECK(events_of<EvalEvent>(job.events).empty() == (setup.job.eval_samples == 0));
     CHECK(disk.exported == unsplit.weights.back());
     CHECK(disk.checkpoints.contains(steps) == (setup.topology.checkpoint.every > 0));
+  });
+}
+
+TEST_CASE("steps run ahead of the norm, and are abandoned where it calls for clipping") {
+  int ahead = 0;
+  int abandoned = 0;
+  for_each_seed(400, [&](Dice& dice) {
+    const ModelSpec model = random_model(dice);
+    ToySetup setup = random_setup(dice, model);
+    setup.layout.barrier = false;
+    setup.random_moves = dice.one_in(4);
+    setup.topology.train.steps = 9;
+    setup.topology.train.eval_every = setup.topology.checkpoint.every = dice.one_in(4) ? 4 : 0;
+    const ToyHistory unsplit = unsplit_for(model, setup);
+    setup.topology.optimizer.clip_norm = unsplit.grad_norm[dice.roll(1, 9)];
+    ToyDisk disk;
+    ToyJob job(model, unsplit, setup, disk);
+    job.run();
+    CHECK(events_of<StepEvent>(job.events).size() == 9);
+    CHECK(disk.exported == unsplit.weights.back());
+    ahead += job.steps_ahead;
+    abandoned += job.abandoned_steps;
+  });
+  CHECK(ahead > 100);
+  CHECK(abandoned > 100);
+}
+
+TEST_CASE("while every step is clipped, no step runs ahead") {
+  Dice dice(1);
+  const ModelSpec model = random_model(dice);
+  ToySetup setup = random_setup(dice, model);
+  setup.layout.barrier = false;
+  setup.topology.train.steps = 20;
+  setup.topology.optimizer.clip_norm = 1e-3;
+  const ToyHistory unsplit = unsplit_for(model, setup);
+  ToyDisk disk;
+  ToyJob job(model, unsplit, setup, disk);
+  job.run();
+  CHECK(job.steps_ahead + job.abandoned_steps == 0);
+}
+
+TEST_CASE("groups too large for one round train the unsplit model") {
+  for_each_seed(40, [](Dice& dice) {
+    ModelSpec model = random_model(dice);
+    for (BucketSpec& bucket : model.buckets) bucket.elements += dice.roll(0, 90);
+    ToySetup setup = random_setup(dice, model);
+    const int stages = dice.roll(1, 2);
+    setup.layout = random_layout(dice, model, stages, dice.roll(17, 70));
+    const ToyHistory unsplit = unsplit_for(model, setup);
+    ToyDisk disk;
+    ToyJob job(model, unsplit, setup, disk);
+    job.run();
+    CHECK(disk.exported == unsplit.weights.back());
   });
 }
 

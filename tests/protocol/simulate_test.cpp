@@ -32,6 +32,35 @@ TEST_CASE("the state machines give the paper's bubble rates") {
   }
 }
 
+TEST_CASE("without a barrier and with 2p in flight, auto reaches the paper's searched rates") {
+  for (const OracleRow& row : oracle) {
+    const Schedule schedule = make_schedule("auto", {.stages = oracle_stages,
+                                                     .chunks = row.chunks,
+                                                     .memory_limit = 2 * oracle_stages,
+                                                     .whole_share = row.cost,
+                                                     .barrier = false});
+    const Timing timing =
+        simulate_without_barrier(schedule, equal_piece_costs(schedule.stage_of_piece, row.cost));
+    CHECK(row.rate(timing.period.value()) <= row.zb_2p);
+    CHECK(std::ranges::max(timing.peak_memory) <= 2 * oracle_stages);
+  }
+}
+
+TEST_CASE("dualpipev has the bubble that DeepSeek publishes") {
+  for (const int stages : {2, 3, 4, 8}) {
+    // Half of a forward and half of a B wait for the experts, unless the two overlap.
+    for (const double exchange : {0.0, 0.5}) {
+      const Schedule schedule = make_schedule("dualpipev", {.stages = stages, .chunks = 5 * stages});
+      const std::vector<PieceCost> costs(
+          2 * stages, {.forward_exchange = exchange, .backward_exchange = exchange});
+      const Timing timing = simulate(schedule, costs);
+      const double pair = 3 - 2 * exchange;
+      // (PP / 2 - 1)(F&B + B - 3W), where B is a whole backward.
+      CHECK(timing.makespan - std::ranges::min(timing.busy) == doctest::Approx((stages - 1) * (pair + 2 - 3)));
+    }
+  }
+}
+
 TEST_CASE("the state machines give the known makespans of 4 stages and 8 chunks") {
   const ScheduleRequest request{.stages = 4, .chunks = 8};
   CHECK(simulated("1f1b", request).makespan == 33);

@@ -61,7 +61,7 @@ TEST_CASE("slow progress, a suspended job, a slow disk and a lost rank are no st
   ++job.first.counter;
   CHECK(job.beat_for(60).empty());
   CHECK_FALSE(job.beat_for(5).empty());  // the transport would have reported a lost rank by now
-  CHECK(WatchedJob(10, Save{1}).beat_for(100).empty());
+  CHECK(WatchedJob(10, Export{}).beat_for(100).empty());
 }
 
 TEST_CASE("the automatic timeout grows with the longest step") {

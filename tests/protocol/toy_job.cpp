@@ -2,10 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <limits>
 
 #include "base/overloaded.hpp"
 #include "protocol/messages.hpp"
+#include "protocol/wire.hpp"
 
 namespace actorpp::testing {
 namespace {
@@ -23,6 +25,12 @@ void merge_once(ToyWeights& whole, const ToyWeights& part) {
   }
 }
 
+const ToyDisk::Checkpoint* newest_on(const ToyDisk& disk) {
+  const ToyDisk::Checkpoint* saved = disk.checkpoints.empty() ? nullptr : &disk.checkpoints.rbegin()->second;
+  const int64_t step = saved != nullptr ? saved->progress.step : 0;
+  return disk.snapshot && disk.snapshot->progress.step > step ? &*disk.snapshot : saved;
+}
+
 }  // namespace
 
 ToyJob::ToyJob(const ModelSpec& model, const ToyHistory& unsplit, ToySetup setup, ToyDisk& disk)
@@ -34,8 +42,9 @@ ToyJob::ToyJob(const ModelSpec& model, const ToyHistory& unsplit, ToySetup setup
       cluster_(setup_.topology, std::make_shared<Placement>(model, setup_.layout), resumed_job(),
                *this, setup_.disturbance, setup_.request, setup_.backend) {
   disk.parts.clear();
-  const int64_t step = disk.checkpoints.empty() ? 0 : disk.checkpoints.rbegin()->first;
-  require(step == 0 || disk.checkpoints.at(step).weights == unsplit.weights.at(step),
+  const ToyDisk::Checkpoint* newest = newest_on(disk);
+  const int64_t step = newest != nullptr ? newest->progress.step : 0;
+  require(newest == nullptr || newest->weights == unsplit.weights.at(step),
           "a job resumes from its step's weights");
   for (int worker = 0; worker < setup_.layout.workers(); ++worker) {
     stages_.emplace_back(worker, cluster_, unsplit, step, setup_.topology.train.batch_size);
@@ -44,7 +53,11 @@ ToyJob::ToyJob(const ModelSpec& model, const ToyHistory& unsplit, ToySetup setup
 
 Job ToyJob::resumed_job() {
   Job job = setup_.job;
-  if (!disk_.checkpoints.empty()) job.start = disk_.checkpoints.rbegin()->second.progress;
+  if (const ToyDisk::Checkpoint* newest = newest_on(disk_)) {
+    job.start = newest->progress;
+    const int64_t saved = disk_.checkpoints.empty() ? 0 : disk_.checkpoints.rbegin()->first;
+    if (saved < job.start.step) job.checkpoint_before_snapshot = saved;
+  }
   if (!setup_.random_moves) return job;
   job.rebalance = [this](Layout layout, const StepEvent&, int64_t) {
     layout.blocks = random_split(dice_, model_.blocks(), layout.schedule.pieces());
@@ -68,15 +81,41 @@ double ToyJob::run(VirtualCluster& cluster, int worker, Task& task) {
     if (const auto* ordered = std::get_if<Save>(&order)) save(worker, ordered->step);
     if (std::holds_alternative<Export>(order)) merge_once(exporting_, stage.part_to_save());
   }
-  if (std::holds_alternative<OptimizerStep>(task.instruction)) {
-    for (const auto& [bucket, hash] : stage.last_sum_orders()) {
-      const std::array<int64_t, 3> key{std::get<Update>(order).update, bucket,
-                                       stage.sharding().of(bucket).index};
-      require(sum_orders.try_emplace(key, hash).first->second == hash,
-              "all workers that have a shard have the same bits");
-    }
+  const auto* update = std::get_if<Update>(&order);
+  if (update != nullptr && std::holds_alternative<OptimizerStep>(task.instruction)) {
+    note_update(worker, *update);
+  }
+  if (std::holds_alternative<Validate>(task.instruction)) {
+    const auto& verdict = std::get<Verdict>(task.input->message);
+    if (verdict.holds) note_update(worker, verdict.update);
+    if (worker == 0) ++(verdict.holds ? steps_ahead : abandoned_steps);
+    require(!verdict.holds || verdict.update.gradient_scale == std::get<Train>(order).assumed->gradient_scale,
+            "a step that ran ahead stands only if it assumed the right update");
   }
   return dice_.roll(0, 4) / 2.0;
+}
+
+void ToyJob::note_update(int worker, const Update& update) {
+  const ToyStage& stage = stages_[worker];
+  for (const auto& [bucket, hash] : stage.last_sum_orders()) {
+    const std::array<int64_t, 3> key{update.update, bucket, stage.sharding().of(bucket).index};
+    require(sum_orders.try_emplace(key, hash).first->second == hash,
+            "all workers that have a shard have the same bits");
+  }
+  const double limit = setup_.topology.optimizer.clip_norm;
+  require((update.gradient_scale < 1) == (limit > 0 && unsplit_.grad_norm.at(update.update) >= limit),
+          "an update is clipped by its own step's norm");
+  if (!update.snapshot) return;
+  require(!disk_.snapshot || newest_on(disk_) != &*disk_.snapshot ||
+              update.snapshot->kept_step == disk_.snapshot->progress.step,
+          "the newest whole snapshot is kept");
+  later({Role::Stage, worker}, [this, worker, snapshot = *update.snapshot, part = stage.part_to_save()] {
+    merge_once(snapshotting_, part);
+    if (++snapshot_parts_ % setup_.layout.workers() == 0) {
+      disk_.snapshot = {snapshot.progress, std::exchange(snapshotting_, {})};
+    }
+    cluster_.send({Role::Stage, worker}, {{Role::Supervisor}, Snapshotted{}});
+  });
 }
 
 void ToyJob::later(Address doer, std::function<void()> deed) {
@@ -125,7 +164,7 @@ void ToyJob::carry_out(VirtualCluster& /*cluster*/, const Command& command) {
                  [&](const Event& event) { check(events.emplace_back(event)); },
                  [&](const Publish& ordered) { publish(ordered); },
                  [&](const Retire&) { retire(setup_.topology.checkpoint.keep); },
-                 [](const KeepBest&) {}, [&](const BeginExport&) { exporting_.clear(); },
+                 [](const KeepBest&) {}, [](const IndexExport&) {}, [&](const BeginExport&) { exporting_.clear(); },
                  [&](const FinishExport&) { disk_.exported = exporting_; },
                  [](const Abort&) { require(false, "no job stalls"); }},
       command);
@@ -153,6 +192,14 @@ void ToyJob::check(const Event& event) const {
 bool ToyJob::dead(Address address) const { return rank_of(address, setup_.layout) == dead_rank_; }
 
 double ToyJob::travel_seconds(Address from, const Envelope& envelope) const {
+  if (setup_.counts_traffic) {
+    std::string bytes;
+    write_envelope(bytes, envelope);
+    for (const Address end : {from, envelope.to}) {
+      ToyTraffic& counted = traffic[rank_of(end, setup_.layout)];
+      counted = {counted.messages + 1, counted.bytes + std::ssize(bytes)};
+    }
+  }
   return dead(from) || dead(envelope.to) ? std::numeric_limits<double>::infinity() : 0;
 }
 

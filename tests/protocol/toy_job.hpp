@@ -21,6 +21,7 @@ struct ToyDisk {
   std::map<std::string, ToyWeights> parts;    // durable, but where no reader looks
   std::map<int64_t, Checkpoint> checkpoints;  // by step
   std::optional<ToyWeights> exported;
+  std::optional<Checkpoint> snapshot;  // the newest whole one
 };
 
 struct ToySetup {
@@ -31,6 +32,13 @@ struct ToySetup {
   bool random_moves = false;
   protocol::Request request;
   Backend backend = Backend::Messages;  // whose programs the stages run
+  bool counts_traffic = false;
+};
+
+/// What one rank has sent and received.
+struct ToyTraffic {
+  int64_t messages = 0;
+  int64_t bytes = 0;  // without the tensors
 };
 
 /// The toy model's job under the real state machines. It resumes from `disk`, and throws as soon as
@@ -48,6 +56,9 @@ class ToyJob final : private VirtualWork {
   std::vector<protocol::Reply> replies;  // as they reach the ranks
   std::vector<Event> events;
   std::map<std::array<int64_t, 3>, uint64_t> sum_orders;  // by update, bucket and shard
+  int steps_ahead = 0;
+  int abandoned_steps = 0;
+  mutable std::map<int, ToyTraffic> traffic;  // by rank
 
  private:
   double run(VirtualCluster& cluster, int worker, protocol::Task& task) override;
@@ -58,6 +69,7 @@ class ToyJob final : private VirtualWork {
 
   protocol::Job resumed_job();
   void save(int worker, int64_t step);
+  void note_update(int worker, const protocol::Update& update);
   void retire(int keep);
   void publish(const protocol::Publish& publish);
   void check(const Event& event) const;
@@ -73,6 +85,8 @@ class ToyJob final : private VirtualWork {
   int dead_rank_ = -1;
   int unwritten_parts_ = 0;
   ToyWeights exporting_;
+  ToyWeights snapshotting_;
+  int snapshot_parts_ = 0;
   VirtualCluster cluster_;
   std::deque<ToyStage> stages_;  // by worker
 };

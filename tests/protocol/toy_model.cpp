@@ -133,7 +133,8 @@ std::vector<int> random_split(Dice& dice, int blocks, int pieces) {
 }
 
 Layout random_layout(Dice& dice, const ModelSpec& model, int stages, int replicas) {
-  constexpr std::array names{"gpipe", "1f1b", "interleaved", "zb-h1", "zb-h2", "zbv", "auto"};
+  constexpr std::array names{"gpipe", "1f1b", "interleaved", "zb-h1",
+                             "zb-h2", "zbv",  "dualpipev",   "auto"};
   const std::string name = names[dice.roll(0, names.size() - 1)];
   ScheduleRequest request{.stages = stages, .chunks = dice.roll(1, 7)};
   if (name == "interleaved") request.virtual_stages = dice.roll(1, 3);
@@ -155,6 +156,7 @@ Layout random_layout(Dice& dice, const ModelSpec& model, int stages, int replica
     while (replicas % *layout.zero_group != 0) ++*layout.zero_group;
   }
   layout.prefetch = dice.roll(0, 2);
+  layout.barrier = dice.one_in(2);
   while (layout.workers() % layout.ranks != 0) ++layout.ranks;
   layout.blocks = random_split(dice, model.blocks(), layout.schedule.pieces());
   layout.recompute.resize(layout.schedule.pieces());

@@ -32,6 +32,15 @@ ToyTensor zeros(int64_t elements) {
   return {std::make_shared<std::vector<Summand>>(elements), {0, elements}};
 }
 
+ToyBucket masked(const ToyBucket& whole, const std::vector<Range>& kept) {
+  ToyBucket part{Numbers(whole.weights.size()), Numbers(whole.weights.size())};
+  for (const auto [first, count] : kept) {
+    std::copy_n(whole.weights.begin() + first, count, part.weights.begin() + first);
+    std::copy_n(whole.momentum.begin() + first, count, part.momentum.begin() + first);
+  }
+  return part;
+}
+
 size_t most_in_flight(const Schedule& schedule, int piece) {
   std::vector<PieceCost> costs(schedule.pieces(), {.memory = 0});
   costs[piece].memory = 1;
@@ -58,15 +67,21 @@ ToyStage::ToyStage(int worker, VirtualCluster& cluster, const ToyHistory& unspli
     if (piece > 0) most_waiting_inputs_ += most_in_flight(schedule, piece - 1);
     if (piece + 1 < schedule.pieces()) most_waiting_inputs_ += most_in_flight(schedule, piece);
   }
+  if (!placement().layout().barrier) most_waiting_inputs_ *= 2;  // and those of the next step
 }
 
 void ToyStage::run(const Task& task) {
   std::visit(
       Overloaded{
           [&](const Begin&) { begin(); }, [&](const Compute& each) { compute(each); },
+          [&](const Overlapped& each) {
+            compute(each.forward);
+            compute(each.backward);
+          },
+          [&](const Validate&) { validate(std::get<Verdict>(task.input->message)); },
           [&](const Send& each) {
-            send(
-                {machine().address_of(each.stage), each.input, std::make_shared<Numbers>(values_)});
+            send({machine().address_of(each.stage), each.input,
+                  std::make_shared<Numbers>(values_[each.input.backward])});
           },
           [&](const Receive& each) {
             received_[each.input] = *static_cast<Numbers*>(task.input->payload.get());
@@ -86,7 +101,11 @@ void ToyStage::run(const Task& task) {
               }
             }
           },
-          [&](const GradientNorm&) { note_norm(); }, [&](const OptimizerStep&) { update(); },
+          [&](const GradientNorm&) { note_norm(); }, 
+          [&](const OptimizerStep&) {
+            const auto* ordered = std::get_if<Update>(&machine().order());
+            ordered != nullptr ? update(*ordered) : preview();
+          },
           [&](const SendBucket& each) {
             send({machine().address_of(each.stage), Handover{each.bucket},
                   std::make_shared<ToyBucket>(weights_.at(each.bucket))});
@@ -112,12 +131,7 @@ std::vector<Range> ToyStage::own_shards(int bucket) const {
 }
 
 ToyBucket ToyStage::own_part(int bucket, const ToyBucket& whole) const {
-  ToyBucket part{Numbers(whole.weights.size()), Numbers(whole.weights.size())};
-  for (const auto [first, count] : own_shards(bucket)) {
-    std::copy_n(whole.weights.begin() + first, count, part.weights.begin() + first);
-    std::copy_n(whole.momentum.begin() + first, count, part.momentum.begin() + first);
-  }
-  return part;
+  return masked(whole, own_shards(bucket));
 }
 
 void ToyStage::begin() {
@@ -142,18 +156,19 @@ void ToyStage::begin_action(const Action& action) {
   } else {
     require(action.kind == ActionKind::Forward, "only training goes back");
   }
-  values_.clear();
+  Numbers& values = this->values(action);
+  values.clear();
   if (input_piece(action, layout.schedule.pieces()) >= 0) {
-    values_ = received_.at(input_of(action));
+    values = received_.at(input_of(action));
     received_.erase(input_of(action));
   } else if (action.kind == ActionKind::Forward) {
     const int first = action.microbatch * layout.replicas + layout.index(worker_, replica_axes);
     for (int at = first; at < std::ssize(samples_);
          at += layout.replicas * layout.schedule.chunks) {
-      values_.push_back(samples_[at]);
+      values.push_back(samples_[at]);
     }
   } else if (action.kind != ActionKind::BackwardWeight) {
-    values_ = outputs_.extract(action.microbatch).mapped();
+    values = outputs_.extract(action.microbatch).mapped();
   }
 }
 
@@ -162,20 +177,21 @@ void ToyStage::compute(const Compute& compute) {
   const int piece = compute.action.piece;
   const int microbatch = compute.action.microbatch;
   const bool trains = std::holds_alternative<Train>(machine().order());
+  Numbers& values = this->values(compute.action);
   if (compute.begins) begin_action(compute.action);
   for (int64_t index = 0; index < compute.layers.count; ++index) {
     const int64_t place = kind == ActionKind::Forward ? index : compute.layers.count - 1 - index;
     const auto layer = static_cast<int>(compute.layers.first + place);
     check_weights(layer, kind);
     if (kind == ActionKind::Forward) {
-      if (trains) saved_[{layer, microbatch}].input = values_;
-      values_ = toy_forward(placement().model().layers[layer], true_weights(), std::move(values_));
+      if (trains) saved_[{layer, microbatch}].input = values;
+      values = toy_forward(placement().model().layers[layer], true_weights(), std::move(values));
       continue;
     }
     Saved& saved = saved_.at({layer, microbatch});
     if (kind != ActionKind::BackwardWeight) {
-      saved.gradient = values_;
-      values_ = toy_backward(saved.input, std::move(values_));
+      saved.gradient = values;
+      values = toy_backward(saved.input, std::move(values));
     }
     if (kind == ActionKind::BackwardInput) continue;
     write_gradients(layer, saved);
@@ -183,11 +199,11 @@ void ToyStage::compute(const Compute& compute) {
   }
   const bool is_last_piece = piece + 1 == placement().layout().schedule.pieces();
   if (!compute.ends || kind != ActionKind::Forward || !is_last_piece) return;
-  if (trains) outputs_[microbatch] = values_;
-  done_.tally.loss += toy_loss(values_);
-  done_.tally.scored += std::ssize(values_);
-  if (std::holds_alternative<Decode>(machine().order()) && !values_.empty()) {
-    done_.tally.next_token = static_cast<int64_t>(toy_loss(values_));
+  if (trains) outputs_[microbatch] = values;
+  done_.tally.loss += toy_loss(values);
+  done_.tally.scored += std::ssize(values);
+  if (std::holds_alternative<Decode>(machine().order()) && !values.empty()) {
+    done_.tally.next_token = static_cast<int64_t>(toy_loss(values));
   }
 }
 
@@ -241,10 +257,11 @@ void ToyStage::wait_unshard(const WaitUnshard& wait) {
   const Range range = sharding().of(wait.unit.bucket).units[wait.unit.index];
   const Numbers& expected = true_weights().at(wait.unit.bucket).weights;
   for (int64_t at = 0; at < range.count; ++at) {
-    require(unsharding_.at(0)[at].value == expected[range.first + at], "a gather is of this step");
+    require(machine().abandoned() || unsharding_.at(0)[at].value == expected[range.first + at],
+            "a gather is of this step");
   }
   unsharding_.pop_front();
-  require(whole_.insert(wait.unit).second, "nothing is gathered that is there already");
+  require(whole_.insert(wait.unit).second || machine().abandoned(), "nothing is gathered that is there already");
   rows_owed_.erase(wait.unit);
 }
 
@@ -295,8 +312,25 @@ void ToyStage::note_norm() {
   }
 }
 
-void ToyStage::update() {
-  step_ = std::get<Update>(machine().order()).update;
+void ToyStage::preview() {
+  settled_ = weights_;
+  step_weights(std::get<Train>(machine().order()).assumed->update);
+}
+
+void ToyStage::validate(const Verdict& verdict) {
+  if (!verdict.holds) return;
+  if (!std::exchange(settled_, std::nullopt)) step_weights(verdict.update.update);
+  clear_gradients();
+}
+
+void ToyStage::update(const Update& update) {
+  if (settled_) weights_ = *std::exchange(settled_, std::nullopt);
+  step_weights(update.update);
+  clear_gradients();
+}
+
+void ToyStage::step_weights(int64_t update) {
+  step_ = update;
   last_sum_orders_.clear();
   for (auto& [bucket, held] : weights_) {
     if (!placement().model().buckets[bucket].trainable) continue;
@@ -313,17 +347,25 @@ void ToyStage::update() {
             "every worker makes the unsplit model's update");
     std::erase_if(whole_, [index = bucket](FsdpUnit unit) { return unit.bucket == index; });
   }
+}
+
+void ToyStage::clear_gradients() {
   for (const auto& [use, tensor] : std::exchange(gradients_, {})) {
     std::ranges::fill(*tensor.storage, Summand{});
   }
 }
 
 void ToyStage::finish() {
-  require(!std::holds_alternative<Train>(machine().order()) ||
-              actions_done_ == placement().layout().schedule.actions[stage_].size(),
-          "a stage runs all of its schedule");
-  require(saved_.empty() && received_.empty() && machine().waiting_inputs() == 0 &&
-              unsharding_.empty() && allocated_.empty() && rows_owed_.empty(),
+  if (machine().abandoned()) {
+    saved_.clear();
+    received_.clear();
+    rows_owed_.clear();
+  } else if (std::holds_alternative<Train>(machine().order())) {
+    require(actions_done_ == placement().layout().schedule.actions[stage_].size(),
+            "a stage runs all of its schedule");
+  }
+  require(saved_.empty() && received_.empty() && unsharding_.empty() && allocated_.empty() &&
+              rows_owed_.empty() && (machine().waiting_inputs() == 0 || !placement().layout().barrier),
           "an order leaves nothing behind");
   std::erase_if(weights_, [&](const auto& held) { return !placement().holds(stage_, held.first); });
   require(weights_.size() == placement().buckets_of(stage_).size(), "no bucket is lost");
@@ -331,12 +373,16 @@ void ToyStage::finish() {
 }
 
 ToyWeights ToyStage::part_to_save() const {
-  const Layout& layout = placement().layout();
   ToyWeights mine;
   for (const auto& [bucket, held] : weights_) {
-    const ShardLayout& shards = sharding().of(bucket);
-    const int saver = shards.zero > 0 ? shards.index : bucket % layout.replicas;
-    if (layout.worker(placement().home_of(bucket), saver) == worker_) mine[bucket] = held;
+    const auto share = sharding().saved_share(placement(), bucket);
+    if (!share) continue;
+    std::vector<Range> ranges = own_shards(bucket);
+    for (Range& range : ranges) {
+      const Range part = split_range(range.count, share->index, share->savers);
+      range = {range.first + part.first, part.count};
+    }
+    mine[bucket] = masked(held, ranges);
   }
   return mine;
 }

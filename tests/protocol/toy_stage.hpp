@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <stdexcept>
 #include <string>
@@ -76,7 +78,12 @@ class ToyStage {
   ToyTensor gradient(Use use);
   ToyTensor gradient_shard(FsdpUnit unit, int layer);
   void note_norm();
-  void update();
+  void preview();
+  void validate(const protocol::Verdict& verdict);
+  void update(const protocol::Update& update);
+  void step_weights(int64_t update);
+  void clear_gradients();
+  Numbers& values(const Action& action) { return values_[action.kind != ActionKind::Forward]; }
   void finish();
 
   int worker_;
@@ -87,6 +94,7 @@ class ToyStage {
   int64_t batch_size_;
 
   ToyWeights weights_;                // the own shards
+  std::optional<ToyWeights> settled_;  // while those are a preview
   std::set<FsdpUnit> whole_;          // units of which this worker has all shards, and fresh
   std::set<FsdpUnit> rows_owed_;      // to the last layer that ran
   std::deque<ToyTensor> unsharding_;  // in order
@@ -96,7 +104,7 @@ class ToyStage {
   std::map<int, uint64_t> last_sum_orders_;
 
   Numbers samples_;
-  Numbers values_;
+  std::array<Numbers, 2> values_;  // of the last forward and the last backward
   std::map<StageInput, Numbers> received_;
   std::map<std::pair<int, int>, Saved> saved_;  // by layer and microbatch
   std::map<int, Numbers> outputs_;              // by microbatch

@@ -20,7 +20,7 @@ MOE = TINY | {"model.config.model_type": "mixtral", "model.config.num_local_expe
 
 
 @pytest.mark.parametrize(
-    ("model", "schedule"), zip([*EXPERT_MODELS, "mixtral"], SCHEDULES, strict=True)
+    ("model", "schedule"), zip([*EXPERT_MODELS, "mixtral", "mixtral"], SCHEDULES, strict=True)
 )
 def test_each_family_and_schedule(oracle, workspace, model, schedule):
     settings = layout(2, 2, expert=2, schedule=schedule, chunks=2) | SAMPLE

@@ -172,6 +172,11 @@ def draw_workers(draw, oracle, model):
             return where, draw.choice([None, *(n for n in range(2, 7) if workers % n == 0)])
 
 
+def log_probs(run):
+    """DPO's loss comes from a small difference of these, which magnifies their rounding."""
+    return [step.get("logps/chosen", -step["loss"]) for step in run.steps]
+
+
 @pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
 def test_random_layout(oracle, workspace, seed):
     draw = random.Random(seed)
@@ -213,16 +218,16 @@ def test_random_layout(oracle, workspace, seed):
     settings = oracle.settings(workspace, model, settings | precision | {"train.threads": 1})
     if gpus or settings["parallel.collectives"] == "native":
         native = workspace.train(settings, name="native", ranks=ranks)
-        assert native.losses == pytest.approx(exact.losses, rel=0.02), precision
+        assert log_probs(native) == pytest.approx(log_probs(exact), rel=0.02), precision
         settings |= {"parallel.collectives": "ordered", "parallel.transport": "mpi"}
     uncut = {key: value for key, value in settings.items() if not key.startswith("pipeline.")}
     ours = workspace.train(settings, name="split", ranks=ranks)
     theirs = workspace.train(uncut | {"pipeline.chunks": chunks}, name="uncut")
     figures = [[(step["loss"], step["grad_norm"]) for step in run.steps] for run in (ours, theirs)]
     assert figures[0] == figures[1], precision
-    assert ours.losses == pytest.approx(exact.losses, rel=0.02), precision
+    assert log_probs(ours) == pytest.approx(log_probs(exact), rel=0.02), precision
     in_fp8 = workspace.train(settings | {"fp8.communication": "all"}, name="all", ranks=ranks)
-    assert in_fp8.losses == pytest.approx(exact.losses, rel=0.03), precision
+    assert log_probs(in_fp8) == pytest.approx(log_probs(exact), rel=0.03), precision
 
 
 @pytest.mark.parametrize("seed", [seed for seed in range(FIRST, LAST + 1) if seed % 4 == 1])
