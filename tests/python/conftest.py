@@ -26,6 +26,7 @@ def pytest_collection_modifyitems(config, items):
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ACTORPP_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ACTORPP_SNAPSHOT_DIR", str(tmp_path_factory.mktemp("snapshots")))
         # Some tests compare the bits of runs with different caches, each of which would time anew.
         patch.setenv("ACTORPP_CPU_GEMM", os.environ.get("ACTORPP_CPU_GEMM", "own"))
         yield

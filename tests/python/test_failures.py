@@ -186,6 +186,6 @@ def test_launch_never_repeats_a_finished_or_refused_run(workspace):
 
 
 def test_short_soak():
-    command = [sys.executable, ROOT / "scripts/soak", "--actorpp", ACTORPP, "--failures", "4"]
+    command = [sys.executable, ROOT / "scripts/soak", "--actorpp", ACTORPP, "--failures", "6"]
     soak = subprocess.run([*command, "--time-limit", "120"], capture_output=True, text=True)
     assert soak.returncode == 0, soak.stdout + soak.stderr

@@ -2,12 +2,14 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
+#include <fmt/format.h>
 
 #include "engine/loading.hpp"
 #include "store/checkpoint.hpp"
 #include "store/manifest.hpp"
 #include "store/model_export.hpp"
 #include "store/model_folder.hpp"
+#include "store/slice_files.hpp"
 #include "store/starting_weights.hpp"
 #include "tests/store/small_model.hpp"
 #include "tests/support/scratch.hpp"
@@ -70,6 +72,34 @@ std::filesystem::path save(const Scratch& scratch, const std::vector<TensorSlice
   }
   publish_checkpoint(scratch.path(), {.step = 1}, receipts, {});
   return scratch.path() / "checkpoints/step-1";
+}
+
+TEST_CASE("of 4,096 parts, a rank checks one and opens only those that have its elements") {
+  constexpr int ranks = 4096;
+  const ParameterSpec wide{.name = "wide.weight", .shape = {ranks, 6}};
+  const at::Tensor values = counting(wide);
+  std::vector<TensorSlice> slices;
+  slices.reserve(ranks);
+  for (int64_t rank = 0; rank < ranks; ++rank) {
+    slices.push_back({&wide, weight_slot, 6 * rank, values.narrow(0, 6 * rank, 6)});
+  }
+  const Scratch scratch;
+  const auto folder = save(scratch, slices);
+  const Contents contents = read_manifest(folder).contents;
+  for (const Digests& share : divide_files(contents.files, ranks)) REQUIRE(share.size() <= 2);
+
+  // The readers are 3,072, so that each one's elements straddle two parts.
+  for (int64_t rank = 0; rank < 3072; rank += 97) {
+    int opened = 0;
+    const auto saved = open_indexed_slices(folder / index_name, contents.shapes, [&](auto where) {
+      ++opened;
+      return folder / fmt::format("part-{:05}.safetensors", where.part);
+    });
+    const at::Tensor own = at::zeros({8});
+    saved->read(wide, weight_slot, 8 * rank, own);
+    CHECK(own.equal(values.narrow(0, 8 * rank, 8)));
+    CHECK(opened == 2);
+  }
 }
 
 TEST_CASE("slices of any shard are saved, loaded into any other, joined and exported") {

@@ -1,0 +1,123 @@
+"""Snapshots in memory outlive the ranks, and a host."""
+
+import os
+import shutil
+import signal
+import stat
+
+import pytest
+
+from long_runs import assert_identical, settings_for, start_endless, wait_until
+from program import ACTORPP, TINY
+
+ONLY_SNAPSHOTS = {"checkpoint.every": 1000, "checkpoint.snapshot_every": 1}
+
+
+@pytest.fixture(autouse=True)
+def memory(tmp_path, monkeypatch):
+    (tmp_path / "memory").mkdir()
+    monkeypatch.setenv("ACTORPP_SNAPSHOT_DIR", str(tmp_path / "memory"))
+    return tmp_path / "memory"
+
+
+def parts_in(folder):
+    return list(folder.glob("actorpp-*/*/*.record"))
+
+
+def kill_after_steps(workspace, settings, ranks=2, rank=-1):
+    run, process, pids = start_endless(workspace, settings, ranks=ranks)
+    wait_until(lambda: len(run.steps) >= 5, process)
+    os.kill(pids[rank], signal.SIGKILL)
+    workspace.finish(process, None)
+    return run
+
+
+def assert_loses_two_steps_at_most(workspace, settings, run, ranks=2, env=None):
+    last = run.steps[-1]["step"]
+    settings = settings | {"train.steps": last + 2}
+    workspace.train(settings, ranks=ranks, env=env)
+    assert last - 2 <= run.events("resume")[-1]["step"] <= last + 1
+    calm = settings | {"checkpoint.snapshot_every": 0}
+    assert_identical(run, workspace.train(calm, name="unbroken", ranks=ranks))
+
+
+@pytest.mark.parametrize(
+    ("more", "gpus"),
+    [
+        ({}, 0),
+        ({"pipeline.barrier": False, "optimizer.clip_norm": 0}, 0),
+        ({"parallel.replicas": 2, "parallel.zero": 3, "parallel.tensor": 2}, 0),
+        ({"model.lora.rank": 2, "train.precision": "bf16"}, 0),
+        ({"pipeline.barrier": False, "optimizer.clip_norm": 0}, 2),
+    ],
+)
+def test_a_kill_loses_two_steps_at_most(workspace, memory, more, gpus):
+    if gpus:
+        workspace.use_gpus(gpus)
+    settings = settings_for(workspace) | ONLY_SNAPSHOTS | more
+    run = kill_after_steps(workspace, settings)
+    for folder in (*memory.glob("*"), *memory.glob("*/*")):
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    assert parts_in(memory)
+    assert_loses_two_steps_at_most(workspace, settings, run)
+    assert list(memory.glob("*/*")) == []
+
+
+def test_another_layout_goes_on_from_a_snapshot(workspace):
+    settings = settings_for(workspace) | ONLY_SNAPSHOTS
+    run = kill_after_steps(workspace, settings | {"parallel.tensor": 2})
+    settings["train.steps"] = run.steps[-1]["step"] + 2
+    workspace.train(settings | {"pipeline.stages": 1, "parallel.zero": 2}, ranks=3)
+    assert run.events("resume")[-1]["step"] >= settings["train.steps"] - 4
+    assert run.losses == pytest.approx(workspace.train(settings, name="calm").losses, rel=1e-4)
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_host_may_lose_all_of_its_copies(workspace, memory, monkeypatch, lost):
+    """Ranks with different folders count as being on different hosts."""
+    wrapper = workspace.folder / "on-own-host"
+    rank = "${PMI_RANK:-$OMPI_COMM_WORLD_RANK}"
+    wrapper.write_text(f'#!/bin/sh\nACTORPP_SNAPSHOT_DIR={memory}/{rank} exec {ACTORPP} "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setattr("program.ACTORPP", wrapper)
+    hosts = [memory / "0", memory / "1"]
+    for host in hosts:
+        host.mkdir()
+    settings = settings_for(workspace) | ONLY_SNAPSHOTS
+    run = kill_after_steps(workspace, settings, rank=lost)
+    shutil.rmtree(next(hosts[lost].iterdir()))
+    assert_loses_two_steps_at_most(workspace, settings, run)
+    assert [parts_in(host) for host in hosts] == [[], []]
+
+
+def test_stale_snapshots_are_freed(workspace, memory):
+    settings = settings_for(workspace) | ONLY_SNAPSHOTS
+    run = kill_after_steps(workspace, settings)
+    workspace.train(TINY, name="other")
+    assert parts_in(memory)  # its run may yet go on
+    shutil.rmtree(run.dir)
+    workspace.train(TINY, name="next")
+    assert list(memory.glob("*/*")) == []
+
+
+@pytest.mark.parametrize("change", [["--overwrite"], ["--set", "optimizer.lr=0.1"]])
+def test_another_training_does_not_take_them(workspace, memory, change):
+    settings = settings_for(workspace) | ONLY_SNAPSHOTS
+    run = kill_after_steps(workspace, settings)
+    workspace.train(settings, *change, ranks=2)
+    assert run.events("resume") == []
+    assert parts_in(memory) == []
+
+
+def test_a_folder_that_others_can_read_is_refused(workspace, memory):
+    (memory / f"actorpp-{os.geteuid()}").mkdir(mode=0o755)
+    run = workspace.train(TINY | ONLY_SNAPSHOTS, ranks=2, status=2)
+    assert run.outcome.stderr.count("ACTORPP_SNAPSHOT_DIR") == 1
+
+
+def test_check_counts_them(workspace, memory):
+    settings = settings_for(workspace, hidden_size=192, intermediate_size=256) | ONLY_SNAPSHOTS
+    run = kill_after_steps(workspace, settings)
+    held = sum(file.stat().st_size for file in memory.glob("*/*/*") if file.is_file())
+    workers = workspace.actorpp("check", run.topology, "-n", 2, "--json").json()["workers"]
+    assert sum(each["memory"]["snapshot_bytes"] for each in workers) == pytest.approx(held, rel=0.05)
