@@ -111,9 +111,7 @@ void Job::run_actors(const JobSetup& setup, Transport& transport, std::promise<v
   transport.listen(nullptr);
   for (const caf::actor& actor : spawned) dismiss(actor);
   caf::scoped_actor(system)->wait_for(spawned);
-  // After a failure the snapshots stay, for the next start.
-  if (const auto& snapshots = setup.assignment.snapshots;
-      snapshots && stop.reason == Stop::Reason::Left) {
+  if (const auto& snapshots = setup.assignment.snapshots; snapshots && stop.frees_snapshots) {
     snapshots->folder.remove();
     if (rank_ == protocol::supervisor_rank) disown_snapshots(setup.assignment.topology.output.dir);
   }
@@ -159,9 +157,9 @@ Job::Answer Job::call(protocol::Request request, const Meanwhile& meanwhile, std
   }
 }
 
-std::string Job::leave(const std::string& text) {
+std::string Job::leave(const std::string& text, bool by_exception) {
   if (!keeper_.valid()) return {};
-  tell(protocol::Leave{text});
+  tell(protocol::Leave{text, by_exception});
   keeper_.get();
   const Stop stop = mailbox_->await_stop();
   return stop.reason == Stop::Reason::Left ? "" : stop.text;

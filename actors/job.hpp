@@ -45,7 +45,7 @@ class Job {
 
   /// Ends the job on every rank, where calls then throw `text`. Returns the text of a failure that
   /// no call has thrown, if there was one.
-  std::string leave(const std::string& text);
+  std::string leave(const std::string& text, bool by_exception = false);
 
   /// Whether a worker here has stalled and not come back. Nothing that it uses may be destroyed,
   /// and `leave` and the destructor would wait for it.

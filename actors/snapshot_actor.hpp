@@ -36,6 +36,10 @@ class SnapshotActor final : public caf::event_based_actor {
   static constexpr int64_t run_bytes = 16 << 20;
 
   void begin(const protocol::CopySnapshot& copy) const {
+    // Hosts of different names may share the folder, as containers can.
+    if (!copy.reader && folder_->has(copy.part)) {
+      return directory_->post({{protocol::Role::Supervisor}, protocol::Snapshotted{}});
+    }
     if (!copy.reader) folder_->make_room(copy.part, copy.kept_step);
     directory_->post({{protocol::Role::Snapshots, copy.from}, protocol::SnapshotRequest{copy}});
   }
@@ -54,9 +58,12 @@ class SnapshotActor final : public caf::event_based_actor {
   void store(const protocol::SnapshotBytes& run, const protocol::Payload& payload) const {
     const protocol::CopySnapshot& copy = run.request.copy;
     const at::Tensor bytes = tensors_of(payload).values.begin()->tensor;
-    OutputFile file(folder_->file_of(copy.part), OutputFile::Medium::Memory, run.request.offset);
-    file.write(bytes.const_data_ptr(), bytes.numel());
-    const int64_t end = file.finish().bytes;
+    int64_t end = 0;
+    folder_->write(copy.part, [&](const std::filesystem::path& path) {
+      OutputFile file(path, OutputFile::Medium::Memory, run.request.offset);
+      file.write(bytes.const_data_ptr(), bytes.numel());
+      end = file.finish().bytes;
+    });
     if (run.record.empty()) {
       return directory_->post(
           {{protocol::Role::Snapshots, copy.from}, protocol::SnapshotRequest{copy, end}});

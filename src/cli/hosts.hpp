@@ -22,7 +22,7 @@ struct Allocation {
 /// those hosts have room for, or else on fewer. It never waits.
 class HostProbe {
  public:
-  /// Throws InputError if a host file cannot be read.
+  /// Throws InputError if a host file cannot be read, or is empty.
   HostProbe(std::vector<std::string> mpirun_arguments, int most_ranks, int least_ranks,
             double timeout_seconds);
 

@@ -138,10 +138,17 @@ class Launch {
            from_disk;
   }
 
+  /// Null if the host file, which could be read at first, is being rewritten or is gone.
   std::unique_ptr<HostProbe> probe(int least_ranks) const {
-    return std::make_unique<HostProbe>(
-        options_.mpirun_arguments, options_.topology.ranks, least_ranks,
-        std::min(topology_.supervisor.timeout_seconds, most_probe_seconds));
+    try {
+      return std::make_unique<HostProbe>(
+          options_.mpirun_arguments, options_.topology.ranks, least_ranks,
+          std::min(topology_.supervisor.timeout_seconds, most_probe_seconds));
+    } catch (const InputError& error) {
+      if (!choice_) throw;
+      say(error.what());
+      return nullptr;
+    }
   }
 
   struct Choice {
@@ -172,6 +179,7 @@ class Launch {
   bool find_ranks() {
     if (!options_.min_ranks) return true;
     const std::unique_ptr<HostProbe> hosts = probe(*options_.min_ranks);
+    if (!hosts) return false;
     std::optional<Allocation> found;
     while (!(found = hosts->result())) {
       if (SignalQueue::asks_to_stop(signals_.wait(poll_interval))) return !(signalled_ = true);
@@ -196,7 +204,7 @@ class Launch {
     if (allocation_.ranks == options_.topology.ranks || growing_ || Clock::now() < next_probe_at_)
       return;
     if (!probe_) probe_ = probe(answering_ranks_ + 1);
-    const std::optional<Allocation> found = probe_->result();
+    const std::optional<Allocation> found = probe_ ? probe_->result() : Allocation{};
     if (!found) return;
     probe_.reset();
     next_probe_at_ = Clock::now() + regrowth_interval;
@@ -204,7 +212,7 @@ class Launch {
     choice_ = choose_layout(answering_ranks_ = found->ranks, allocation_.ranks);
     if (choice_->ranks <= allocation_.ranks) return;
     say(fmt::format("{} ranks can start again; stopping the job to grow it", choice_->ranks));
-    job.pass_on(SIGTERM);
+    job.pass_on(SIGUSR1);  // Open MPI's mpirun kills the ranks soon after a SIGTERM
     growing_ = true;
   }
 

@@ -42,6 +42,12 @@ class TensorCollective final : public protocol::BackgroundCollective {
   }
 
   Payload completion() override { return to_payload(Values(), ready_); }
+  Payload acknowledgement() override { return ready_ ? completion() : nullptr; }
+  void await_reader(const Payload& acknowledgement) override {
+    stream_.enter();
+    stream_.await(tensors_of(acknowledgement).ready);
+    ready_ = stream_.record_event();
+  }
 
  private:
   protocol::OrderedCollective<TensorOps> ordered_;

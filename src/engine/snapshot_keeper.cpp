@@ -74,26 +74,23 @@ void SnapshotKeeper::copy_some() {
   const protocol::Snapshot snapshot = copy_->snapshot;
   const protocol::SnapshotPart part{setup_.start, snapshot.progress.step, worker_, workers_};
   bool more = false;
-  const std::string failure = failure_in([&] {
+  const auto write = [&](const std::filesystem::path& path) {
     if (!copy_->file) {
       setup_.folder.make_room(part, snapshot.kept_step);
-      copy_->file.emplace(setup_.folder.file_of(part), worker_, copy_->state,
-                          OutputFile::Medium::Memory);
+      copy_->file.emplace(path, worker_, copy_->state, OutputFile::Medium::Memory);
     }
     more = copy_->file->write_some();
     if (more) return;
     const Receipt receipt = copy_->file->finish();
     setup_.folder.publish(part, receipt.digest.bytes,
                           to_bytes(SnapshotRecord{snapshot.progress, receipt_text(receipt)}));
-  });
+  };
+  const std::string failure = failure_in([&] { setup_.folder.write(part, write); });
   if (more) return;
   copy_.reset();
   if (!failure.empty()) {
-    const std::string text = fmt::format(
-        "rank {}, taking the snapshot of step {}: {}. `actorpp check` gives the snapshots' size, "
-        "and "
-        "ACTORPP_SNAPSHOT_DIR names another folder for them",
-        setup_.rank, part.step, failure);
+    const std::string text =
+        fmt::format("rank {}, taking the snapshot of step {}: {}", setup_.rank, part.step, failure);
     context_.post({{protocol::Role::Supervisor}, protocol::Failure{false, text}});
   } else if (const std::optional<int> backup = setup_.backup_rank) {
     context_.post({{protocol::Role::Snapshots, *backup},

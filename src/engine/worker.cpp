@@ -288,7 +288,10 @@ void Worker::end_action(const Action& action) {
 
 void Worker::finish() {
   backend_->finish_sends();
-  if (order<Train>() != nullptr) expert_counter_.end_step();
+  if (order<Train>() != nullptr) {
+    expert_counter_.end_step();
+    finish_snapshot();  // the supervisor holds the update back until then
+  }
   // A step's one wait for the device is for the loss and the norm. The next step queues up behind
   // the update.
   if (order<Update>() == nullptr || profiler_) timer_.settle();

@@ -38,7 +38,6 @@ void Worker::prepare(const Prepare& order) {
 }
 
 void Worker::step_optimizer() {
-  finish_snapshot();
   const auto* train = order<Train>();
   if (train == nullptr) {
     if (std::exchange(previewed_, false)) {
@@ -58,9 +57,7 @@ void Worker::step_optimizer() {
 }
 
 void Worker::validate(const Verdict& verdict) {
-  if (!verdict.holds) return;
-  finish_snapshot();
-  update(verdict.update, /*commits=*/std::exchange(previewed_, false));
+  if (verdict.holds) update(verdict.update, /*commits=*/std::exchange(previewed_, false));
 }
 
 void Worker::update(const Update& update, bool commits) {

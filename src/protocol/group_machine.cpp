@@ -67,6 +67,8 @@ bool GroupMachine::advance(const CollectiveTag& tag, Pending& pending) {
       if (round != nullptr) {
         shard = collective.outgoing(*std::ranges::find(round->sends, other, &Route::member));
         pending.readers.insert(other);
+      } else {
+        shard = collective.acknowledgement();
       }
       outbox_.push_back(
           {member(pending, other),
@@ -79,6 +81,9 @@ bool GroupMachine::advance(const CollectiveTag& tag, Pending& pending) {
     if (!has_turn) return false;
     if (round == nullptr) {
       if (arrived.size() < pending.readers.size()) return false;
+      for (const auto& [reader, answer] : arrived) {
+        if (answer) collective.await_reader(answer);
+      }
       break;
     }
     if (pending.sent < std::ssize(round->sends) || arrived.size() < round->receives.size()) {

@@ -21,6 +21,10 @@ class BackgroundCollective {
   virtual void take(std::vector<Payload> arrived) = 0;
   /// For the stage, once it is done.
   virtual Payload completion() { return nullptr; }
+  /// For the members that it has read from, where a device may not have done that yet.
+  virtual Payload acknowledgement() { return nullptr; }
+  /// Puts the completion after another member's acknowledgement.
+  virtual void await_reader(const Payload& /*acknowledgement*/) {}
 
   std::shared_ptr<const std::vector<int>> workers;  // by rank in the group
 };

@@ -294,6 +294,7 @@ struct Interrupt {
 /// The client will call no more, which ends the job.
 struct Leave {
   std::string text;  // for the clients that do
+  bool by_exception = false;
 };
 
 // From the supervisor to clients.
@@ -321,6 +322,7 @@ struct Stop {
   enum class Reason : uint8_t { Left, BadInput, Failed, Lost, Stalled };
   Reason reason = Reason::Left;
   std::string text;
+  bool frees_snapshots = false;
 };
 
 using Message = std::variant<Order, StageInput, Handover, Awaited, StartCollective, ShardRequest,

@@ -122,6 +122,7 @@ std::vector<Command> SupervisorMachine::receive(Message message, double now) {
                  [&](Interrupt& interrupt) { signalled_ |= callers_.has_called(interrupt.rank); },
                  [&](Leave& leave) {
                    farewell_ = farewell_.value_or(leave.text);
+                   left_by_exception_ |= leave.by_exception;
                    advance();
                  },
                  [&](Failure& failure) {
@@ -403,8 +404,11 @@ void SupervisorMachine::announce(const Event& event) {
 
 void SupervisorMachine::stop(Stop::Reason reason, const std::string& text) {
   stopped_ = true;
+  // A program that only looked at a crashed run's state must not cost it those steps.
+  const bool only_looked = job_.checkpoint_before_snapshot && saved_step_ != progress_.step;
+  const bool frees_snapshots = reason == Stop::Reason::Left && !left_by_exception_ && !only_looked;
   for (int rank = 0; rank < layout_.ranks; ++rank) {
-    commands_.emplace_back(Envelope{{Role::Client, rank}, Stop{reason, text}});
+    commands_.emplace_back(Envelope{{Role::Client, rank}, Stop{reason, text, frees_snapshots}});
   }
 }
 

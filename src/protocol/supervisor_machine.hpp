@@ -196,6 +196,7 @@ class SupervisorMachine {
   bool signalled_ = false;
   bool closing_ = false;
   bool stopped_ = false;
+  bool left_by_exception_ = false;
 
   double now_ = 0;
   double order_given_at_ = 0;

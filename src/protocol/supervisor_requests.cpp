@@ -33,6 +33,7 @@ void SupervisorMachine::plan_request() {
   switch (request_->kind) {
     case Kind::Step:
     case Kind::Backward:
+      catch_up_with_snapshot();
       agenda_.emplace_back(step_after(progress_));
       break;
     case Kind::Update:

@@ -39,12 +39,12 @@ ACTORPP_FIELDS(Saved, worker, receipt)
 ACTORPP_FIELDS(Failure, bad_input, text)
 ACTORPP_FIELDS(Request, kind, handed, lr, name, prompt, sampling)
 ACTORPP_FIELDS(Call, rank, request, listens, note, wants_predictions, wants_tokens)
-ACTORPP_FIELDS(Leave, text)
+ACTORPP_FIELDS(Leave, text, by_exception)
 ACTORPP_FIELDS(News, event)
 ACTORPP_FIELDS(Predictions, samples)
 ACTORPP_FIELDS(Reply, step, result, tokens, note)
 ACTORPP_FIELDS(Read, name, gradient, scale)
-ACTORPP_FIELDS(Stop, reason, text)
+ACTORPP_FIELDS(Stop, reason, text, frees_snapshots)
 static auto fields(Envelope& envelope) {
   return std::tie(envelope.to, envelope.message, envelope.sent_at);
 }

@@ -8,6 +8,7 @@
 
 #include "device/failure.hpp"
 #include "optim/optimizer.hpp"
+#include "runtime/recorded_run.hpp"
 #include "store/run_folder.hpp"
 
 namespace actorpp {
@@ -24,6 +25,8 @@ std::string snapshot_identity(const Startup& startup) {
   RunningDigest digest;
   digest.add(fmt::format("{} {} {} {} {}", snapshot_format, training_settings(assignment.topology),
                          state.config_json, state.data_fingerprint, state.inputs.base_identity));
+  // A snapshot's progress has the best evaluation and the loss scale, which these two restart.
+  digest.add(fmt::format("{} {}", state.eval_fingerprint, assignment.topology.train.loss_scale));
   if (assignment.optimizer) {
     for (const std::string& name : assignment.optimizer->state) digest.add(name + " ");
   }
@@ -136,8 +139,9 @@ ResumedSnapshot adopt_snapshot(Startup& startup,
 void set_up_snapshots(const Session& session, Startup& startup, bool overwrite, bool finished) {
   if (!startup.has_folder()) return;
   const Topology& topology = startup.topology();
+  const auto goes_on = [&] { return !overwrite && RecordedRun::is_started(topology.output.dir); };
   const std::string claim = session.from_first([&] {
-    if (!finished) return settle_claim(startup, !overwrite, session.notify());
+    if (!finished) return settle_claim(startup, goes_on(), session.notify());
     disown_snapshots(topology.output.dir);
     return std::string();
   });
@@ -167,8 +171,16 @@ void set_up_snapshots(const Session& session, Startup& startup, bool overwrite, 
     for (const SnapshotPart& part : own) own_records.push_back(setup->folder.record_of(part));
   });
   const auto records = session.gather(own_records);
-  const ResumedSnapshot resumed =
-      session.from_first([&] { return adopt_snapshot(startup, chosen, records); });
+  const ResumedSnapshot resumed = session.from_first([&] {
+    ResumedSnapshot adopted = adopt_snapshot(startup, chosen, records);
+    if (!adopted.part && goes_on() && RecordedRun(topology.output.dir).last_step > job.start.step) {
+      session.notify()(
+          fmt::format("these hosts have no whole snapshot after step {} in {}, so the run goes "
+                      "back to that step",
+                      job.start.step, snapshots_home().string()));
+    }
+    return adopted;
+  });
   if (!resumed.part) return;
   setup->resumed = resumed.part;
   for (size_t index = 0; index < resumed.names.size(); ++index) {

@@ -133,7 +133,8 @@ Runtime::State::~State() {
 void Runtime::State::leave(const std::string& how) {
   if (is_stuck()) return;
   const std::string failure =
-      job_->leave(fmt::format("rank {} {}, which ends it on every rank", session_.rank(), how));
+      job_->leave(fmt::format("rank {} {}, which ends it on every rank", session_.rank(), how),
+                  std::uncaught_exceptions() > exceptions_at_start_);
   if (!failure.empty()) failure_in([&] { session_.notify()(failure); });
 }
 

@@ -95,7 +95,7 @@ class TimedWork final : public VirtualWork {
   }
 
   double reduction_seconds(const Envelope& envelope) const override {
-    if (!std::holds_alternative<protocol::Shard>(envelope.message)) return 0;
+    if (!std::holds_alternative<protocol::Shard>(envelope.message) || !envelope.payload) return 0;
     return costs_.link_seconds_per_element * *static_cast<int64_t*>(envelope.payload.get());
   }
   bool reduction_overlaps() const override { return costs_.reduction_overlaps; }

@@ -40,10 +40,9 @@ std::vector<SnapshotPart> parts_in(const fs::path& folder) {
   std::error_code gone;
   for (const fs::path& file : std::vector<fs::path>(fs::directory_iterator(folder, gone), {})) {
     SnapshotPart part;
-    // NOLINTNEXTLINE(cert-err34-c,bugprone-unchecked-string-to-number-conversion): we wrote the
-    // names
-    if (!file.has_extension() &&
-        std::sscanf(file.filename().c_str(), "%" SCNx64 "-%" SCNd64 "-%d-%d", &part.start,
+    if (file.has_extension()) continue;
+    // NOLINTNEXTLINE(cert-err34-c,bugprone-unchecked-string-to-number-conversion): our own names
+    if (std::sscanf(file.filename().c_str(), "%" SCNx64 "-%" SCNd64 "-%d-%d", &part.start,
                     &part.step, &part.worker, &part.workers) == 4) {
       parts.push_back(part);
     }
@@ -120,6 +119,20 @@ void SnapshotFolder::make_room(const SnapshotPart& part, int64_t kept_step) cons
     fs::remove(file_of(other) += record_extension, gone);
     if (own) fs::rename(file_of(other), file_of(part), gone);
     if (!own) fs::remove(file_of(other), gone);
+  }
+}
+
+void SnapshotFolder::write(const SnapshotPart& part,
+                           const std::function<void(const fs::path&)>& writer) const {
+  try {
+    writer(file_of(part));
+  } catch (const RunError& error) {
+    std::error_code absent;
+    fs::remove(file_of(part), absent);
+    throw RunError(fmt::format(
+        "{}. `actorpp check` gives the snapshots' size, and ACTORPP_SNAPSHOT_DIR names another "
+        "folder for them",
+        error.what()));
   }
 }
 

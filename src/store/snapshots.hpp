@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <tuple>
@@ -35,6 +36,9 @@ class SnapshotFolder {
   /// Before `part` is written. It takes over the pages of the worker's part of any step but
   /// `kept_step`, and frees the other such parts that nobody will take over.
   void make_room(const protocol::SnapshotPart& part, int64_t kept_step) const;
+  /// Calls `writer` with the part's file. If that fails, as in a full folder, the file is freed.
+  void write(const protocol::SnapshotPart& part,
+             const std::function<void(const std::filesystem::path&)>& writer) const;
   /// Once its file has those `bytes`.
   void publish(const protocol::SnapshotPart& part, int64_t bytes, const std::string& record) const;
   void remove() const;

@@ -248,7 +248,7 @@ void BucketState::preview(const protocol::Update& update, double clip_norm) {
       scratch.range = overlap(segment.range, {segment.range.first + done, most});
       scratch.readable = segment.part(segment.readable, scratch.range);
       for (auto& [slot, flat] : scratch.slots) flat = segment.part(flat, scratch.range).clone();
-      apply(update, scratch, own_gradient(scratch.range).clamp(-limit, limit).nan_to_num_());
+      apply(update, scratch, own_gradient(scratch.range).nan_to_num(0, 0, 0).clamp_(-limit, limit));
     }
   }
   publish();

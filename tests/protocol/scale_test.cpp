@@ -49,7 +49,8 @@ RankCosts costs_of_broken_run(int workers, int zero) {
       most = {std::max(most.messages, traffic.messages), std::max(most.bytes, traffic.bytes)};
     }
     costs.other = most;
-    costs.first_by_worker = {job.traffic.at(0).messages / workers, job.traffic.at(0).bytes / workers};
+    costs.first_by_worker = {job.traffic.at(0).messages / workers,
+                             job.traffic.at(0).bytes / workers};
   };
   ToyDisk disk;
   {

@@ -50,13 +50,15 @@ TEST_CASE("dualpipev has the bubble that DeepSeek publishes") {
   for (const int stages : {2, 3, 4, 8}) {
     // Half of a forward and half of a B wait for the experts, unless the two overlap.
     for (const double exchange : {0.0, 0.5}) {
-      const Schedule schedule = make_schedule("dualpipev", {.stages = stages, .chunks = 5 * stages});
+      const Schedule schedule =
+          make_schedule("dualpipev", {.stages = stages, .chunks = 5 * stages});
       const std::vector<PieceCost> costs(
           2 * stages, {.forward_exchange = exchange, .backward_exchange = exchange});
       const Timing timing = simulate(schedule, costs);
       const double pair = 3 - 2 * exchange;
       // (PP / 2 - 1)(F&B + B - 3W), where B is a whole backward.
-      CHECK(timing.makespan - std::ranges::min(timing.busy) == doctest::Approx((stages - 1) * (pair + 2 - 3)));
+      CHECK(timing.makespan - std::ranges::min(timing.busy) ==
+            doctest::Approx((stages - 1) * (pair + 2 - 3)));
     }
   }
 }

@@ -26,7 +26,8 @@ void merge_once(ToyWeights& whole, const ToyWeights& part) {
 }
 
 const ToyDisk::Checkpoint* newest_on(const ToyDisk& disk) {
-  const ToyDisk::Checkpoint* saved = disk.checkpoints.empty() ? nullptr : &disk.checkpoints.rbegin()->second;
+  const ToyDisk::Checkpoint* saved =
+      disk.checkpoints.empty() ? nullptr : &disk.checkpoints.rbegin()->second;
   const int64_t step = saved != nullptr ? saved->progress.step : 0;
   return disk.snapshot && disk.snapshot->progress.step > step ? &*disk.snapshot : saved;
 }
@@ -89,7 +90,8 @@ double ToyJob::run(VirtualCluster& cluster, int worker, Task& task) {
     const auto& verdict = std::get<Verdict>(task.input->message);
     if (verdict.holds) note_update(worker, verdict.update);
     if (worker == 0) ++(verdict.holds ? steps_ahead : abandoned_steps);
-    require(!verdict.holds || verdict.update.gradient_scale == std::get<Train>(order).assumed->gradient_scale,
+    require(!verdict.holds ||
+                verdict.update.gradient_scale == std::get<Train>(order).assumed->gradient_scale,
             "a step that ran ahead stands only if it assumed the right update");
   }
   return dice_.roll(0, 4) / 2.0;
@@ -103,19 +105,21 @@ void ToyJob::note_update(int worker, const Update& update) {
             "all workers that have a shard have the same bits");
   }
   const double limit = setup_.topology.optimizer.clip_norm;
-  require((update.gradient_scale < 1) == (limit > 0 && unsplit_.grad_norm.at(update.update) >= limit),
-          "an update is clipped by its own step's norm");
+  require(
+      (update.gradient_scale < 1) == (limit > 0 && unsplit_.grad_norm.at(update.update) >= limit),
+      "an update is clipped by its own step's norm");
   if (!update.snapshot) return;
   require(!disk_.snapshot || newest_on(disk_) != &*disk_.snapshot ||
               update.snapshot->kept_step == disk_.snapshot->progress.step,
           "the newest whole snapshot is kept");
-  later({Role::Stage, worker}, [this, worker, snapshot = *update.snapshot, part = stage.part_to_save()] {
-    merge_once(snapshotting_, part);
-    if (++snapshot_parts_ % setup_.layout.workers() == 0) {
-      disk_.snapshot = {snapshot.progress, std::exchange(snapshotting_, {})};
-    }
-    cluster_.send({Role::Stage, worker}, {{Role::Supervisor}, Snapshotted{}});
-  });
+  later({Role::Stage, worker},
+        [this, worker, snapshot = *update.snapshot, part = stage.part_to_save()] {
+          merge_once(snapshotting_, part);
+          if (++snapshot_parts_ % setup_.layout.workers() == 0) {
+            disk_.snapshot = {snapshot.progress, std::exchange(snapshotting_, {})};
+          }
+          cluster_.send({Role::Stage, worker}, {{Role::Supervisor}, Snapshotted{}});
+        });
 }
 
 void ToyJob::later(Address doer, std::function<void()> deed) {
@@ -164,7 +168,8 @@ void ToyJob::carry_out(VirtualCluster& /*cluster*/, const Command& command) {
                  [&](const Event& event) { check(events.emplace_back(event)); },
                  [&](const Publish& ordered) { publish(ordered); },
                  [&](const Retire&) { retire(setup_.topology.checkpoint.keep); },
-                 [](const KeepBest&) {}, [](const IndexExport&) {}, [&](const BeginExport&) { exporting_.clear(); },
+                 [](const KeepBest&) {}, [](const IndexExport&) {},
+                 [&](const BeginExport&) { exporting_.clear(); },
                  [&](const FinishExport&) { disk_.exported = exporting_; },
                  [](const Abort&) { require(false, "no job stalls"); }},
       command);

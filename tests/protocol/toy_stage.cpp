@@ -101,7 +101,7 @@ void ToyStage::run(const Task& task) {
               }
             }
           },
-          [&](const GradientNorm&) { note_norm(); }, 
+          [&](const GradientNorm&) { note_norm(); },
           [&](const OptimizerStep&) {
             const auto* ordered = std::get_if<Update>(&machine().order());
             ordered != nullptr ? update(*ordered) : preview();
@@ -261,7 +261,8 @@ void ToyStage::wait_unshard(const WaitUnshard& wait) {
             "a gather is of this step");
   }
   unsharding_.pop_front();
-  require(whole_.insert(wait.unit).second || machine().abandoned(), "nothing is gathered that is there already");
+  require(whole_.insert(wait.unit).second || machine().abandoned(),
+          "nothing is gathered that is there already");
   rows_owed_.erase(wait.unit);
 }
 
@@ -365,7 +366,8 @@ void ToyStage::finish() {
             "a stage runs all of its schedule");
   }
   require(saved_.empty() && received_.empty() && unsharding_.empty() && allocated_.empty() &&
-              rows_owed_.empty() && (machine().waiting_inputs() == 0 || !placement().layout().barrier),
+              rows_owed_.empty() &&
+              (machine().waiting_inputs() == 0 || !placement().layout().barrier),
           "an order leaves nothing behind");
   std::erase_if(weights_, [&](const auto& held) { return !placement().holds(stage_, held.first); });
   require(weights_.size() == placement().buckets_of(stage_).size(), "no bucket is lost");

@@ -93,11 +93,11 @@ class ToyStage {
   int64_t step_;
   int64_t batch_size_;
 
-  ToyWeights weights_;                // the own shards
+  ToyWeights weights_;                 // the own shards
   std::optional<ToyWeights> settled_;  // while those are a preview
-  std::set<FsdpUnit> whole_;          // units of which this worker has all shards, and fresh
-  std::set<FsdpUnit> rows_owed_;      // to the last layer that ran
-  std::deque<ToyTensor> unsharding_;  // in order
+  std::set<FsdpUnit> whole_;           // units of which this worker has all shards, and fresh
+  std::set<FsdpUnit> rows_owed_;       // to the last layer that ran
+  std::deque<ToyTensor> unsharding_;   // in order
   std::map<Use, ToyTensor> gradients_;
   std::map<Use, Numbers> written_;  // by the last W, where the gradient is sharded
   std::set<FsdpUnit> allocated_;

@@ -21,7 +21,9 @@ exec REAL "$@"
 
 def spare_ranks(launcher):
     members = psutil.Process(launcher.pid).children(recursive=True)
-    return {each.pid for each in members if each.name() == "actorpp" and "--spare" in each.cmdline()}
+    return {
+        each.pid for each in members if each.name() == "actorpp" and "--spare" in each.cmdline()
+    }
 
 
 def await_start_on(ranks, run, launcher):
@@ -78,6 +80,22 @@ def test_the_job_shrinks_and_grows_with_the_same_training(workspace, down):
     first_shrunk = run.events("resume")[0]["step"]
     both = [each.losses[first_shrunk : first_shrunk + 3] for each in (run, calm)]
     assert both[0] == pytest.approx(both[1], rel=1e-4)
+
+
+def test_a_host_file_may_be_rewritten_meanwhile(workspace, down):
+    run = workspace.prepare(settings_for(workspace) | {"train.steps": 10**6})
+    hosts = workspace.folder / "hosts"
+    hosts.write_text("a:1\r\n# a comment\r\nb slots=1\r\n")
+    (down / "b").touch()
+    launch = ["launch", "-n", 2, "--min-ranks", 1, run.topology.name, "--", "-f", hosts]
+    launcher = workspace.start(*launch)
+    await_start_on(1, run, launcher)
+    hosts.write_text("")
+    wait_until(lambda: "any hosts" in (workspace.folder / "process-0.err").read_text(), launcher)
+    hosts.write_text("a\nc\n")
+    await_start_on(2, run, launcher)
+    launcher.terminate()
+    workspace.finish(launcher, 75)
 
 
 def test_too_few_hosts_end_the_launch(workspace, down):

@@ -16,6 +16,8 @@ from tiny_tokenizers import TEMPLATES, save_tokenizer, untagged
 QUESTION, ANSWER = "it's 2024 cafe\u0301", "語 2024"
 CHAT = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
 LORA = {"model.lora.targets": ["all-linear", "lm_head"], "model.lora.alpha": 32}
+# Such a base leaves an adapter more to learn.
+RANDOM_BASE = {"model.init": "random", "train.steps": 200, "optimizer.lr": 0.005}
 SCALED = {"model.config.rope_scaling": {"rope_type": "linear", "factor": 4}}
 # The model, the tokenizer's kind, whether the data is a conversation, and the settings.
 CASES = {
@@ -23,7 +25,7 @@ CASES = {
     "foreign tokenizer, Qwen3": ("qwen3", "byte-level", False, {}),
     "end of turn": ("llama-tied", "sentencepiece", True, {}),
     "adapter with overrides": ("qwen2", "byte-level", True, LORA | SCALED),
-    "adapter on a random base": ("gpt2", "metaspace", False, LORA | {"model.init": "random"}),
+    "adapter on a random base": ("gpt2", "metaspace", False, LORA | RANDOM_BASE),
     "adapter on a GPU": ("qwen2", "byte-level", False, LORA | {"train.steps": 2}),
 }
 

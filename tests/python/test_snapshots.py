@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import stat
+import subprocess
 
 import pytest
 
@@ -72,15 +73,26 @@ def test_another_layout_goes_on_from_a_snapshot(workspace):
     assert run.losses == pytest.approx(workspace.train(settings, name="calm").losses, rel=1e-4)
 
 
-@pytest.mark.parametrize("lost", [0, 1])
-def test_a_host_may_lose_all_of_its_copies(workspace, memory, monkeypatch, lost):
+@pytest.fixture
+def hosts(workspace, memory, monkeypatch):
     """Ranks with different folders count as being on different hosts."""
     wrapper = workspace.folder / "on-own-host"
     rank = "${PMI_RANK:-$OMPI_COMM_WORLD_RANK}"
     wrapper.write_text(f'#!/bin/sh\nACTORPP_SNAPSHOT_DIR={memory}/{rank} exec {ACTORPP} "$@"\n')
     wrapper.chmod(0o755)
     monkeypatch.setattr("program.ACTORPP", wrapper)
-    hosts = [memory / "0", memory / "1"]
+    return [memory / "0", memory / "1"]
+
+
+def test_hosts_may_share_the_folder(workspace, hosts):
+    hosts[0].mkdir()
+    hosts[1].symlink_to(hosts[0])
+    settings = settings_for(workspace) | ONLY_SNAPSHOTS
+    assert_loses_two_steps_at_most(workspace, settings, kill_after_steps(workspace, settings))
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_host_may_lose_all_of_its_copies(workspace, hosts, lost):
     for host in hosts:
         host.mkdir()
     settings = settings_for(workspace) | ONLY_SNAPSHOTS
@@ -100,7 +112,7 @@ def test_stale_snapshots_are_freed(workspace, memory):
     assert list(memory.glob("*/*")) == []
 
 
-@pytest.mark.parametrize("change", [["--overwrite"], ["--set", "optimizer.lr=0.1"]])
+@pytest.mark.parametrize("change", [["--overwrite"], ["--allow-changes", "--set", "optimizer.lr=0.1"]])
 def test_another_training_does_not_take_them(workspace, memory, change):
     settings = settings_for(workspace) | ONLY_SNAPSHOTS
     run = kill_after_steps(workspace, settings)
@@ -109,15 +121,34 @@ def test_another_training_does_not_take_them(workspace, memory, change):
     assert parts_in(memory) == []
 
 
+def test_an_emptied_folder_starts_afresh(workspace):
+    settings = settings_for(workspace) | ONLY_SNAPSHOTS
+    run = kill_after_steps(workspace, settings)
+    subprocess.run("rm -r ./*", shell=True, cwd=run.dir, check=True)
+    workspace.train(settings, ranks=2)
+    assert [step["step"] for step in run.events("step")] == [1, 2, 3, 4, 5, 6]
+
+
+def test_going_back_without_them_is_said(workspace, memory):
+    settings = settings_for(workspace) | ONLY_SNAPSHOTS
+    kill_after_steps(workspace, settings)
+    shutil.rmtree(next(memory.iterdir()))
+    assert workspace.train(settings, ranks=2).outcome.stderr.count("no whole snapshot") == 1
+
+
 def test_a_folder_that_others_can_read_is_refused(workspace, memory):
     (memory / f"actorpp-{os.geteuid()}").mkdir(mode=0o755)
     run = workspace.train(TINY | ONLY_SNAPSHOTS, ranks=2, status=2)
     assert run.outcome.stderr.count("ACTORPP_SNAPSHOT_DIR") == 1
 
 
-def test_check_counts_them(workspace, memory):
+def test_check_counts_them(workspace, memory, hosts):
+    for host in hosts:
+        host.mkdir()
     settings = settings_for(workspace, hidden_size=192, intermediate_size=256) | ONLY_SNAPSHOTS
     run = kill_after_steps(workspace, settings)
-    held = sum(file.stat().st_size for file in memory.glob("*/*/*") if file.is_file())
+    held = sum(file.stat().st_size for file in memory.glob("*/*/*/*") if file.is_file())
     workers = workspace.actorpp("check", run.topology, "-n", 2, "--json").json()["workers"]
-    assert sum(each["memory"]["snapshot_bytes"] for each in workers) == pytest.approx(held, rel=0.05)
+    assert sum(each["snapshot_bytes"] for each in workers) == pytest.approx(
+        held, rel=0.05
+    )

@@ -67,7 +67,8 @@ TEST_CASE("a request that cannot be met is refused") {
     return doctest::String(refusal([&] { make_schedule(name, request); }).c_str());
   };
   CHECK(refused("1F1B", {}) == "");
-  CHECK(refused("zb", {}) == Contains("choose gpipe, 1f1b, interleaved, zb-h1, zb-h2, zbv, dualpipev, auto"));
+  CHECK(refused("zb", {}) ==
+        Contains("choose gpipe, 1f1b, interleaved, zb-h1, zb-h2, zbv, dualpipev, auto"));
   CHECK(refused("1f1b", {.virtual_stages = 2}) == Contains("needs virtual_stages = 1, not 2"));
   CHECK(refused("zbv", {.virtual_stages = 1}) == Contains("needs virtual_stages = 2, not 1"));
   CHECK(refused("interleaved", {.virtual_stages = 0}) == Contains("at least 1"));
