@@ -16,8 +16,8 @@ from tiny_tokenizers import TEMPLATES, save_tokenizer, untagged
 QUESTION, ANSWER = "it's 2024 cafe\u0301", "語 2024"
 CHAT = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
 LORA = {"model.lora.targets": ["all-linear", "lm_head"], "model.lora.alpha": 32}
-# Such a base leaves an adapter more to learn.
-RANDOM_BASE = {"model.init": "random", "train.steps": 200, "optimizer.lr": 0.005}
+# Training ends before the loss is so near 0 that Adam overshoots.
+RANDOM_BASE = {"model.init": "random", "train.steps": 40, "optimizer.lr": 0.005}
 SCALED = {"model.config.rope_scaling": {"rope_type": "linear", "factor": 4}}
 # The model, the tokenizer's kind, whether the data is a conversation, and the settings.
 CASES = {

@@ -112,7 +112,9 @@ def test_stale_snapshots_are_freed(workspace, memory):
     assert list(memory.glob("*/*")) == []
 
 
-@pytest.mark.parametrize("change", [["--overwrite"], ["--allow-changes", "--set", "optimizer.lr=0.1"]])
+@pytest.mark.parametrize(
+    "change", [["--overwrite"], ["--allow-changes", "--set", "optimizer.lr=0.1"]]
+)
 def test_another_training_does_not_take_them(workspace, memory, change):
     settings = settings_for(workspace) | ONLY_SNAPSHOTS
     run = kill_after_steps(workspace, settings)
@@ -149,6 +151,4 @@ def test_check_counts_them(workspace, memory, hosts):
     run = kill_after_steps(workspace, settings)
     held = sum(file.stat().st_size for file in memory.glob("*/*/*/*") if file.is_file())
     workers = workspace.actorpp("check", run.topology, "-n", 2, "--json").json()["workers"]
-    assert sum(each["snapshot_bytes"] for each in workers) == pytest.approx(
-        held, rel=0.05
-    )
+    assert sum(each["snapshot_bytes"] for each in workers) == pytest.approx(held, rel=0.05)
