@@ -20,7 +20,7 @@ FUNCTION = re.compile(r"^(?!using |template )[\w\[][^=\n]*?[ *&]([a-z]\w*)\(", r
 def local_functions(source: Path) -> set[str]:
     text = RAW_STRING.sub("", source.read_text())
     names = {name for part in UNNAMED_NAMESPACE.findall(text) for name in FUNCTION.findall(part)}
-    return names - {"operator"}
+    return names - {"operator", "fields"}  # overloads, each for one type
 
 
 def faults(unit: Unit) -> Iterator[str]:

@@ -56,6 +56,7 @@ class Session {
   template <class Value>
   Value scatter(const std::vector<Value>& values) const {
     std::vector<std::string> texts;
+    texts.reserve(values.size());
     for (const Value& value : values) texts.push_back(to_bytes(value));
     return from_bytes<Value>(transport_->scatter(texts));
   }

@@ -104,6 +104,12 @@ def test_every_layout(oracle, workspace, adapter, where, ranks):
     oracle.check(workspace, "llama-tied", DPO | adapter | where, ranks=ranks)
 
 
+def test_a_context_worker_with_nothing_to_score_under_zero_3(oracle, workspace):
+    pairs = [{"prompt": "a long prompt", "chosen": "x", "rejected": "y"}]
+    where = layout(sequence=3, sequence_mode="all_to_all", zero=3)
+    oracle.check(workspace, "llama-tied", DPO | where, samples=pairs)
+
+
 @pytest.mark.parametrize(
     ("model", "settings"),
     [

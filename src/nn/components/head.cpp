@@ -28,6 +28,8 @@ class Head final : public ModelLayer {
       : ModelLayer(weights),
         norm_(weights, spec.norm),
         linear_(weights, spec.logits),
+        matrix_blocks_(
+            weights.joined(std::vector{spec.logits.parts.front().module + ".weight"}).value_blocks),
         dropout_(spec.dropout),
         input_scale_(spec.input_scale),
         soft_cap_(spec.soft_cap),
@@ -79,6 +81,8 @@ class Head final : public ModelLayer {
       pass.put(value_names::loss, {at::scalar_tensor(0, at::kDouble)});
       if (evaluating) pass.put(value_names::correct, {count});
       if (pass.context().objective != nullptr && !lengths(pass).empty()) {
+        // The context group's other workers come to the loss only after ZeRO 3's gathers.
+        if (matrix_blocks_) matrix_blocks_([](int64_t, const at::Tensor&) {});
         sequence_loss(pass, lengths(pass), scored, x.value.new_empty({0}, at::kDouble));
       }
       // The backward still runs for other workers' scored rows, and for the balancing loss.
@@ -181,6 +185,7 @@ class Head final : public ModelLayer {
 
   Norm norm_;
   Linear linear_;
+  RowBlocks matrix_blocks_;
   double dropout_;
   double input_scale_;
   double soft_cap_;

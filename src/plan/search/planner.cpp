@@ -102,9 +102,10 @@ std::vector<Shape> shapes_of(const Topology& topology, const ModelSpec& model,
       if (schedule.name != pins.schedule) continue;
     } else if (schedule.name == "gpipe" || (extent.stages == 1 && !shapes.empty())) {
       continue;  // GPipe is never faster or smaller than 1F1B, and one stage has no bubble to fill.
-    } else if (schedule.overlaps && topology.parallel.expert == 1) {
-      continue;  // it is zbv with a larger bubble, unless there are exchanges to hide
     }
+    // Without exchanges to hide, dualpipev is zbv with a larger bubble.
+    if (schedule.overlaps && topology.parallel.expert == 1 && schedule.name != pins.schedule)
+      continue;
     const int most_pieces = schedule.name == "gpipe" ? 1 : most_interleaved_pieces;
     for (int each = pins.virtual_stages.value_or(schedule.default_virtual_stages);
          each <= pins.virtual_stages.value_or(most_pieces); ++each) {
