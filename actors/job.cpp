@@ -24,7 +24,7 @@ constexpr std::chrono::milliseconds stop_poll_interval{25};
 constexpr std::chrono::seconds stuck_worker_timeout{2};
 
 void spawn_actors(caf::actor_system& system, const JobSetup& setup, int rank, Directory& directory,
-                  std::vector<caf::actor>& spawned) {
+                  SupervisorActivity& activity, std::vector<caf::actor>& spawned) {
   const Directory* shared = &directory;
   const auto add = [&](protocol::Address address, const caf::actor& actor) {
     directory.add(address, spawned.emplace_back(actor));
@@ -39,7 +39,8 @@ void spawn_actors(caf::actor_system& system, const JobSetup& setup, int rank, Di
     add({Role::Snapshots, rank}, system.spawn<SnapshotActor, caf::detached>(&setup, shared));
   }
   if (rank == protocol::supervisor_rank) {
-    add({Role::Supervisor}, system.spawn<SupervisorActor, caf::detached>(&setup, shared));
+    add({Role::Supervisor},
+        system.spawn<SupervisorActor, caf::detached>(&setup, shared, &activity));
   }
 }
 
@@ -75,6 +76,7 @@ Job::~Job() { leave(fmt::format("rank {} has left the job", rank_)); }
 
 void Job::run_actors(const JobSetup& setup, Transport& transport, std::promise<void>& listening) {
   const Layout& layout = setup.placement->layout();
+  SupervisorActivity activity;
   caf::actor_system_config config;
   caf::actor_system system(use_sleeping_scheduler(
       config, std::min<size_t>(layout.workers_per_rank(), max_reducing_threads)));
@@ -86,7 +88,7 @@ void Job::run_actors(const JobSetup& setup, Transport& transport, std::promise<v
   };
   std::vector<caf::actor> spawned;
   const std::string problem =
-      failure_in([&] { spawn_actors(system, setup, rank_, directory, spawned); });
+      failure_in([&] { spawn_actors(system, setup, rank_, directory, activity, spawned); });
 
   // No message may leave before every rank listens.
   transport.listen(directory.listener());
@@ -96,9 +98,14 @@ void Job::run_actors(const JobSetup& setup, Transport& transport, std::promise<v
 
   const std::chrono::duration<double> interval(
       protocol::heartbeat_seconds(setup.assignment.topology.supervisor));
+  std::jthread watchdog;
+  if (rank_ == protocol::supervisor_rank) {
+    watchdog = watch_supervisor(activity, setup.assignment.topology.supervisor, *mailbox_);
+  }
   while (!mailbox_->stops_within(interval)) {
     directory.post({{Role::Supervisor}, directory.heartbeat()});
   }
+  watchdog = {};
   const Stop stop = mailbox_->await_stop();
   open_to_client(nullptr);
   directory.close_inboxes();

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <functional>
 #include <set>
 #include <string>
@@ -8,6 +10,7 @@
 #include "actorpp/error.hpp"
 #include "actors/directory.hpp"
 #include "actors/job_setup.hpp"
+#include "actors/supervisor_watchdog.hpp"
 #include "base/overloaded.hpp"
 
 namespace actorpp::actors {
@@ -15,14 +18,17 @@ namespace actorpp::actors {
 /// Spawn it detached: it writes files.
 class SupervisorActor final : public caf::event_based_actor {
  public:
-  SupervisorActor(caf::actor_config& config, const JobSetup* setup, const Directory* directory)
+  SupervisorActor(caf::actor_config& config, const JobSetup* setup, const Directory* directory,
+                  SupervisorActivity* activity)
       : caf::event_based_actor(config),
         setup_(setup),
         directory_(directory),
+        activity_(activity),
         machine_(setup->assignment.topology, setup->placement->layout(), setup->supervision.job),
         export_sources_(setup->supervision.export_sources) {}
 
   caf::behavior make_behavior() override {
+    pthread_setname_np(pthread_self(), "actorpp-super");  // for debuggers and profilers
     return {[this](protocol::Envelope& envelope) { take(envelope); }};
   }
 
@@ -30,6 +36,8 @@ class SupervisorActor final : public caf::event_based_actor {
 
  private:
   void take(protocol::Envelope& envelope) {
+    const auto* beat = std::get_if<protocol::Heartbeat>(&envelope.message);
+    if (beat != nullptr && beat->workers.front().worker == 0) ++activity_->own_heartbeats;
     // Local shards go to the clients by way of here, so that they reach each before the reply.
     const auto* done = std::get_if<protocol::Done>(&envelope.message);
     if (done != nullptr && !tensors_of(envelope.payload).values.empty()) {
@@ -43,7 +51,9 @@ class SupervisorActor final : public caf::event_based_actor {
     try {
       for (auto& command : machine_.receive(std::move(envelope.message), directory_->now())) {
         may_refuse = std::holds_alternative<Event>(command);
+        activity_->in_long_command = may_take_long(command);
         run(command);
+        activity_->in_long_command = false;
       }
     } catch (const std::exception& error) {
       // The machine may have stopped already, so the failure does not go through it.
@@ -52,6 +62,13 @@ class SupervisorActor final : public caf::event_based_actor {
       tell_clients(protocol::Stop{refused ? Reason::BadInput : Reason::Failed, text_of(error)});
       quit();
     }
+  }
+
+  // As long as the disk does, or the report.
+  static bool may_take_long(const protocol::Command& command) {
+    const auto* event = std::get_if<Event>(&command);
+    if (event == nullptr) return !std::holds_alternative<protocol::Envelope>(command);
+    return std::holds_alternative<StartEvent>(*event) || std::holds_alternative<EndEvent>(*event);
   }
 
   void tell_clients(const protocol::Message& message, const protocol::Payload& payload = {}) const {
@@ -129,6 +146,7 @@ class SupervisorActor final : public caf::event_based_actor {
 
   const JobSetup* setup_;
   const Directory* directory_;
+  SupervisorActivity* activity_;
   protocol::SupervisorMachine machine_;
   ExportSources export_sources_;  // the publisher's, while a checkpoint is under way
   std::set<std::string> noticed_;

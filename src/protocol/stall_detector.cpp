@@ -8,9 +8,7 @@ namespace {
 
 using State = WorkerProgress::State;
 
-// stall_timeout = "auto" is the larger of these.
-constexpr double least_auto_seconds = 300;
-constexpr double auto_steps = 10;
+constexpr double auto_steps = 10;  // of the longest step, for stall_timeout = "auto"
 
 constexpr double least_connecting_seconds = 120;
 constexpr size_t most_named_workers = 4;
@@ -18,7 +16,7 @@ constexpr size_t most_named_workers = 4;
 }  // namespace
 
 double heartbeat_seconds(const Topology::Supervisor& settings) {
-  const double stall_seconds = settings.stall_timeout_seconds.value_or(least_auto_seconds);
+  const double stall_seconds = settings.stall_timeout_seconds.value_or(least_auto_stall_seconds);
   return std::clamp(std::min(settings.timeout_seconds, stall_seconds) / 4, 0.01, 1.0);
 }
 
@@ -69,7 +67,7 @@ std::optional<std::string> StallDetector::receive(const Heartbeat& heartbeat, do
         when, nccl_limit, describe_workers(suspect));
   }
   const double limit = settings_.stall_timeout_seconds.value_or(
-      std::max(least_auto_seconds, auto_steps * longest_step_));
+      std::max(least_auto_stall_seconds, auto_steps * longest_step_));
   if (quiet_seconds_ < limit) return std::nullopt;
   return fmt::format(
       "no worker has made progress{} for {:g} s: {}; raise supervisor.stall_timeout if it is only "

@@ -11,6 +11,9 @@
 
 namespace actorpp::protocol {
 
+/// The least that stall_timeout = "auto" is.
+inline constexpr double least_auto_stall_seconds = 300;
+
 /// Between a rank's Heartbeats.
 double heartbeat_seconds(const Topology::Supervisor& settings);
 

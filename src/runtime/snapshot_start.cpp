@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <map>
 #include <random>
 #include <ranges>
@@ -164,7 +165,21 @@ void set_up_snapshots(const Session& session, Startup& startup, bool overwrite, 
   }
 
   protocol::Job& job = startup.setup.supervision.job;
-  const auto chosen = newest_snapshot(session.gather(own), job.start.step, topology.train.steps);
+  const auto found = session.gather(own);
+  std::vector<std::vector<SnapshotPart>> chosen;
+  int64_t logged_step = 0;
+  session.together([&] {
+    if (!session.first()) return;
+    if (goes_on()) logged_step = RecordedRun(topology.output.dir).last_step;
+    chosen = newest_snapshot(found, job.start.step, topology.train.steps);
+    // A snapshot may be whole before its step is logged, and metrics.jsonl must have no gap.
+    const auto is_unlogged = [&](const std::vector<SnapshotPart>& parts) {
+      return !parts.empty() && parts.front().step == logged_step + 1;
+    };
+    if (std::ranges::any_of(chosen, is_unlogged)) {
+      chosen = newest_snapshot(found, job.start.step, logged_step);
+    }
+  });
   own = session.scatter(chosen);
   std::vector<std::string> own_records;
   session.together([&] {
@@ -173,7 +188,7 @@ void set_up_snapshots(const Session& session, Startup& startup, bool overwrite, 
   const auto records = session.gather(own_records);
   const ResumedSnapshot resumed = session.from_first([&] {
     ResumedSnapshot adopted = adopt_snapshot(startup, chosen, records);
-    if (!adopted.part && goes_on() && RecordedRun(topology.output.dir).last_step > job.start.step) {
+    if (!adopted.part && logged_step > job.start.step) {
       session.notify()(
           fmt::format("these hosts have no whole snapshot after step {} in {}, so the run goes "
                       "back to that step",

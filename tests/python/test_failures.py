@@ -1,6 +1,7 @@
 """Signals, crashes, freezes and full disks lose nothing, and `launch` carries on after them."""
 
 import os
+import runpy
 import signal
 import subprocess
 import sys
@@ -123,6 +124,17 @@ def test_frozen_rank_is_named(workspace, rank):
     assert f"rank {rank}" in workspace.finish(process, 1).stderr
 
 
+def test_hung_supervisor_is_named(workspace):
+    soak = runpy.run_path(ROOT / "scripts/soak")
+    settings = settings_for(workspace) | {"supervisor.timeout": 2, "supervisor.stall_timeout": 2}
+    _, process, pids = start_endless(workspace, settings | {"checkpoint.every": 0})
+    try:
+        soak["hang_thread"](pids[0], "actorpp-super")
+    except soak["SoakError"] as error:
+        pytest.skip(str(error))
+    assert "the supervisor on rank 0 has been stuck" in workspace.finish(process, 1).stderr
+
+
 def test_launch_restarts_up_to_its_bound_and_leaves_nothing(workspace):
     settings = settings_for(workspace) | EVERY_STEP
     run, process, pids = start_launch(workspace, settings, "--max-restarts", 1)
@@ -188,4 +200,6 @@ def test_launch_never_repeats_a_finished_or_refused_run(workspace):
 def test_short_soak():
     command = [sys.executable, ROOT / "scripts/soak", "--actorpp", ACTORPP, "--failures", "6"]
     soak = subprocess.run([*command, "--time-limit", "120"], capture_output=True, text=True)
+    if "ptrace cannot" in soak.stderr:
+        pytest.skip(soak.stderr)
     assert soak.returncode == 0, soak.stdout + soak.stderr

@@ -123,6 +123,19 @@ def test_another_training_does_not_take_them(workspace, memory, change):
     assert parts_in(memory) == []
 
 
+def test_a_step_whose_line_was_not_written_is_taken_again(workspace, memory):
+    settings = settings_for(workspace) | ONLY_SNAPSHOTS | {"checkpoint.snapshot_every": 20}
+    run, process, pids = start_endless(workspace, settings)
+    wait_until(lambda: len(run.steps) > 41 and 2 <= len(run.steps) % 20 <= 8, process)
+    os.kill(pids[0], signal.SIGKILL)
+    workspace.finish(process, None)
+    newest = max(int(part.name.split("-")[1]) for part in parts_in(memory))
+    log = run.dir / "metrics.jsonl"
+    log.write_text("".join(log.read_text().splitlines(True)[:newest]))
+    workspace.train(settings | {"train.steps": newest + 1}, ranks=2)
+    assert [step["step"] for step in run.steps] == [*range(1, newest + 2)]
+
+
 def test_an_emptied_folder_starts_afresh(workspace):
     settings = settings_for(workspace) | ONLY_SNAPSHOTS
     run = kill_after_steps(workspace, settings)
