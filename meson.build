@@ -17,27 +17,38 @@ fs = import('fs')
 includes = include_directories('include', 'src', '.')
 public_includes = include_directories('include')
 standalone = not meson.is_subproject()
+is_wheel = get_option('python') == 'wheel'
+installs = standalone and not is_wheel  # a wheel has a layout of its own
 
 # Each folder adds its files to the library or the program that they belong to.
 sim_sources = []
 runtime_sources = []
 cuda_sources = []
 cli_sources = []
+python_sources = []
 # For files that cannot share their folder's unit.
 runtime_lone_sources = []
 runtime_libraries = []
 
-toml_dep = dependency('tomlplusplus')
-fmt_dep = dependency('fmt')
-sim_deps = [toml_dep, fmt_dep, dependency('nlohmann_json'), dependency('threads')]
+see_packages = 'docs/install.md lists the packages that a build needs'
+toml_dep = dependency('tomlplusplus', not_found_message: see_packages)
+fmt_dep = dependency('fmt', not_found_message: see_packages)
+sim_deps = [toml_dep, fmt_dep, dependency('nlohmann_json', not_found_message: see_packages), dependency('threads')]
 subdir('dsl')
 foreach room : ['base', 'spec', 'schedule', 'program', 'protocol', 'cost', 'sim', 'plan']
   subdir('src' / room)
 endforeach
 
 if not get_option('sim_only')
+  torch_root = get_option('libtorch')
+  if get_option('python') != 'none'
+    interpreter = import('python').find_installation(pure: false)
+    if torch_root == ''
+      torch_root = run_command(interpreter, 'subprojects/libtorch/find_torch.py', check: false).stdout().strip()
+    endif
+  endif
   # Their options yield only to the top project's, which need not be ours.
-  libtorch = subproject('libtorch', default_options: {'libtorch': get_option('libtorch')})
+  libtorch = subproject('libtorch', default_options: {'libtorch': torch_root})
   mpi = subproject('mpi', default_options: {'mpi': get_option('mpi')})
   cuda = subproject('cuda', default_options: {'cuda': get_option('cuda')})
   cuda_deps = []
@@ -61,6 +72,7 @@ if not get_option('sim_only')
   subdir('src/runtime')
   subdir('src/commands')
   subdir('src/cli')
+  subdir('src/python')
 endif
 
 sim_tests = []
@@ -87,6 +99,7 @@ foreach target, sources : {
   'runtime': runtime_sources,
   'cuda': cuda_sources,
   'cli': cli_sources,
+  'python': python_sources,
   'sim_tests': sim_tests,
   'runtime_tests': runtime_tests,
   'rank_tests': rank_tests,
@@ -110,14 +123,14 @@ foreach target, sources : {
 endforeach
 
 sim_library = static_library('actorpp-sim', units['sim'],
-  include_directories: includes, dependencies: sim_deps, install: standalone)
+  include_directories: includes, dependencies: sim_deps, install: installs)
 actorpp_sim_dep = declare_dependency(
   link_with: sim_library, include_directories: includes, dependencies: sim_deps)
 
 if not get_option('sim_only')
   runtime_library = static_library('actorpp', units['runtime'], runtime_lone_sources,
     dependencies: [actorpp_sim_dep, runtime_deps], link_with: runtime_libraries,
-    cpp_pch: 'src/pch/runtime.hpp', install: standalone)
+    cpp_pch: 'src/pch/runtime.hpp', install: installs)
   actorpp_dep = declare_dependency(link_with: runtime_library,
     dependencies: [actorpp_sim_dep, runtime_deps])
 
@@ -129,28 +142,38 @@ if not get_option('sim_only')
       command: [find_program('python3'), files('scripts/compile_kernels.py'),
         cuda.get_variable('libraries')['nvrtc'], '@OUTPUT@',
         get_option('werror') and standalone ? ['--werror'] : []])
-    shared_module('actorpp-cuda', units['cuda'], cubins, include_directories: includes,
+    cuda_module = shared_module('actorpp-cuda', units['cuda'], cubins, include_directories: includes,
       dependencies: cuda_deps, link_args: '-Wl,--no-undefined', gnu_symbol_visibility: 'hidden',
-      build_rpath: rpath, install: true, install_dir: module_folder,
-      install_rpath: rpath.replace(venv, carries_venv ? '$ORIGIN' / carried_name : venv))
+      build_rpath: rpath, install: not is_wheel, install_dir: module_folder, install_rpath: rpath)
   endif
   # Beside the program. Python runs a zip archive that has a __main__.py, so it is one file to ship.
+  if is_wheel
+    data_folder = interpreter.get_install_dir() / 'actorpp/lib'
+  endif
   custom_target(input: data_script_sources, output: 'actorpp_data.py',
     command: [find_program('python3'), '-m', 'zipfile', '-c', '@OUTPUT@', '@INPUT@'],
     build_by_default: true, install: true, install_dir: data_folder)
 
-  carried_from_program = '$ORIGIN' / fs.relative_to(module_folder / carried_name, program_folder)
-  program = executable('actorpp', units['cli'],
-    dependencies: [actorpp_dep, dependency('CLI11', required: standalone, disabler: true)],
-    override_options: ['optimization=1'],
-    build_by_default: standalone, build_rpath: torch_folder, install: standalone,
-    install_rpath: torch_folder.replace(venv, carries_venv ? carried_from_program : venv))
+  cli_library = static_library('actorpp-cli', units['cli'], build_by_default: standalone,
+    dependencies: [runtime_deps, dependency('CLI11', required: standalone, disabler: true)],
+    override_options: ['optimization=1'])
+  program = executable('actorpp', main_source, link_with: cli_library, dependencies: actorpp_dep,
+    build_by_default: standalone, build_rpath: torch_folder, install: installs,
+    install_rpath: torch_folder)
   custom_target(command: [program, 'schema'], output: 'topology.schema.json', capture: true,
     build_by_default: standalone, install: standalone, install_dir: data_folder)
+
+  if get_option('python') != 'none'
+    # Shared, so that a wheel's program, binding and C++ users have one copy. It is beside the
+    # CUDA module and the data script, and finds them there.
+    shared_runtime = shared_library('actorpp', link_whole: [runtime_library, sim_library],
+      dependencies: runtime_deps, link_args: '-Wl,-Bsymbolic-functions', build_rpath: torch_folder)
+    subdir('python')
+  endif
 endif
 
 subdir('packaging')
-if standalone
+if installs
   if get_option('tests')
     subdir('tests')
   endif

@@ -98,8 +98,10 @@ class Directory {
   /// CAF would drop.
   template <class Work>
   void guard(std::string_view actor, const Work& work) const {
-    use_threads_here(threads_);
-    const std::string failure = failure_in(work);
+    const std::string failure = failure_in([&] {
+      use_threads_here(threads_);
+      work();
+    });
     if (failure.empty()) return;
     post({{protocol::Role::Supervisor},
           protocol::Failure{false, "rank " + std::to_string(transport_->rank()) + ", " +

@@ -19,7 +19,7 @@ struct SupervisorActivity {
 };
 
 /// The supervisor finds stalls, so this thread finds one of the supervisor's own. A stage that
-/// hangs while it holds a mailbox's lock causes one too. It takes no lock that they do.
+/// hangs while it holds an actor's mailbox causes one too, so this thread posts to no actor.
 inline std::jthread watch_supervisor(const SupervisorActivity& activity,
                                      const Topology::Supervisor& settings, ClientMailbox& client) {
   return std::jthread([&](const std::stop_token& stop) {

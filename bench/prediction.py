@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from runner import ACTORPP, run_actorpp, topology
 
-SCHEDULES = ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-h2", "zbv", "auto"]
+SCHEDULES = ["gpipe", "1f1b", "interleaved", "zb-h1", "zb-h2", "zbv", "dualpipev", "auto"]
 ONE_STAGE: dict[str, object] = {
     "pipeline.stages": 1,
     "pipeline.schedule": "1f1b",

@@ -23,6 +23,7 @@ const std::string& meaning_of(const std::string& name) {
       {"model.lora.modules_to_save", "Modules that are trained whole, beside the adapters."},
       {"model.lora.source", "A PEFT adapter to start from. It gives the keys that are left out."},
       {"model.quantize", R"("nf4" keeps the frozen linears under LoRA in 4 bits.)"},
+      {"model.backend", R"(Whose layers run: "native" ones, or "transformers"' own under Python.)"},
       {"data", "The samples. Relative paths are relative to this file."},
       {"data.train", R"(A file, folder, glob or dataset, a list of them, or "random".)"},
       {"data.eval", "What to evaluate on, given as for train."},

@@ -12,58 +12,16 @@ if not get_option('sim_only')
     link_args: '-Wl,-rpath,' + torch_folder,
     dependencies: [public_sim_dep, mpi.get_variable('mpi_dep'), dependency('libtorch')])
   meson.override_dependency('actorpp', public_dep)
-  if carries_venv and standalone
-    meson.add_install_script('carry-venv', venv, module_folder / carried_name, install_tag: 'runtime')
-  endif
 endif
 
 if not standalone
   subdir_done()
 endif
 
-install_subdir('../include/actorpp', install_dir: get_option('includedir'), install_tag: 'devel')
-
-# The package files say ${prefix} and find it from their own place, so an installation can move.
-prefix = get_option('prefix')
-library_folder = prefix / get_option('libdir')
-named_libraries = '${prefix}' / fs.relative_to(library_folder, prefix)
-named_headers = '${prefix}' / fs.relative_to(prefix / get_option('includedir'), prefix)
-
-# Our libraries are static, so a user links theirs too, but needs none of their headers.
-private = {'fmt': fmt_dep, 'tomlplusplus': toml_dep}
-if not get_option('sim_only')
-  private += {'xxhash': xxhash_dep}
-endif
-linked = {}
-foreach name, dep : private
-  file = dep.get_variable(pkgconfig: 'libdir', default_value: '/') / 'lib' + name + '.so'
-  linked += {name: fs.exists(file) ? file : '-l' + name}
-endforeach
-
-sim_links = [named_libraries / 'libactorpp-sim.a', linked['fmt'], linked['tomlplusplus'], '-pthread']
-packages = {
-  'actorpp-sim': {
-    'purpose': 'Pipeline schedules and their simulator',
-    'links': sim_links,
-    'includes': [],
-    'requires': '',
-  },
-}
-if not get_option('sim_only')
-  links = [named_libraries / 'libactorpp.a', sim_links, linked['xxhash'], '-lcaf_core',
-    libtorch.get_variable('library_files'), '-Wl,-rpath,' + torch_folder]
-  # Meson shows a dependency's flags only by writing them into such a file.
-  import('pkgconfig').generate(name: 'actorpp-mpi', description: 'The MPI that actorpp was built with',
-    libraries: mpi.get_variable('mpi_dep'), install_dir: library_folder / 'pkgconfig')
-  packages += {
-    'actorpp': {
-      'purpose': 'Pipeline-parallel training with LibTorch',
-      'links': links,
-      'includes': torch_includes,
-      'requires': 'actorpp-mpi',
-    },
-  }
-endif
+purpose = 'Pipeline-parallel training with LibTorch'
+sim_purpose = 'Pipeline schedules and their simulator'
+# Each installs its files, and says what the package files name and where they go.
+subdir(is_wheel ? 'wheel' : 'prefix')
 
 foreach name, package : packages
   compile_flags = ['-I' + named_headers]
@@ -86,9 +44,6 @@ foreach name, package : packages
     'INCLUDES': [named_headers, package['includes']],
   }
     list = ';'.join(words)
-    if name == 'actorpp' and carries_venv
-      list = list.replace(venv, named_libraries / 'actorpp' / carried_name)
-    endif
     values.set(key, list.replace(' ', '\\ ').replace(';', ' '))
     values.set('CMAKE_' + key, list.replace('${prefix}', '${_actorpp_prefix}'))
   endforeach
@@ -100,15 +55,3 @@ foreach name, package : packages
       configuration: values, install_dir: cmake_folder, install_tag: 'devel')
   endforeach
 endforeach
-
-if not get_option('sim_only')
-  foreach shell, file : {
-    'bash': 'bash-completion/completions/actorpp',
-    'zsh': 'zsh/site-functions/_actorpp',
-    'fish': 'fish/vendor_completions.d/actorpp.fish',
-  }
-    custom_target(shell + '-completion', command: [program, 'completion', shell],
-      output: fs.name(file), capture: true,
-      install: true, install_dir: get_option('datadir') / fs.parent(file), install_tag: 'runtime')
-  endforeach
-endif

@@ -9,7 +9,7 @@ INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]')
 TABLE_ROW = re.compile(r"^\| `([\w/]+/)` \|", re.MULTILINE)
 SOURCE_FOLDERS = ["include", "dsl", "src", "actors"]
 PUBLIC = "include/actorpp/"
-PROGRAM = "src/cli/"
+CLIENTS = ("src/cli/", "src/python/")
 LAST_OF_SIMULATOR = "src/plan/"
 UNLAYERED = "src/pch/"
 
@@ -22,6 +22,7 @@ LIBRARIES = {
     "MPI": ("mpi.h",),
     "NCCL": ("nccl.h",),
     "fmt": ("fmt/",),
+    "pybind11": ("pybind11/",),
     "nlohmann_json": ("nlohmann/",),
     "toml++": ("toml++/",),
     "xxHash": ("xxhash.h",),
@@ -31,6 +32,7 @@ HOMES = {
     "CLI11": "src/cli/",
     "CUDA": "src/device/cuda/",
     "NCCL": "src/device/cuda/",
+    "pybind11": "src/python/",
     "toml++": "dsl/",
 }
 
@@ -93,11 +95,11 @@ class Tree:
                     for library in sorted(self.libraries_behind(header))
                 ]
                 theirs = self.place(header)
-                is_internal = theirs is not None and not header.startswith((PUBLIC, PROGRAM))
+                is_internal = theirs is not None and not header.startswith((PUBLIC, *CLIENTS))
                 if (self.root / header).is_file() and (theirs is None or theirs > place):
                     rules.append(f"{self.folders[place]} uses only the folders above it")
-                elif file.startswith(PROGRAM) and is_internal:
-                    rules.append(f"{PROGRAM} uses only the public headers")
+                elif file.startswith(CLIENTS) and is_internal:
+                    rules.append(f"{self.folders[place]} uses only the public headers")
                 for rule in filter(None, rules):
                     yield f"{file}:{line}: includes {header}, but {rule}"
 

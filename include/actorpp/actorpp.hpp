@@ -14,4 +14,5 @@
 #include "actorpp/schedule.hpp"
 #include "actorpp/simulate.hpp"
 #include "actorpp/topology.hpp"
+#include "actorpp/transformers_backend.hpp"
 #include "actorpp/values.hpp"

@@ -23,6 +23,10 @@ Versions versions();
 /// An exception's message without LibTorch's backtrace. Out of memory says what to change.
 std::string error_text(const std::exception& error);
 
+/// Has `describe` word the exceptions of a binding's language, wherever the library catches one. It
+/// returns nothing for any other. Call it before the first Runtime is made.
+void describe_errors_with(std::optional<std::string> (*describe)(const std::exception&));
+
 /// One line of JSON, with the keys of metrics.jsonl.
 std::string event_json(const Event& event);
 

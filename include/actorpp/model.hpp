@@ -28,10 +28,26 @@ namespace actorpp {
 class Layer {
  public:
   using Forward = std::function<void(Values&)>;
+  struct NamedTensor {
+    std::string name;
+    at::Tensor tensor;
+    bool buffer = false;
+    bool stays_fp32 = false;  // in a 16-bit run, as buffers, vectors and scalars do in any case
+  };
   struct Instance {
     std::shared_ptr<torch::nn::Module> module;  // null if the layer has none
     Forward forward;
+    /// In place of `module`, for one of another language. No other instance may have these tensors.
+    std::vector<NamedTensor> tensors = {};
+    std::function<void(bool training)> set_training = {};
   };
+
+  /// For a binding, which makes each instance itself.
+  static Layer from_instances(std::string name, std::function<Instance()> make) {
+    Layer layer(std::move(name), Forward());
+    layer.make_ = std::move(make);
+    return layer;
+  }
 
   /// `forward(module, values)` gets what `make` returned.
   template <std::invocable Make, class Call>

@@ -31,6 +31,7 @@ struct Topology {
     std::filesystem::path source;  // a PEFT adapter to start from
   };
   enum class Quantize { None, Nf4 };
+  enum class Backend { Auto, Native, Transformers };
   struct Model {
     std::string source;              // an absolute folder, a hub name, or empty
     bool random_init = false;        // true as well when there is no source
@@ -38,6 +39,7 @@ struct Topology {
     std::optional<Lora> lora;
     std::string revision = "main";  // of a hub name: a branch, a tag or a commit
     Quantize quantize = Quantize::None;
+    Backend backend = Backend::Auto;
   };
   struct Data {
     /// What an entry of `train` or `eval` says beside its path. With a split, a relative path is a

@@ -46,7 +46,11 @@ struct LaunchOptions {
   std::optional<int> min_ranks;
   bool no_spare = false;
   std::vector<std::string> mpirun_arguments;
+  std::vector<std::string> program;  // the words that start a rank
 };
+
+/// The whole program, which the words of `program` start again. It prints errors, and throws none.
+int run_command_line(std::vector<std::string> program, std::vector<std::string> arguments);
 
 int run_command(const LaunchOptions& options);
 int launch_command(const LaunchOptions& options);

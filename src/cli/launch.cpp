@@ -65,8 +65,7 @@ class Launch {
   explicit Launch(const LaunchOptions& options)
       : options_(options),
         topology_(Topology::load(options.topology.file, options.topology.overrides)),
-        allocation_{options.topology.ranks, options.mpirun_arguments},
-        overrides_(options.topology.overrides) {
+        allocation_{options.topology.ranks, options.mpirun_arguments} {
     if (options.min_ranks > options.topology.ranks) {
       throw InputError(fmt::format("--min-ranks is {}, and -n is only {}; lower it",
                                    *options.min_ranks, options.topology.ranks));
@@ -118,10 +117,10 @@ class Launch {
   std::vector<std::string> command() const {
     std::vector<std::string> words = allocation_.mpirun_arguments;
     words.insert(words.begin(), "mpirun");
-    words.insert(words.end(), {"-n", std::to_string(allocation_.ranks),
-                               std::filesystem::read_symlink("/proc/self/exe").string(), "run",
-                               options_.topology.file.string()});
-    for (const std::string& assignment : overrides_)
+    words.insert(words.end(), {"-n", std::to_string(allocation_.ranks)});
+    words.insert(words.end(), options_.program.begin(), options_.program.end());
+    words.insert(words.end(), {"run", options_.topology.file.string()});
+    for (const std::string& assignment : choice_ ? choice_->overrides : options_.topology.overrides)
       words.insert(words.end(), {"--set", assignment});
     if (options_.allow_changes) words.emplace_back("--allow-changes");
     return words;
@@ -195,7 +194,6 @@ class Launch {
     }
     if (*found != allocation_) spare_.reset();
     allocation_ = *found;
-    overrides_ = choice_->overrides;
     return true;
   }
 
@@ -209,8 +207,9 @@ class Launch {
     probe_.reset();
     next_probe_at_ = Clock::now() + regrowth_interval;
     if (found->ranks <= answering_ranks_) return;
-    choice_ = choose_layout(answering_ranks_ = found->ranks, allocation_.ranks);
-    if (choice_->ranks <= allocation_.ranks) return;
+    Choice larger = choose_layout(answering_ranks_ = found->ranks, allocation_.ranks);
+    if (larger.ranks <= allocation_.ranks) return;
+    choice_ = std::move(larger);
     say(fmt::format("{} ranks can start again; stopping the job to grow it", choice_->ranks));
     job.pass_on(SIGUSR1);  // Open MPI's mpirun kills the ranks soon after a SIGTERM
     growing_ = true;
@@ -258,7 +257,6 @@ class Launch {
   bool signalled_ = false;
 
   Allocation allocation_;
-  std::vector<std::string> overrides_;
   std::unique_ptr<MpiJob> spare_;  // ranks that have loaded LibTorch and started MPI
 
   int answering_ranks_ = 0;  // at the last probe, whether or not a layout fits so many

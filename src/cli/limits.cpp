@@ -1,6 +1,5 @@
 #include "cli/limits.hpp"
 
-#include <dlfcn.h>
 #include <fmt/format.h>
 #include <pthread.h>
 #include <sys/resource.h>
@@ -8,7 +7,6 @@
 
 #include <array>
 #include <atomic>
-#include <cerrno>
 #include <csignal>
 #include <cstdlib>
 #include <exception>
@@ -50,7 +48,9 @@ void append_limits(LimitsText& text, std::span<const ProcessLimit> limits) {
   }
 }
 
-[[noreturn]] void end_at_limit(std::string_view what, std::string_view cause,
+}  // namespace
+
+void end_at_limit(std::string_view what, std::string_view cause,
                                std::string_view advice) {
   static std::atomic_flag ending;
   while (ending.test_and_set()) pause();  // several threads may meet the limit at once
@@ -62,7 +62,7 @@ void append_limits(LimitsText& text, std::span<const ProcessLimit> limits) {
   std::_Exit(exit_failure);
 }
 
-[[noreturn]] void end_on_uncaught() {
+[[noreturn]] static void end_on_uncaught() {
   const char* cause = "an unknown error";
   const std::exception_ptr uncaught = std::current_exception();
   try {
@@ -74,7 +74,7 @@ void append_limits(LimitsText& text, std::span<const ProcessLimit> limits) {
   end_at_limit("cannot go on", cause, "If memory or another limit ran out, raise it");
 }
 
-void prepare_for_limits(int /*count*/, char** /*arguments*/, char** /*environment*/) {
+void prepare_for_limits() {
   std::set_terminate(end_on_uncaught);
   std::signal(SIGXFSZ, SIG_IGN);  // a write past `ulimit -f` then fails, and its file is named
   // Otherwise each thread gets `ulimit -s`, which may be too small for it, or use up `ulimit -v`.
@@ -84,11 +84,6 @@ void prepare_for_limits(int /*count*/, char** /*arguments*/, char** /*environmen
   pthread_setattr_default_np(&attributes);
   pthread_attr_destroy(&attributes);
 }
-
-// In main() it would be too late: LibTorch allocates memory while it is loaded.
-[[gnu::used, gnu::section(".preinit_array")]] const auto before_libraries = &prepare_for_limits;
-
-}  // namespace
 
 std::string memory_limit_note() {
   LimitsText text;
@@ -109,17 +104,3 @@ void name_limits_on_exit(void (*start)()) {
 }
 
 }  // namespace actorpp::cli
-
-/// Every library's threads start here. When one cannot, LibTorch's pool would wait for it for good,
-/// and OpenMP would exit under the running threads.
-// NOLINTNEXTLINE(bugprone-exception-escape): only a wrong format string makes fmt throw
-extern "C" int pthread_create(pthread_t* thread, const pthread_attr_t* attributes,
-                              void* (*work)(void*), void* argument) noexcept {
-  static const auto create =
-      reinterpret_cast<decltype(&pthread_create)>(dlsym(RTLD_NEXT, "pthread_create"));
-  const int code = create(thread, attributes, work, argument);
-  if (code != EAGAIN && code != ENOMEM) return code;
-  actorpp::cli::end_at_limit(
-      "cannot start a thread", "the limit on memory or on processes is reached",
-      "Lower train.threads, or raise ulimit -v, ulimit -u or the container's pids.max");
-}

@@ -110,13 +110,7 @@ std::string with_flags(std::string text) {
 
 int with_ranks(double timeout_seconds, const std::function<void()>& prepare,
                const std::function<int()>& command, bool spare = false) {
-  // Without it, a GPU need not start different communicators' kernels in the order of the calls.
-  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*overwrite=*/0);
-  setenv("NCCL_COMM_BLOCKING", "0", /*overwrite=*/0);  // or an nccl.conf could override our config
-  // Otherwise a small tensor can split the logits' cached block, and the next ones find no room.
-  if (std::getenv("PYTORCH_ALLOC_CONF") == nullptr) {
-    setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", /*overwrite=*/0);
-  }
+  set_gpu_environment();
   std::jthread deadline = watchdog(std::max(timeout_seconds, least_start_seconds), "starting MPI");
   name_limits_on_exit(start_mpi);
   int rank = 0;
@@ -154,6 +148,16 @@ int with_ranks(double timeout_seconds, const std::function<void()>& prepare,
 }
 
 }  // namespace
+
+void set_gpu_environment() {
+  // Without it, a GPU need not start different communicators' kernels in the order of the calls.
+  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*overwrite=*/0);
+  setenv("NCCL_COMM_BLOCKING", "0", /*overwrite=*/0);  // or an nccl.conf could override our config
+  // Otherwise a small tensor can split the logits' cached block, and the next ones find no room.
+  if (std::getenv("PYTORCH_ALLOC_CONF") == nullptr) {
+    setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", /*overwrite=*/0);
+  }
+}
 
 int in_session(const std::function<Topology()>& load, const std::function<void(Topology&)>& prepare,
                const std::function<int(const Topology&)>& command, bool spare) {

@@ -9,6 +9,9 @@
 // The program as a client of the library: it starts and ends MPI, prints errors, and aborts.
 namespace actorpp::cli {
 
+/// The variables that NCCL and the allocator need, unless the user has set them.
+void set_gpu_environment();
+
 /// Calls `load`, starts MPI, runs `command`, and ends MPI. Returns the exit status. An error is
 /// printed once. `prepare` may change or refuse the topology, on any rank. A `spare` starts MPI
 /// first, and the rest once its first rank has read a line from standard input.

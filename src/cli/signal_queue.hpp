@@ -1,5 +1,7 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <chrono>
 #include <csignal>
 
@@ -13,6 +15,11 @@ class SignalQueue {
     for (const int signal : {SIGTERM, SIGINT, SIGUSR1, SIGCHLD}) sigaddset(&watched_, signal);
     std::signal(SIGCHLD, SIG_DFL);  // if it were inherited as ignored, there would be no status
     sigprocmask(SIG_BLOCK, &watched_, nullptr);
+    // Under Python, other threads have started without the mask.
+    static const pthread_t owner = pthread_self();
+    for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) {
+      std::signal(signal, [](int number) { pthread_kill(owner, number); });
+    }
   }
 
   /// The next one, or -1.

@@ -62,7 +62,7 @@ class MessageGroup : public ProcessGroup {
   MessageGroup(const GroupSpec& spec, const WorkerContext& context, Stream& stream)
       : ProcessGroup(spec.rank, spec.size()),
         id_(spec.id),
-        workers_(std::make_shared<const std::vector<int>>(spec.workers)),
+        workers_(spec.workers),
         context_(context),
         stream_(stream) {}
 
@@ -79,10 +79,10 @@ class MessageGroup : public ProcessGroup {
     std::vector<Work> parts;
     for (int part = 0; part < scatter_parts; ++part) {
       TensorCall of_part = call;
-      for (Range& shard : of_part.shards) {
+      of_part.shards = call.shards.transformed([=](Range shard) {
         const Range run = split_range(shard.count, part, scatter_parts);
-        shard = {shard.first + run.first, run.count};
-      }
+        return Range{shard.first + run.first, run.count};
+      });
       of_part.addend =
           rows_of(*call.addend, split_range(call.addend->size(0), part, scatter_parts));
       parts.push_back(start_in_background(std::move(of_part), ready, part + 1 == scatter_parts));
@@ -117,7 +117,7 @@ class MessageGroup : public ProcessGroup {
                 const at::TensorOptions& /*options*/) override {
     const DeviceEventPtr ready = stream_.record_event();
     for (auto& [member, tensor] : sends) {
-      context_.post({{Role::Inbox, (*workers_)[member]},
+      context_.post({{Role::Inbox, workers_[member]},
                      Awaited{{id_, sent_[member]++, member}, rank()},
                      to_payload(std::move(tensor), ready)});
     }
@@ -137,12 +137,12 @@ class MessageGroup : public ProcessGroup {
   }
 
   CollectiveTag next_tag() { return {id_, collectives_++, rank()}; }
-  int worker() const { return (*workers_)[rank()]; }
+  int worker() const { return workers_[rank()]; }
   Inbox& inbox() const { return *context_.inbox; }
 
  private:
   GroupId id_;
-  std::shared_ptr<const std::vector<int>> workers_;  // by rank in the group
+  ComputedList<int> workers_;  // by rank in the group
   const WorkerContext& context_;
   Stream& stream_;
   std::map<int, int64_t> sent_;  // by member

@@ -4,6 +4,7 @@
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
+#include <ranges>
 #include <cmath>
 #include <utility>
 
@@ -16,7 +17,7 @@ namespace {
 /// it has waited, so the allocator may reuse them at once, and the host waits for nothing.
 class NcclGroup final : public ProcessGroup {
  public:
-  NcclGroup(const GroupSpec& spec, std::vector<int> peers, bool native,
+  NcclGroup(const GroupSpec& spec, ComputedList<int> peers, bool native,
             NcclCommunicators& communicators, Stream& compute)
       : ProcessGroup(spec.rank, spec.size()),
         kind_(spec.id.kind),
@@ -90,7 +91,7 @@ class NcclGroup final : public ProcessGroup {
   }
 
   GroupKind kind_;
-  std::vector<int> peers_;  // each member's rank in the communicator
+  ComputedList<int> peers_;  // each member's rank in the communicator
   bool native_;
   NcclCommunicators& communicators_;
   Stream* current_;
@@ -121,12 +122,11 @@ class NcclBackend final : public CommBackend {
   }
 
   std::unique_ptr<ProcessGroup> make_group(const GroupSpec& spec) override {
-    const std::vector<int>& all = groups_.at(spec.id.kind).workers;
-    std::vector<int> peers;
-    peers.reserve(spec.workers.size());
-    for (const int worker : spec.workers) {
-      peers.push_back(static_cast<int>(std::ranges::lower_bound(all, worker) - all.begin()));
-    }
+    const ComputedList<int>& all = groups_.at(spec.id.kind).workers;
+    ComputedList<int> peers = spec.workers.transformed([all](int worker) {
+      const auto places = std::views::iota(0, static_cast<int>(all.size()));
+      return *std::ranges::lower_bound(places, worker, {}, [&](int place) { return all[place]; });
+    });
     // NCCL's collectives take a whole communicator.
     const bool native = options_.native && peers.size() == all.size();
     return std::make_unique<NcclGroup>(spec, std::move(peers), native, communicators_, stream_);

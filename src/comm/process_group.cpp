@@ -32,14 +32,14 @@ Work ProcessGroup::all_reduce(const at::Tensor& input, const at::Tensor& addend)
   });
 }
 
-Work ProcessGroup::reduce_scatter(const at::Tensor& input, std::vector<Range> shards,
+Work ProcessGroup::reduce_scatter(const at::Tensor& input, ComputedList<Range> shards,
                                   const at::Tensor& addend) {
   return start({CollectiveKind::ReduceScatter, input, std::move(shards), false, ReduceOp::Sum,
                 addend.defined() ? std::optional(addend) : std::nullopt},
                nullptr);
 }
 
-Work ProcessGroup::all_gather(const at::Tensor& input, std::vector<Range> shards) {
+Work ProcessGroup::all_gather(const at::Tensor& input, ComputedList<Range> shards) {
   return start({CollectiveKind::AllGather, input.contiguous(), std::move(shards)}, nullptr);
 }
 
@@ -74,7 +74,7 @@ Work ProcessGroup::start(TensorCall call, const DeviceEventPtr& /*ready*/) {
   if (call.kind == CollectiveKind::AllReduce && !call.in_place &&
       (size_ == 2 || call.input.nbytes() <= one_round_bytes)) {
     call.kind = CollectiveKind::ReduceScatter;  // in which every member sums everything
-    call.shards.assign(size_, {0, call.input.size(0)});
+    call.shards = call.shards.transformed([all = Range{0, call.input.size(0)}](Range) { return all; });
   }
   const auto ordered =
       std::make_shared<protocol::OrderedCollective<TensorOps>>(std::move(call), rank_);
@@ -118,9 +118,8 @@ at::Tensor TensorOps::concatenate(const std::vector<Tensor>& parts) { return at:
 NativeCall::NativeCall(TensorCall collective, int rank) : call(std::move(collective)) {
   const at::Tensor& input = call.input = call.input.contiguous();
   const int64_t width = c10::multiply_integers(input.sizes().slice(1));
-  for (const auto [first, count] : call.shards) {
-    element_shards.push_back({first * width, count * width});
-  }
+  element_shards = call.shards.transformed(
+      [width](Range rows) { return Range{rows.first * width, rows.count * width}; });
   const Range own = call.shards[rank];
   const bool scatters = call.kind == CollectiveKind::ReduceScatter;
   if (call.in_place && !call.addend) {

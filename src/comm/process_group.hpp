@@ -56,9 +56,9 @@ class ProcessGroup {
 
   /// `shards` are each member's rows. A result is the caller's own, and a sum includes `addend`.
   Work all_reduce(const at::Tensor& input, const at::Tensor& addend = {});
-  Work reduce_scatter(const at::Tensor& input, std::vector<Range> shards,
+  Work reduce_scatter(const at::Tensor& input, ComputedList<Range> shards,
                       const at::Tensor& addend = {});
-  Work all_gather(const at::Tensor& input, std::vector<Range> shards);
+  Work all_gather(const at::Tensor& input, ComputedList<Range> shards);
 
   /// Transfers between two members match in their order, and a member may name itself. All tensors
   /// have the type and device of `options`.
@@ -101,7 +101,7 @@ struct NativeCall {
 
   TensorCall call;
   at::Tensor output;
-  std::vector<Range> element_shards;
+  ComputedList<Range> element_shards;
 };
 
 }  // namespace actorpp

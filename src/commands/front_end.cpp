@@ -20,6 +20,10 @@ Versions versions() {
 
 std::string error_text(const std::exception& error) { return text_of(error); }
 
+void describe_errors_with(std::optional<std::string> (*describe)(const std::exception&)) {
+  error_describer = describe;
+}
+
 std::string event_json(const Event& event) { return report::event_line(event); }
 
 }  // namespace actorpp

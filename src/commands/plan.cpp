@@ -192,7 +192,7 @@ bool is_replanned(const std::string& key) {
 
 std::vector<std::string> replanned_overrides(const TopologyOptions& options, const Output& output) {
   // The run's own layout, in the file or typed, was for other ranks.
-  const Topology given = Topology::load(options.file, options.overrides);
+  const Topology given = read_topology(options, options.overrides);
   Topology open = given;
   std::erase_if(open.origins, [](const auto& origin) { return is_replanned(origin.first); });
   open.pipeline = {.device = given.pipeline.device, .hardware = given.pipeline.hardware};

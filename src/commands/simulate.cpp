@@ -166,6 +166,7 @@ Basis find_costs(const Study& study, const WorkerParts& parts, const Layout& lay
   };
   if (!shares_this_machine(study.topology, std::nullopt))
     return estimated(assumed_hardware(study.topology));
+  if (study.model.transformers) return estimated({});  // their layers cannot run apart
 
   const int cores = node_cores();
   const int threads = worker_threads(study.topology, layout.workers(), cores);

@@ -44,6 +44,11 @@ void imply_device(Topology& topology) {
 
 }  // namespace
 
+Topology read_topology(const TopologyOptions& options, const std::vector<std::string>& overrides) {
+  return options.text ? Topology::parse(*options.text, options.file, overrides)
+                      : Topology::load(options.file, overrides);
+}
+
 Topology studied_topology(const TopologyOptions& options,
                           const std::function<Topology(const std::vector<std::string>&)>& read) {
   std::vector<std::string> overrides = options.overrides;
@@ -59,7 +64,7 @@ Topology studied_topology(const TopologyOptions& options,
 Study::Study(const TopologyOptions& options, const Output& output)
     : Study(studied_topology(
                 options,
-                [&](const auto& overrides) { return Topology::load(options.file, overrides); }),
+                [&](const auto& overrides) { return read_topology(options, overrides); }),
             options, output) {}
 
 Study::Study(Topology given, const TopologyOptions& options, const Output& output)

@@ -24,6 +24,9 @@ inline Notify warnings_of(const Output& output) {
   return output.on_warning ? output.on_warning : [](const std::string&) {};
 }
 
+/// The options' file or text, with `overrides` in place of their own.
+Topology read_topology(const TopologyOptions& options, const std::vector<std::string>& overrides);
+
 /// Reads a topology with `read`, which gets --set and --hardware as overrides, and gives it the
 /// kind of device that --hardware implies.
 Topology studied_topology(const TopologyOptions& options,

@@ -328,10 +328,10 @@ std::vector<WorkerMemory> MemoryModel::workers(const Layout& layout) const {
 std::vector<double> MemoryModel::ranks(const Layout& layout) const {
   const std::vector<WorkerMemory> memory = workers(layout);
   std::vector<double> bytes(layout.ranks);
-  std::map<std::string_view, double> by_device;  // of one rank
+  std::map<std::string, double> by_device;  // of one rank
   for (int worker = 0; worker < layout.workers(); ++worker) {
     if (worker % layout.workers_per_rank() == 0) by_device.clear();
-    const auto device = layout.devices.empty() ? std::string_view() : layout.devices[worker];
+    const auto device = layout.devices.empty() ? std::string() : layout.devices[worker];
     double& held = by_device.try_emplace(device, accelerator_ ? 0 : process_bytes).first->second;
     held += memory[worker].total();
     bytes[layout.rank_of(worker)] = std::max(bytes[layout.rank_of(worker)], held);

@@ -3,13 +3,20 @@
 #include <c10/util/Exception.h>
 
 #include <exception>
+#include <optional>
 #include <string>
 
 namespace actorpp {
 
+/// See describe_errors_with.
+inline std::optional<std::string> (*error_describer)(const std::exception&) = nullptr;
+
 /// An exception's text, without the backtrace that LibTorch appends. Out of memory says what to
 /// change.
 inline std::string text_of(const std::exception& error) {
+  if (const auto described = error_describer ? error_describer(error) : std::nullopt) {
+    return *described;
+  }
   const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
   std::string text = from_torch != nullptr ? from_torch->what_without_backtrace() : error.what();
   if (dynamic_cast<const c10::OutOfMemoryError*>(&error) == nullptr) return text;

@@ -7,6 +7,7 @@
 #include <string>
 #include <utility>
 
+#include "base/computed_list.hpp"
 #include "base/range.hpp"
 #include "device/device.hpp"
 
@@ -33,10 +34,10 @@ class Nccl {
   virtual void all_reduce(Communicator communicator, const at::Tensor& output,
                           const at::Tensor& input, bool maximum, Stream& stream) = 0;
   virtual void reduce_scatter(Communicator communicator, const at::Tensor& output,
-                              const at::Tensor& input, std::span<const Range> shards,
+                              const at::Tensor& input, const ComputedList<Range>& shards,
                               Stream& stream) = 0;
   virtual void all_gather(Communicator communicator, const at::Tensor& whole,
-                          std::span<const Range> shards, int rank, Stream& stream) = 0;
+                          const ComputedList<Range>& shards, int rank, Stream& stream) = 0;
   virtual void send_receive(Communicator communicator, std::span<const Transfer> sends,
                             std::span<const Transfer> receives, Stream& stream) = 0;
 

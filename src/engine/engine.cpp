@@ -136,6 +136,7 @@ bool Engine::has_fp8_histories() const {
 std::string Engine::obstacle_to_graphs() const {
   const ModelSpec& model = placement_->model();
   const Layout& layout = placement_->layout();
+  if (model.transformers) return "the layers are transformers' own";
   if (!model.architecture) return "the layers are your own modules";
   if (assignment_.topology.output.profile) return "output.profile times each operator";
   if (model.has_dropout) return "dropout's masks change with each step";

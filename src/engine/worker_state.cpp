@@ -100,7 +100,7 @@ void Worker::save(int64_t step) {
   const std::string doing = fmt::format("rank {}, stage {}, writing the checkpoint of step {}",
                                         layout().rank_of(index_), stage_, step);
   std::vector<TensorSlice> slices = engine_.state(/*copied=*/true);
-  // Users' own layers may hold counters and masks of any size.
+  // Other layers may hold counters and masks of any size.
   const bool built_in = machine_.placement()->model().architecture != nullptr;
   checkpoint_writer_ = std::jthread([=, this, slices = std::move(slices)]() mutable {
     try {

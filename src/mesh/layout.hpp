@@ -5,6 +5,7 @@
 
 #include "actorpp/schedule.hpp"
 #include "actorpp/topology.hpp"
+#include "base/computed_list.hpp"
 #include "mesh/mesh.hpp"
 
 namespace actorpp {
@@ -25,7 +26,8 @@ struct Layout {
   Schedule schedule;
   std::vector<int> blocks;           // by piece
   std::vector<int> recompute;        // by piece: how many of its first blocks are recomputed
-  std::vector<std::string> devices;  // by worker: "cpu"
+  // By worker: "cpu" or "cuda:N". In a run, only the first rank has the ordinals of other ranks.
+  ComputedList<std::string> devices;
   bool barrier = true;
 
   int stages() const { return schedule.stages(); }

@@ -3,7 +3,8 @@
 #include <array>
 #include <cstdint>
 #include <initializer_list>
-#include <vector>
+
+#include "base/computed_list.hpp"
 
 namespace actorpp {
 
@@ -66,10 +67,10 @@ struct Mesh {
   }
 
   /// The workers that differ from `worker` only on `axes`, ascending.
-  std::vector<int> group(int worker, Axes axes) const {
-    std::vector<int> workers(size(axes));
-    for (int index = 0; int& member : workers) member = peer(worker, axes, index++);
-    return workers;
+  ComputedList<int> group(int worker, Axes axes) const {
+    return ComputedList<int>(size(axes), [*this, worker, axes](int64_t index) {
+      return peer(worker, axes, static_cast<int>(index));
+    });
   }
 };
 

@@ -152,7 +152,8 @@ class Survey {
     std::optional<Names>& names = overwritten.emplace_back();
     add_layer(layer.name(), LayerKind::Block,
               example_.empty() ? estimate : probe(layer, made, names));
-    return made.tensors();
+    // Another language counts its own references.
+    return made.has_torch_module() ? made.tensors() : std::vector<ModuleTensor>();
   }
 
   LayerLoad probe(const Layer& layer, const MadeLayer& made, std::optional<Names>& names) {

@@ -48,6 +48,16 @@ void Inventory::add(const ModuleTensor& held, int layer) {
                       layer, opening_of(held.tensor)});
 }
 
+void Inventory::add_or_share(const ModuleTensor& held, int layer) {
+  const auto found = by_name_.find(held.names.front());
+  if (found == by_name_.end()) return add(held, layer);
+  if (held.buffer) {
+    throw InputError(fmt::format("{}: two layers use this buffer, so the model cannot be cut there",
+                                 held.names.front()));
+  }
+  entries_[found->second].later_layers.push_back(layer);
+}
+
 const Inventory::Entry& Inventory::at(const std::string& name, const std::string& where) const {
   if (const auto found = by_name_.find(name); found != by_name_.end()) {
     return entries_[found->second];
@@ -94,10 +104,11 @@ void Inventory::lay_out(const std::map<std::string, std::string>& tied, ModelSpe
   for (size_t index = 0; index < entries_.size(); ++index) {
     if (owner[index] != index) continue;
     const Entry& entry = entries_[index];
-    ParameterSpec tensor{.name = entry.names.front(), .shape = entry.shape};
+    ParameterSpec tensor{.name = entry.names.front(), .shape = entry.shape, .buffer = entry.role == Role::Buffer};
     std::set<int> layers;
     for (const Entry* use : uses[index]) {
       layers.insert(use->layer);
+      layers.insert(use->later_layers.begin(), use->later_layers.end());
       std::ranges::remove_copy(use->names, std::back_inserter(tensor.aliases), tensor.name);
     }
     std::vector<std::string> names = tensor.aliases;
@@ -106,7 +117,7 @@ void Inventory::lay_out(const std::map<std::string, std::string>& tied, ModelSpe
     const Role role = entry.role == Role::Trained && group.frozen ? Role::Frozen : entry.role;
     tensor.update =
         update_settings(spec.optimizer, group,
-                        role == Role::Trained && entry.shape.size() == 2 && layers.size() == 1);
+                        role == Role::Trained && entry.shape.size() == 2 && layers.size() == 1 && spec.layers[entry.layer].kind == LayerKind::Block);
     const auto [found, is_new] =
         bucket_of.try_emplace({layers, role, tensor.update.muon}, spec.buckets.size());
     if (is_new) {

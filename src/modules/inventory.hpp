@@ -20,9 +20,12 @@ class Inventory {
     Role role = Role::Trained;
     int layer = 0;       // of the ModelSpec
     at::Tensor opening;  // its first elements, to tell whether it is made alike again
+    std::vector<int> later_layers;  // that have it under the same name
   };
 
   void add(const ModuleTensor& held, int layer);
+  /// For layers whose tensors have whole names, which are the same only if they are tied.
+  void add_or_share(const ModuleTensor& held, int layer);
   /// `where` names the setting that gave `name`, for the error.
   const Entry& at(const std::string& name, const std::string& where) const;
   /// Fills the buckets of `spec`, which has its layers.

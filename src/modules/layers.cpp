@@ -40,9 +40,9 @@ class InputLayer final : public LayerInstance {
 
 class ModuleLayer final : public LayerInstance {
  public:
-  ModuleLayer(const Layer& layer, uint64_t seed, std::optional<Names> overwritten,
+  ModuleLayer(const Layer& layer, MadeLayer made, std::optional<Names> overwritten,
               const ModelSpec& spec, int index, const std::vector<BucketView>& buckets)
-      : made_(layer, seed), traced_(traced_layer(layer, made_, spec.precision)) {
+      : made_(std::move(made)), traced_(traced_layer(layer, made_, spec.precision)) {
     traced_.overwritten = std::move(overwritten);
     const nn::LayerWeights weights(spec, index, buckets);
     for (const ModuleTensor& held : made_.tensors()) {
@@ -159,13 +159,21 @@ Traced traced_layer(const Layer& layer, const MadeLayer& made, Topology::Precisi
   return traced;
 }
 
+std::unique_ptr<LayerInstance> make_module_layer(const Layer& layer, MadeLayer made,
+                                                 std::optional<Names> overwritten,
+                                                 const ModelSpec& spec, int index,
+                                                 const std::vector<BucketView>& buckets) {
+  return std::make_unique<ModuleLayer>(layer, std::move(made), std::move(overwritten), spec, index,
+                                       buckets);
+}
+
 std::unique_ptr<LayerInstance> make_bound_layer(
     const Model& model, uint64_t seed, const std::vector<std::optional<Names>>& overwritten,
     const ModelSpec& spec, int index, const std::vector<BucketView>& buckets) {
   if (spec.layers[index].kind == LayerKind::Embedding) return std::make_unique<InputLayer>();
   if (spec.layers[index].kind == LayerKind::Head) return make_loss_layer(model, spec.precision);
-  return std::make_unique<ModuleLayer>(model.layers[index - 1], seed, overwritten[index - 1], spec,
-                                       index, buckets);
+  const Layer& layer = model.layers[index - 1];
+  return make_module_layer(layer, {layer, seed}, overwritten[index - 1], spec, index, buckets);
 }
 
 std::unique_ptr<LayerInstance> make_loss_layer(const Model& model, Topology::Precision precision) {

@@ -23,7 +23,10 @@ struct ModuleTensor {
 class MadeLayer {
  public:
   /// The same name and seed give the same weights. Throws InputError.
-  MadeLayer(const Layer& layer, uint64_t seed);
+  MadeLayer(const Layer& layer, uint64_t seed) : MadeLayer(layer, seed, layer.name() + ".") {}
+  MadeLayer(const Layer& layer, uint64_t seed, const std::string& prefix);
+
+  bool has_torch_module() const { return instance_.module != nullptr; }
 
   const Layer::Forward& forward() const { return instance_.forward; }
   /// Those that have elements.

@@ -11,7 +11,9 @@ runtime_sources += files(
   'product_node.cpp',
   'seeded_draws.cpp',
   'split_backward.cpp',
+  'token_layers.cpp',
   'trace.cpp',
+  'transformers_backend.cpp',
 )
 # It defines NDEBUG.
 runtime_lone_sources += files('probe.cpp')

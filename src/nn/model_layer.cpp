@@ -1,5 +1,6 @@
 #include "nn/model_layer.hpp"
 #include "nn/functions.hpp"
+#include "spec/transformers_model.hpp"
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
@@ -31,6 +32,7 @@ ForwardResult ModelLayer::forward(const Values& inputs, const Context& context) 
 
 std::unique_ptr<LayerInstance> make_layer(const ModelSpec& model, int layer,
                                           const std::vector<BucketView>& buckets) {
+  if (model.transformers) return model.transformers->make_layer(model, layer, buckets);
   const nn::LayerWeights weights(model, layer, buckets);
   return std::visit([&](const auto& root) { return nn::instantiate(weights, root); },
                     model.architecture->layers[layer]);

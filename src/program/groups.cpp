@@ -22,20 +22,20 @@ GroupSpec gradient_group(const Placement& placement, const Sharding& sharding, G
 
   GroupSpec group{{kind, bucket}};
   if (kind == GroupKind::Contributors) {
-    for (int index = 0; index < sharding.contributors(placement, bucket); ++index) {
-      group.workers.push_back(sharding.contributor_worker(placement, bucket, index));
-    }
+    group.workers = sharding.contributor_workers(placement, bucket);
     group.rank = sharding.contributor_index(placement, bucket, layer);
     return group;
   }
   const Range sharers = placement.part_of(worker).buckets[bucket].sharers;
+  std::vector<int> members;
   for (const int member : mesh_group(layout, worker, kind).workers) {
     const int64_t sharer = layout.index(member, Axis::Tensor) - sharers.first;
     if (sharer < 0 || sharer >= sharers.count) continue;
     if (!placement.holds(layout.stage_of(member), bucket)) continue;
-    if (member == worker) group.rank = group.size();
-    group.workers.push_back(member);
+    if (member == worker) group.rank = static_cast<int>(members.size());
+    members.push_back(member);
   }
+  group.workers = std::move(members);
   return group;
 }
 

@@ -2,7 +2,6 @@
 
 #include <compare>
 #include <cstdint>
-#include <vector>
 
 #include "mesh/layout.hpp"
 #include "program/shard_layout.hpp"
@@ -45,7 +44,7 @@ struct GroupId {
 
 struct GroupSpec {
   GroupId id;
-  std::vector<int> workers;  // by rank in the group
+  ComputedList<int> workers;  // by rank in the group
   int rank = 0;
 
   int size() const { return static_cast<int>(workers.size()); }

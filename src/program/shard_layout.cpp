@@ -26,7 +26,8 @@ int64_t largest_block(const ModelSpec& model, bool only_trained, int expert = 1,
 }
 
 bool starts_with_vocabulary(const ModelSpec& model, const BucketSpec& bucket) {
-  if (bucket.parameters.empty()) return false;
+  // transformers' own layers read a table whole.
+  if (bucket.parameters.empty() || model.transformers) return false;
   const ParameterSpec& first = bucket.parameters.front();
   return model.layers[bucket.layers.front()].kind != LayerKind::Block && !first.adapter &&
          first.shape.size() == 2 && first.whole_shape().front() == model.vocab_size;
@@ -132,18 +133,21 @@ int Sharding::contributors(const Placement& placement, int bucket) const {
   return static_cast<int>(std::ssize(spec.layers) * replicas * spec.sharers.count);
 }
 
-int Sharding::contributor_worker(const Placement& placement, int bucket, int index) const {
-  const Layout& layout = placement.layout();
+ComputedList<int> Sharding::contributor_workers(const Placement& placement, int bucket) const {
   const BucketSpec& spec = placement.part_of(worker_).buckets[bucket];
-  const auto sharers = static_cast<int>(spec.sharers.count);
-  const int row = index / sharers * of(bucket).size + of(bucket).index;  // a use and a replica
-  const Mesh mesh = layout.mesh();
-  const Axes axes = holder_axes(placement, bucket);
-  const int stage = placement.stage_of_layer(spec.layers[row / mesh.size(axes)]);
-  const int tensor_index = static_cast<int>(spec.sharers.first) + index % sharers;
-  const int holder = mesh.peer(worker_, axes, row % mesh.size(axes));
-  return layout.worker(stage,
-                       layout.pipeline_group_of(mesh.peer(holder, Axis::Tensor, tensor_index)));
+  std::vector<int> stages(spec.layers.size());  // by use
+  std::ranges::transform(spec.layers, stages.begin(),
+                         [&](int layer) { return placement.stage_of_layer(layer); });
+  const auto worker_at = [stages, mesh = placement.layout().mesh(), own = worker_,
+                          axes = holder_axes(placement, bucket), sharers = spec.sharers,
+                          shards = of(bucket).size, shard = of(bucket).index](int64_t index) {
+    const auto row = static_cast<int>(index / sharers.count * shards + shard);  // use and replica
+    const int holder = mesh.peer(own, axes, row % mesh.size(axes));
+    const int sharer =
+        mesh.peer(holder, Axis::Tensor, static_cast<int>(sharers.first + index % sharers.count));
+    return mesh.peer(sharer, Axis::Pipeline, stages[row / mesh.size(axes)]);
+  };
+  return ComputedList<int>(contributors(placement, bucket), worker_at);
 }
 
 int Sharding::contributor_index(const Placement& placement, int bucket, int layer) const {

@@ -88,7 +88,7 @@ class Sharding {
   /// worker that has it. They are numbered by use, then data-parallel index, then sharer, so that
   /// no stage boundary changes the order of a sum.
   int contributors(const Placement& placement, int bucket) const;
-  int contributor_worker(const Placement& placement, int bucket, int index) const;
+  ComputedList<int> contributor_workers(const Placement& placement, int bucket) const;
   int contributor_index(const Placement& placement, int bucket, int layer) const;
 
   /// Over all workers, each element of `bucket` is in one share. Where many have the same shard,

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/computed_list.hpp"
 #include "base/range.hpp"
 #include "protocol/rounds.hpp"
 
@@ -17,7 +18,7 @@ template <class Tensor>
 struct CollectiveCall {
   CollectiveKind kind = CollectiveKind::AllReduce;
   Tensor input;               // for an all-gather that is not in place, the member's own rows
-  std::vector<Range> shards;  // each member's rows of the whole; one may be empty
+  ComputedList<Range> shards;  // each member's rows of the whole; one may be empty
   /// For gradients and weights. The result overwrites `input`, or its own shard.
   bool in_place = false;
   ReduceOp op = ReduceOp::Sum;
@@ -25,10 +26,9 @@ struct CollectiveCall {
   std::optional<Tensor> addend;
 };
 
-inline std::vector<Range> split_rows(int64_t rows, int members) {
-  std::vector<Range> shards(members);
-  for (int member = 0; Range& shard : shards) shard = split_range(rows, member++, members);
-  return shards;
+inline ComputedList<Range> split_rows(int64_t rows, int members) {
+  return ComputedList<Range>(members,
+                             [=](int64_t member) { return split_range(rows, member, members); });
 }
 
 /// A collective as rounds: a reduce-scatter, an all-gather, or one and then the other. The order of
@@ -70,7 +70,7 @@ class OrderedCollective {
  private:
   Range range_of(Range owners) const {
     const int64_t first = call_.shards[owners.first].first;
-    const Range& last = call_.shards[owners.first + owners.count - 1];
+    const Range last = call_.shards[owners.first + owners.count - 1];
     return {first, last.first + last.count - first};
   }
   Tensor rows(Range owners) const { return Ops::rows(call_.input, range_of(owners)); }

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/computed_list.hpp"
 #include "protocol/messages.hpp"
 
 namespace actorpp::protocol {
@@ -26,7 +27,7 @@ class BackgroundCollective {
   /// Puts the completion after another member's acknowledgement.
   virtual void await_reader(const Payload& /*acknowledgement*/) {}
 
-  std::shared_ptr<const std::vector<int>> workers;  // by rank in the group
+  ComputedList<int> workers;  // by rank in the group
 };
 
 /// Runs one worker's collectives on gradients and weights while its stage computes, and tells the
@@ -65,7 +66,7 @@ class GroupMachine {
   bool advance(const CollectiveTag& tag, Pending& pending);
   void advance_zero(ZeroQueue& queue);
   Address member(const Pending& pending, int rank) const {
-    return {Role::Group, (*pending.collective->workers)[rank]};
+    return {Role::Group, pending.collective->workers[rank]};
   }
 
   int worker_;

@@ -16,6 +16,11 @@ using Kind = protocol::Request::Kind;
 
 void check_request(const Startup& startup, const Sampling& sampling) {
   if (startup.own) throw InputError("generate(): only a built-in model can generate");
+  if (startup.model->transformers) {
+    throw InputError(
+        "generate: transformers' own layers keep no cache here; load the run's model/ in "
+        "transformers, and call its generate");
+  }
   if (!(sampling.temperature >= 0)) throw InputError("temperature: give a number, 0 or more");
   if (!(sampling.top_p >= 0 && sampling.top_p <= 1)) throw InputError("top_p: give 0 to 1");
   if (sampling.max_new_tokens < 1) throw InputError("max_new_tokens: give 1 or more");

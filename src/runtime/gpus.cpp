@@ -210,6 +210,25 @@ std::optional<std::vector<RankGpus>> find_gpus(const Session& session, Topology&
   return by_rank;
 }
 
+void assign_gpus(const Session& session, const Topology& topology,
+                 const std::vector<RankGpus>& ranks, Layout& layout) {
+  std::vector<std::vector<std::string>> by_rank;
+  session.together([&] {
+    if (!session.first()) return;
+    layout.devices = place_on_gpus(topology, layout, ranks);
+    by_rank.resize(layout.ranks);
+    for (int worker = 0; worker < layout.workers(); ++worker) {
+      by_rank[layout.rank_of(worker)].push_back(layout.devices[worker]);
+    }
+  });
+  const std::vector<std::string> own = session.scatter(by_rank);
+  if (session.first()) return;
+  const auto device_at = [own, rank = session.rank()](int64_t worker) {
+    return worker / std::ssize(own) == rank ? own[worker % std::ssize(own)] : "cuda";
+  };
+  layout.devices = ComputedList<std::string>(layout.workers(), device_at);
+}
+
 OpenGpus open_gpus(Session& session, const Topology& topology, const Placement& placement) {
   const Layout& layout = placement.layout();
   bool cuda_graphs = false;

@@ -23,6 +23,10 @@ struct OpenGpus {
   int64_t smallest_bytes = 0;           // of the job's GPUs
   std::vector<std::string> identities;  // by worker, on the first rank
 };
+/// Gives the layout each worker's GPU on its own node. `ranks` is find_gpus's answer.
+void assign_gpus(const Session& session, const Topology& topology,
+                 const std::vector<RankGpus>& ranks, Layout& layout);
+
 /// Sets up this rank's GPUs, and makes the session's transport carry their tensors.
 OpenGpus open_gpus(Session& session, const Topology& topology, const Placement& placement);
 

@@ -69,9 +69,10 @@ std::vector<HostRole> host_roles(const std::vector<std::string>& hosts) {
 }
 
 /// From each rank's whole parts, those that it is to report of the newest whole snapshot between
-/// the two steps.
+/// the two steps, other than that of `unlogged_step`.
 std::vector<std::vector<SnapshotPart>> newest_snapshot(
-    const std::vector<std::vector<SnapshotPart>>& found, int64_t after_step, int64_t last_step) {
+    const std::vector<std::vector<SnapshotPart>>& found, int64_t after_step, int64_t last_step,
+    int64_t unlogged_step) {
   std::map<std::pair<int64_t, uint64_t>, std::map<SnapshotPart, int>> holders;  // by step and start
   for (int rank = 0; rank < std::ssize(found); ++rank) {
     for (const SnapshotPart& part : found[rank])
@@ -79,7 +80,7 @@ std::vector<std::vector<SnapshotPart>> newest_snapshot(
   }
   std::vector<std::vector<SnapshotPart>> chosen(found.size());
   for (const auto& [key, parts] : holders | std::views::reverse) {
-    if (key.first <= after_step || key.first > last_step) continue;
+    if (key.first <= after_step || key.first > last_step || key.first == unlogged_step) continue;
     if (std::ssize(parts) < parts.begin()->first.workers) continue;
     for (const auto& [part, rank] : parts) chosen[rank].push_back(part);
     break;
@@ -171,14 +172,8 @@ void set_up_snapshots(const Session& session, Startup& startup, bool overwrite, 
   session.together([&] {
     if (!session.first()) return;
     if (goes_on()) logged_step = RecordedRun(topology.output.dir).last_step;
-    chosen = newest_snapshot(found, job.start.step, topology.train.steps);
     // A snapshot may be whole before its step is logged, and metrics.jsonl must have no gap.
-    const auto is_unlogged = [&](const std::vector<SnapshotPart>& parts) {
-      return !parts.empty() && parts.front().step == logged_step + 1;
-    };
-    if (std::ranges::any_of(chosen, is_unlogged)) {
-      chosen = newest_snapshot(found, job.start.step, logged_step);
-    }
+    chosen = newest_snapshot(found, job.start.step, topology.train.steps, logged_step + 1);
   });
   own = session.scatter(chosen);
   std::vector<std::string> own_records;

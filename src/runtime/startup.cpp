@@ -155,7 +155,7 @@ void bind_own_model(const Session& session, const Topology& topology, Startup& s
     if (digest == firsts) return;
     throw InputError(
         "the model's shapes or initial weights, or the data's size, differ from rank 0's; give "
-        "every rank the same");
+        "every rank the same, and the same seed to whatever draws them beforehand");
   });
 }
 
@@ -212,8 +212,7 @@ Startup start_up(Session& session, Topology topology, std::optional<OwnModel> ow
   }
   Layout layout;
   session.together([&] { layout = resolve_layout(topology, *startup.model, ranks); });
-  if (gpus)
-    layout.devices = session.from_first([&] { return place_on_gpus(topology, layout, *gpus); });
+  if (gpus) assign_gpus(session, topology, *gpus, layout);
   session.together([&] {
     startup.setup.placement = std::make_shared<const Placement>(*startup.model, std::move(layout));
   });

@@ -91,6 +91,9 @@ void Runtime::State::choose_objective() {
   if (startup_.own) {
     throw InputError("RuntimeOptions::objective: is only for the built-in models; use Model::loss");
   }
+  if (startup_.model->transformers) {
+    throw InputError("RuntimeOptions::objective: is not for transformers' own layers; remove it");
+  }
   check_objective(*objective);
   startup_.setup.supervision.job.metrics = objective->metrics;
 }

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "spec/transformers_model.hpp"
 #include "store/model_folder.hpp"
 
 namespace actorpp {
@@ -23,7 +24,12 @@ std::string untrained_weights(const Startup& startup) {
 }
 
 void use_base(Startup& startup, const fs::path& folder, const Notify& notify) {
-  if (startup.topology().model.random_init) return;
+  if (startup.topology().model.random_init) {
+    const auto& model = startup.model->transformers;
+    if (!model) return;
+    return startup.setup.assignment.sources.push_back(
+        model->initial_weights(startup.topology().train.seed));
+  }
   startup.setup.assignment.sources.push_back(
       open_source(startup.topology(), folder, *startup.model, notify));
 }

@@ -98,7 +98,7 @@ class VirtualCluster {
   void start(int worker, const GroupSpec& group,
              const protocol::CollectiveCall<typename Ops::Tensor>& call, double delay = 0) {
     const auto collective = std::make_shared<VirtualCollective<Ops>>(call, group.rank);
-    collective->workers = std::make_shared<const std::vector<int>>(group.workers);
+    collective->workers = group.workers;
     start(worker, group, call.kind, collective, delay);
   }
 

@@ -2,11 +2,7 @@ program_folder = get_option('prefix') / get_option('bindir')
 module_folder = get_option('prefix') / get_option('libdir') / 'actorpp'
 data_folder = get_option('prefix') / get_option('datadir') / 'actorpp'
 
-# A LibTorch in the checkout's .venv would vanish with the checkout, so installing takes that along.
 venv = meson.project_source_root() / '.venv'
-carries_venv = libtorch.get_variable('root').startswith(venv + '/')
-carried_name = 'torch-venv'
-
 python = venv / 'bin/python'
 if not fs.exists(python)
   # A wheel lies in ENVIRONMENT/lib/pythonX.Y/site-packages/.
@@ -20,8 +16,9 @@ foreach name, path : {
   'DATA_FOLDER': data_folder,
   'BUILD_FOLDER': meson.project_build_root(),
   'TOP_BUILD_FOLDER': meson.global_build_root(),
-  'BUILD_PYTHON': fs.exists(python) ? python : '',
-} + (carries_venv ? {'CARRIED_PYTHON': carried_name / 'bin/python'} : {})
+  # Our wheel names its own Python as it starts.
+  'BUILD_PYTHON': fs.exists(python) and not is_wheel ? python : 'python3',
+}
   folders.set_quoted('ACTORPP_' + name, path)
 endforeach
 configure_file(output: 'folders.hpp', configuration: folders)

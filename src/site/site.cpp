@@ -1,5 +1,8 @@
 #include "site/site.hpp"
 
+#include <dlfcn.h>
+#include <link.h>
+
 #include <cstdlib>
 #include <optional>
 
@@ -21,8 +24,17 @@ bool is_there(const fs::path& path) {
   return fs::exists(path, unreadable);
 }
 
+/// The program or the shared library that this code is in.
+fs::path own_binary() {
+  Dl_info symbol;
+  link_map* binary = nullptr;
+  dladdr1(reinterpret_cast<void*>(&own_binary), &symbol, reinterpret_cast<void**>(&binary),
+          RTLD_DL_LINKMAP);
+  return *binary->l_name == '\0' ? fs::read_symlink("/proc/self/exe") : fs::path(binary->l_name);
+}
+
 fs::path find(const fs::path& installed_folder, const fs::path& name) {
-  const fs::path here = fs::read_symlink("/proc/self/exe").parent_path();
+  const fs::path here = own_binary().lexically_normal().parent_path();
   const fs::path moved = here / installed_folder.lexically_relative(ACTORPP_PROGRAM_FOLDER);
   for (const fs::path& folder : {here, moved.lexically_normal()}) {
     if (is_there(folder / name)) return folder / name;
@@ -47,13 +59,6 @@ fs::path cuda_module() {
 
 fs::path topology_schema() { return find(ACTORPP_DATA_FOLDER, "topology.schema.json"); }
 
-std::string python() {
-  if (const auto named = variable("ACTORPP_PYTHON")) return *named;
-#ifdef ACTORPP_CARRIED_PYTHON
-  const fs::path carried = find(ACTORPP_MODULE_FOLDER, ACTORPP_CARRIED_PYTHON);
-  if (is_there(carried)) return carried;
-#endif
-  return is_there(ACTORPP_BUILD_PYTHON) ? ACTORPP_BUILD_PYTHON : "python3";
-}
+std::string python() { return variable("ACTORPP_PYTHON").value_or(ACTORPP_BUILD_PYTHON); }
 
 }  // namespace actorpp::site

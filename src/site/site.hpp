@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <string>
 
-// The files that come with the library. Each is looked for beside the running program, then where
+// The files that come with the library. Each is looked for beside the binary that it is linked into, then where
 // an installation that holds the program has it. Failing that, a program in our build folder gets
 // the build's, and any other the installed one. The result need not exist.
 namespace actorpp::site {
@@ -16,7 +16,7 @@ std::filesystem::path cuda_module();
 
 std::filesystem::path topology_schema();
 
-/// ACTORPP_PYTHON; or the environment's that the build used, while that exists; or PATH's python3.
+/// ACTORPP_PYTHON; or else that of the environment that the build used.
 std::string python();
 
 }  // namespace actorpp::site

@@ -69,10 +69,10 @@ Config::Config(const Topology& topology, const std::filesystem::path& folder)
     : topology_(topology), overrides_(json::parse(topology.model.config_json)) {
   if (!folder.empty()) {
     file_ = folder / "config.json";
-    values_ = read_json_object(file_);
+    values_ = given_ = read_json_object(file_);
     if (lookup(values_, "text_config").is_object()) values_ = language_model_of(values_);
   }
-  values_.update(overrides_, /*merge_objects=*/true);
+  for (json* each : {&values_, &given_}) each->update(overrides_, /*merge_objects=*/true);
 }
 
 const json& Config::value(const std::string& key) {

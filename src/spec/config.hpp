@@ -67,6 +67,8 @@ class Config {
   void refuse_unknown_keys();
 
   std::string dump() const;
+  /// With the other models of a multimodal one, and before any getter's change.
+  std::string dump_as_given() const { return given_.dump(); }
 
  private:
   template <class Test>
@@ -79,6 +81,7 @@ class Config {
   std::filesystem::path file_;
   nlohmann::json values_ = nlohmann::json::object();
   nlohmann::json overrides_;
+  nlohmann::json given_ = nlohmann::json::object();
   std::set<std::string> known_;
   std::map<std::string, std::string> aliases_;  // the name that an override used for a key
 };

@@ -11,6 +11,7 @@
 #include "spec/families/family.hpp"
 #include "spec/lora.hpp"
 #include "spec/parameter_groups.hpp"
+#include "spec/transformers_model.hpp"
 
 namespace actorpp {
 namespace {
@@ -146,6 +147,37 @@ void complete(Config& config, const Family& family, const ModelSpec& spec) {
   config.erase("auto_map");
 }
 
+void require_positions(const Topology& topology, const ModelSpec& spec) {
+  if (!spec.max_positions || topology.data.seq_len <= *spec.max_positions) return;
+  topology.refuse("data.seq_len",
+                  fmt::format("{0} is more than the model's {1} positions; use {1} or less",
+                              topology.data.seq_len, *spec.max_positions));
+}
+
+void describe_transformers_model(const Topology& topology, Config& config,
+                                 const std::filesystem::path& folder, bool separate_head,
+                                 ModelSpec& spec) {
+  if (!transformers_describer()) {
+    topology.refuse("model.backend", R"("transformers" needs Python; `python -m actorpp` takes )"
+                                     "the same command");
+  }
+  if (!config.has("model_type")) config.refuse("model_type", "is missing");
+  if (config.has("quantization_config")) {
+    config.refuse("quantization_config",
+                  "transformers' own layers train no quantized model; use the original");
+  }
+  json given = json::parse(config.dump_as_given());
+  if (separate_head) given["tie_word_embeddings"] = read_tied_head(config, false, true);
+  transformers_describer()(topology, given.dump(), spec);
+
+  json described = json::parse(spec.config_json);
+  spec.family = described["model_type"];
+  config.set_default("eos_token_id", described["eos_token_id"]);
+  read_end_tokens(config, {}, folder, spec);
+  require_positions(topology, spec);
+  check_groups(topology, spec);
+}
+
 }  // namespace
 
 int64_t elements_of(const std::vector<int64_t>& shape) {
@@ -175,7 +207,8 @@ int64_t ModelSpec::active_parameters() const {
 std::vector<const ParameterSpec*> ModelSpec::list_parameters(bool adapters) const {
   std::vector<const ParameterSpec*> chosen;
   for (const BucketSpec& bucket : buckets) {
-    if (bucket.is_statistics() && bucket.observed != BucketSpec::Observed::ExpertLoad) continue;
+    const bool stored = transformers || bucket.observed == BucketSpec::Observed::ExpertLoad;
+    if (bucket.is_statistics() && !stored) continue;
     for (const ParameterSpec& parameter : bucket.tensors()) {
       if (adapters ? parameter.in_adapter_file() : !parameter.adapter) chosen.push_back(&parameter);
     }
@@ -201,12 +234,10 @@ std::vector<int> ModelSpec::piece_bounds(const std::vector<int>& blocks_per_piec
 ModelSpec describe_model(const Topology& topology, const std::filesystem::path& folder,
                          std::optional<bool> separate_head) {
   Config config(topology, folder);
-  const Family family = find_family(config);
-  refuse_unimplemented(config);
+  const std::optional<Family> built_in = find_family(config, topology.model.backend);
   if (topology.model.random_init) separate_head.reset();
 
-  ModelSpec spec{.family = family.model_type,
-                 .seq_len = topology.data.seq_len,
+  ModelSpec spec{.seq_len = topology.data.seq_len,
                  .precision = topology.train.precision,
                  .fp8 = topology.fp8,
                  .sequences = topology.train.objective == Topology::Objective::Dpo ? 2 : 1,
@@ -215,6 +246,13 @@ ModelSpec describe_model(const Topology& topology, const std::filesystem::path& 
   for (const char* key : {"torch_dtype", "dtype"}) {
     if (config.value(key).is_string()) spec.source_dtype = config.value(key);
   }
+  if (!built_in) {
+    describe_transformers_model(topology, config, folder, separate_head.value_or(false), spec);
+    return spec;
+  }
+  const Family& family = *built_in;
+  spec.family = family.model_type;
+  refuse_unimplemented(config);
   spec.architecture = std::make_shared<Architecture>(family.read(config, separate_head));
   declare_model(spec);
   const EmbeddingSpec& embedding = spec.architecture->embedding();
@@ -228,11 +266,7 @@ ModelSpec describe_model(const Topology& topology, const std::filesystem::path& 
   spec.config_json = config.dump();
 
   if (embedding.positions) spec.max_positions = embedding.positions->count;
-  if (spec.max_positions && topology.data.seq_len > *spec.max_positions) {
-    topology.refuse("data.seq_len",
-                    fmt::format("{0} is more than the model's {1} positions; use {1} or less",
-                                topology.data.seq_len, *spec.max_positions));
-  }
+  require_positions(topology, spec);
 
   // LoRA's targets are resolved against the declared linears, and then change what they declare.
   spec.lora = resolve_lora(topology, spec, family.lora_targets);

@@ -63,6 +63,7 @@ struct ParameterSpec {
   /// No worker has its fp32 values: checkpoints and exports take them from where they were loaded.
   bool frozen = false;
   UpdateSettings update;
+  bool buffer = false;  // of a module
 
   bool in_adapter_file() const { return adapter || saved_with_adapter; }
 
@@ -162,6 +163,7 @@ struct LayerLoad {
 enum class LayerKind { Embedding, Block, Bridge, Head };
 
 struct Architecture;  // spec/architecture.hpp
+class TransformersModel;  // spec/transformers_model.hpp
 struct MoeSpec;
 struct LinearSpec;  // spec/components/components.hpp
 
@@ -199,7 +201,9 @@ struct ModelSpec {
   Topology::Fp8 fp8;
   std::vector<LayerSpec> layers;
   std::vector<BucketSpec> buckets;
-  std::shared_ptr<const Architecture> architecture;  // null for a user's own layers
+  // A built-in family has the first, and a user's own layers have neither.
+  std::shared_ptr<const Architecture> architecture;
+  std::shared_ptr<const TransformersModel> transformers;
   int tensor_index = 0;                              // in a part of a model: which of how many
   int tensor_size = 1;
   TensorLimit tensor_limit;
@@ -231,7 +235,7 @@ struct ModelSpec {
   int64_t parameters() const;
   /// Those that one token uses: of a layer's experts, only as many as its router chooses.
   int64_t active_parameters() const;
-  /// Those of an adapter's file, or of a model's with the routers' biases, in the buckets' order.
+  /// Those of an adapter's file, or of a model's with the buffers that it stores, in the buckets' order.
   std::vector<const ParameterSpec*> list_parameters(bool adapters) const;
 
   /// The first layer of each piece, then the number of layers. The embedding is in the first

@@ -10,7 +10,7 @@ namespace actorpp {
 std::optional<std::string> tensor_obstacle(const ModelSpec& whole, int tensor) {
   if (tensor == 1) return std::nullopt;
   if (!whole.architecture) {
-    return "only the built-in families can be split among tensor workers; with your own layers, "
+    return "only the built-in families can be split among tensor workers; with other layers, "
            "use tensor = 1";
   }
   if (tensor <= whole.tensor_limit.count) return std::nullopt;

@@ -13,6 +13,7 @@
 #include "actorpp/error.hpp"
 #include "spec/architecture.hpp"
 #include "spec/lora.hpp"
+#include "spec/transformers_model.hpp"
 #include "store/export_record.hpp"
 #include "store/folder_names.hpp"
 #include "store/manifest.hpp"
@@ -91,9 +92,9 @@ struct Encoding {
     for (TensorHeading& heading : all) heading.type = type_of(parameter);
     return all;
   }
-  // A router's bias moves in steps that 16 bits would lose, and the hub has it in fp32 too.
+  // 16 bits would lose an integer, or the steps of a router's bias, which the hub has in fp32 too.
   at::ScalarType type_of(const ParameterSpec& parameter) const {
-    return parameter.name.ends_with(RouterSpec().choice_bias()) ? at::kFloat : type;
+    return parameter.buffer || parameter.name.ends_with(RouterSpec().choice_bias()) ? at::kFloat : type;
   }
   int64_t bytes(const ParameterSpec& parameter) const {
     return parameter.elements() * static_cast<int64_t>(c10::elementSize(type_of(parameter)));
@@ -153,13 +154,43 @@ void index_parts(const std::set<fs::path>& parts, const StoredTensors& tensors, 
   write_json(staged / folder_names::weight_index, index);
 }
 
+/// Replaces the parts by one for each layer, with the tensors that the hub's checkpoints have.
+void publish_parts(const ModelSpec& model, std::set<fs::path>& parts, StoredTensors& tensors) {
+  const fs::path folder = parts.begin()->parent_path();
+  const StoredTensors trained = std::exchange(tensors, {});
+  parts.clear();
+  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    TransformersModel::Tensors weights;
+    for (const int bucket : model.layers[layer].buckets) {
+      if (model.buckets[bucket].layers.front() != layer) continue;
+      for (const ParameterSpec& parameter : model.buckets[bucket].tensors()) {
+        const StoredTensor& stored = trained.at(parameter.name);
+        const at::Tensor values = at::empty(stored.shape, at::kFloat);
+        stored.read(0, values.view({-1}));
+        weights[parameter.name] = values.to(stored.type());
+      }
+    }
+    if (weights.empty()) continue;
+    weights = model.transformers->publisher()(weights);
+    std::vector<TensorHeading> headings;
+    for (const auto& [name, values] : weights) {
+      headings.push_back({name, values.sizes().vec(), values.scalar_type()});
+    }
+    const fs::path part = *parts.insert(folder / fmt::format("published-{:05}", layer)).first;
+    SafetensorsWriter file(part, headings);
+    for (const auto& [name, values] : weights) file.append(values.to(at::kFloat).flatten());
+    file.finish();
+    tensors.merge(list_safetensors(part));
+  }
+}
+
 /// Turns the parts in `staged` into the files of weights that transformers or PEFT read.
 void assemble_weights(const fs::path& staged, const ModelSpec& model, Encoding encoding,
                       int64_t file_bytes) {
   const bool adapters = encoding.adapter;
   const Parameters parameters = model.list_parameters(adapters);
   std::error_code absent;
-  const std::set<fs::path> parts(fs::directory_iterator(staged / parts_folder, absent), {});
+  std::set<fs::path> parts(fs::directory_iterator(staged / parts_folder, absent), {});
   StoredTensors tensors;
   for (const fs::path& part : parts) {
     StoredTensors repeated = list_safetensors(part);
@@ -183,6 +214,7 @@ void assemble_weights(const fs::path& staged, const ModelSpec& model, Encoding e
                       tensors.at(encoding.headings(*parameter).front().name));
     }
   }
+  if (model.transformers && model.transformers->publisher()) publish_parts(model, parts, tensors);
   if (adapters || bytes <= file_bytes) {
     join_parts(parts, tensors,
                staged / (adapters ? folder_names::adapter_weights : folder_names::weights));

@@ -15,6 +15,7 @@
 #include "spec/architecture.hpp"
 #include "spec/config.hpp"
 #include "spec/precision.hpp"
+#include "spec/transformers_model.hpp"
 #include "store/folder_names.hpp"
 #include "store/published_names.hpp"
 #include "store/run_folder.hpp"
@@ -346,6 +347,10 @@ std::shared_ptr<const TensorSource> open_model_folder(const fs::path& folder,
                                                       bool grow_vocabulary) {
   const std::set<fs::path> files = weight_files(folder);
   if (files.empty()) refuse_weightless(folder);
+  if (model.transformers) {
+    list_all(files);  // refuses one that is missing or damaged
+    return model.transformers->open_weights({files.begin(), files.end()}, notify);
+  }
   Unclaimed unclaimed{list_all(files), folder,
                       "Make config.json and [model.config] describe these weights, or set "
                       "model.init = \"random\""};

@@ -67,13 +67,12 @@ void ParameterGatherer::run(const Unshard& unshard) {
   if (!unshard.gathers) return;
   const auto gather = [&](ProcessGroup* group, Range part) {
     if (part.count == 0) return;
-    std::vector<Range> shards = split_rows(range.count, layout.size);
-    const auto within = [&](int64_t at) {
-      return std::clamp<int64_t>(at - part.first, 0, part.count);
-    };
-    for (Range& shard : shards) {
-      shard = {within(shard.first), within(shard.first + shard.count) - within(shard.first)};
-    }
+    auto shards = split_rows(range.count, layout.size).transformed([part](Range shard) {
+      const auto within = [&](int64_t at) {
+        return std::clamp<int64_t>(at - part.first, 0, part.count);
+      };
+      return Range{within(shard.first), within(shard.first + shard.count) - within(shard.first)};
+    });
     pending.gathers.push_back(group->start({.kind = CollectiveKind::AllGather,
                                             .input = rows_of(pending.buffer, part),
                                             .shards = std::move(shards),

@@ -4,10 +4,7 @@ fs = import('fs')
 root = get_option('libtorch')
 foreach name : [fs.parent(fs.parent(meson.project_source_root())) / '.venv/bin/python', 'python3']
   if root == '' and find_program(name, required: false).found()
-    # find_spec locates the wheel without the seconds that importing it takes.
-    root = run_command(name, '-c',
-      'import importlib.util as u, os; print(os.path.realpath(u.find_spec("torch").submodule_search_locations[0]))',
-      check: false).stdout().strip()
+    root = run_command(name, 'find_torch.py', check: false).stdout().strip()
   endif
 endforeach
 if root == ''

@@ -79,9 +79,11 @@ struct TinyJob {
 
   void place_on(int ranks) {
     Layout layout = resolve_layout(topology, model, ranks);
-    for (int worker = 0; worker < layout.workers(); ++worker) {
-      layout.devices[worker] = testing::device_of_rank(layout.rank_of(worker)).str();
+    std::vector<std::string> devices(layout.workers());
+    for (int worker = 0; std::string& device : devices) {
+      device = testing::device_of_rank(layout.rank_of(worker++)).str();
     }
+    layout.devices = devices;
     setup.placement = std::make_shared<Placement>(model, std::move(layout));
   }
   void watch(int watched, const WatchedLayer::After& after) {

@@ -28,10 +28,10 @@ struct WatchedNccl final : Nccl {
     real.all_reduce(communicator, output, input, maximum, stream);
   }
   void reduce_scatter(Communicator communicator, const at::Tensor& output, const at::Tensor& input,
-                      std::span<const Range> shards, Stream& stream) override {
+                      const ComputedList<Range>& shards, Stream& stream) override {
     real.reduce_scatter(communicator, output, input, shards, stream);
   }
-  void all_gather(Communicator communicator, const at::Tensor& whole, std::span<const Range> shards,
+  void all_gather(Communicator communicator, const at::Tensor& whole, const ComputedList<Range>& shards,
                   int rank, Stream& stream) override {
     real.all_gather(communicator, whole, shards, rank, stream);
   }
@@ -122,7 +122,7 @@ void check_collectives(ProcessGroup& group, int64_t rows, const at::TensorOption
     largest.clamp_min_(of(member));
   }
   const int rank = group.rank();
-  const std::vector<Range> shards = split_rows(rows, group.size());
+  const auto shards = split_rows(rows, group.size());
   const auto own = [&](const at::Tensor& whole) { return rows_of(whole, shards[rank]); };
   CHECK(group.all_reduce(of(rank), of(9)).wait().equal(sum.add(of(9))));
   CHECK(group.reduce_scatter(of(rank), shards, own(of(9))).wait().equal(own(sum.add(of(9)))));

@@ -119,6 +119,8 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
       {cudaDevAttrMultiProcessorCount, p.multiProcessorCount},
       {cudaDevAttrMaxThreadsPerBlock, p.maxThreadsPerBlock},
       {cudaDevAttrMaxThreadsPerMultiProcessor, p.maxThreadsPerMultiProcessor},
+      {cudaDevAttrClockRate, 1980000},  // in kHz
+      {cudaDevAttrMemoryClockRate, 2619000},
       {cudaDevAttrWarpSize, p.warpSize},
       {cudaDevAttrMaxRegistersPerBlock, p.regsPerBlock},
       {cudaDevAttrMaxRegistersPerMultiprocessor, p.regsPerMultiprocessor},

@@ -104,6 +104,13 @@ Tensors log_sigmoid_backward(Call& call) {
   return {call.tensor("self").to(at::kDouble).neg().sigmoid().mul(call.tensor("grad_output"))};
 }
 
+// cuda/SummaryOps.cu takes integers too, and counts in their type.
+Tensors histc(Call& call) {
+  const at::ScalarType type = call.tensor("self").scalar_type();
+  call["self"] = call.tensor("self").to(at::kDouble);
+  return {as_on_cpu(call).front().to(type)};
+}
+
 Tensors dropout(Call& call) {
   const at::Tensor x = call.tensor("input");
   const double keep =
@@ -147,6 +154,7 @@ Rule rule_for(const std::string& name) {
       {"addmm_", in_fp32},
       {"bmm", in_fp32},
       {"bmm.dtype", product_in_other_type},
+      {"histc", histc},
       {"log_sigmoid_backward", log_sigmoid_backward},
       {"log_sigmoid_forward", log_sigmoid},
       {"mm", in_fp32},

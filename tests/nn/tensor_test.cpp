@@ -47,7 +47,7 @@ TEST_CASE("collectives take uneven and empty shards, and give every member the s
 
       ThreadGroup threads(size);
       const auto results = threads.run([&](ProcessGroup& group) {
-        const std::vector<Range> shards = split_rows(rows, size);
+        const auto shards = split_rows(rows, size);
         const at::Tensor addend = rows_of(partial(size), shards[group.rank()]);
         const at::Tensor own = group.reduce_scatter(partial(group.rank()), shards, addend).wait();
         return std::vector{group.all_gather(own, shards).wait(),

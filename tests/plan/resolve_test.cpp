@@ -1,9 +1,12 @@
 #include "plan/resolve/resolve.hpp"
 
 #include <doctest/doctest.h>
+#include <malloc.h>
 
 #include <numeric>
 
+#include "program/groups.hpp"
+#include "protocol/collective.hpp"
 #include "tests/plan/models.hpp"
 #include "tests/support/scratch.hpp"
 
@@ -93,10 +96,32 @@ TEST_CASE("recompute is counted by piece") {
 
 TEST_CASE("each further replica takes the next devices") {
   const std::string map = "pipeline.device_map=\"1:0-3,0:3-8\"";
-  CHECK(Case({map}).layout(4).devices == Settings(4, "cpu"));
-  CHECK(Case({map, "pipeline.device=cuda"}).layout(4).devices ==
+  CHECK(Case({map}).layout(4).devices.to_vector() == Settings(4, "cpu"));
+  CHECK(Case({map, "pipeline.device=cuda"}).layout(4).devices.to_vector() ==
         Settings{"cuda:1", "cuda:3", "cuda:0", "cuda:2"});
   check_refused({"pipeline.stages=2", R"(pipeline.device_map=["cuda:0"])"}, {"= 2 workers"});
+}
+
+TEST_CASE("a worker's layout, groups and collectives hold nothing for each other worker") {
+  const auto heap_bytes = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
+  const auto held_bytes = [&](int ranks) {
+    const Case given({"pipeline.stages=4", "pipeline.chunks=4", "pipeline.device=cuda",
+                      "train.batch_size=65536"});
+    const size_t before = heap_bytes();
+    const Placement placement(given.model, given.layout(ranks));
+    const Sharding sharding(placement, ranks - 1);
+    const int head = static_cast<int>(given.model.layers.size()) - 1;
+    const GroupSpec replicas = mesh_group(placement.layout(), ranks - 1, GroupKind::DataParallel);
+    const GroupSpec contributors = gradient_group(placement, sharding, GroupKind::Contributors,
+                                                  given.model.layers[head].buckets.back(), head);
+    const auto shards = protocol::split_rows(1 << 20, replicas.size());
+    const auto held = static_cast<int64_t>(heap_bytes() - before);
+    CHECK(contributors.workers.back() == ranks - 1);
+    CHECK(shards.back().first + shards.back().count == 1 << 20);
+    return held;
+  };
+  // One byte for each worker would be four times this margin, which is for malloc's own caches.
+  CHECK(held_bytes(65536) < held_bytes(64) + 16384);
 }
 
 TEST_CASE("an absurd step is refused with the limit") {

@@ -27,13 +27,13 @@ std::deque<Kernel> kernels_of(const Placement& placement, const Schedule& schedu
     if (const auto* send = std::get_if<Send>(&each)) transfer(send->stage, send->input);
     if (const auto* receive = std::get_if<Receive>(&each)) transfer(receive->stage, receive->input);
     if (const auto* unshard = std::get_if<Unshard>(&each)) {
-      kernels.emplace_back(mesh_group(layout, worker, GroupKind::DataParallel).workers,
+      kernels.emplace_back(mesh_group(layout, worker, GroupKind::DataParallel).workers.to_vector(),
                            each.index(), StageInput(), unshard->unit);
     }
     if (const auto* reduce = std::get_if<ReduceGradient>(&each)) {
       kernels.emplace_back(
           gradient_group(placement, sharding, reduce->group, reduce->unit.bucket, reduce->layer)
-              .workers,
+              .workers.to_vector(),
           each.index(), StageInput(), reduce->unit);
     }
   }

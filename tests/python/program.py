@@ -1,10 +1,12 @@
 """Runs the real program as a user does: a topology file, a command line, a run's folder."""
 
 import contextlib
+import importlib.util
 import json
 import os
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +23,7 @@ EMULATE_GPU = ROOT / "scripts/emulate-gpu"
 # A bundle has no emulator, and neither has a build with a CPU-only LibTorch.
 CAN_EMULATE = EMULATE_GPU.exists() and (ROOT / "build/libactorpp-cuda.so").exists()
 needs_emulator = pytest.mark.skipif(not CAN_EMULATE, reason="this build has no emulated GPU")
+HAS_BINDING = importlib.util.find_spec("actorpp") is not None
 # Only there to turn a hang into a failure.
 TIME_LIMIT_SECONDS = 360 if "EMULATED_GPUS" in os.environ else 120
 
@@ -116,6 +119,7 @@ class Workspace:
     def __init__(self, folder):
         self.folder = folder
         self.device = DEVICE
+        self.program = [ACTORPP]
         self._wrapper = []
         self._processes = []
 
@@ -131,6 +135,12 @@ class Workspace:
         """Those that scripts/test-gpu has, or else that many emulated ones."""
         if DEVICE == "cpu":
             self.emulate(gpus, *options)
+
+    def use_python(self, *arguments):
+        """From now on commands go to `python -m actorpp`, or to Python with these arguments."""
+        if not HAS_BINDING:
+            pytest.skip("this build has no Python binding")
+        self.program = [sys.executable, *(arguments or ["-m", "actorpp"])]
 
     def take_counts(self):
         """The emulator's figures for each process since the last call."""
@@ -158,7 +168,7 @@ class Workspace:
         # Files, since a pipe that nobody reads would stall a long run.
         with open(f"{log}.out", "w") as stdout, open(f"{log}.err", "w") as stderr:
             process = subprocess.Popen(
-                [*self._wrapper, *launcher, ACTORPP, *map(str, arguments)],
+                [*self._wrapper, *launcher, *self.program, *map(str, arguments)],
                 cwd=self.folder,
                 env=os.environ | (NO_GPU if self.device == "cpu" else {}) | (env or {}),
                 stdin=subprocess.DEVNULL,

@@ -21,6 +21,7 @@ MUON_TOLERANCE = 5e-2
 class Training:
     steps: list  # as in metrics.jsonl
     weights: dict  # at the end
+    with_gradient: frozenset = frozenset()  # names, for an update that may round to nothing
 
 
 def weights_of(model):
@@ -161,17 +162,22 @@ def assert_same_training(actual, expected, start, tolerance=TOLERANCE):
         if tolerance == TOLERANCE or ours["step"] == 1:
             assert ours.get("expert_load") == theirs.get("expert_load")
         figures = {key: theirs[key] for key in keys}
-        assert {key: ours[key] for key in keys} == pytest.approx(figures, rel=tolerance)
+        own = {key: ours[key] for key in keys}
+        assert own == pytest.approx(figures, rel=tolerance), (own, figures)
 
     assert actual.weights.keys() == expected.weights.keys()
     wrong = {}
     for name, weight in expected.weights.items():
+        if not weight.is_floating_point():
+            assert torch.equal(actual.weights[name], weight), name
+            continue
         finite = start[name].isfinite()
         assert torch.equal(actual.weights[name].isfinite(), finite), name
         update = (weight - start[name])[finite].norm()
         error = (actual.weights[name] - weight)[finite].norm()
         # Storing a weight rounds it, however exact its update is.
-        rounding = torch.finfo(weight.dtype).eps * weight[finite].norm() if update else 0
+        is_written = update or name in expected.with_gradient
+        rounding = torch.finfo(weight.dtype).eps * weight[finite].norm() if is_written else 0
         if error > tolerance * update + rounding:
             wrong[name] = float(error / update)
     assert not wrong, f"relative errors of the updates: {wrong}"

@@ -31,7 +31,7 @@ char* element_at(const at::Tensor& tensor, int64_t element) {
   return static_cast<char*>(tensor.data_ptr()) + element * tensor.element_size();
 }
 
-bool are_even(std::span<const Range> shards) {
+bool are_even(const ComputedList<Range>& shards) {
   return std::ranges::all_of(shards, [&](Range each) { return each.count == shards[0].count; });
 }
 
@@ -87,7 +87,7 @@ class RealNccl final : public Nccl {
 
   // NCCL's reduce-scatter and all-gather take only even shards. Others go root by root.
   void reduce_scatter(Communicator communicator, const at::Tensor& output, const at::Tensor& input,
-                      std::span<const Range> shards, Stream& stream) override {
+                      const ComputedList<Range>& shards, Stream& stream) override {
     if (are_even(shards)) {
       return check("ncclReduceScatter", ncclReduceScatter(input.const_data_ptr(), output.data_ptr(),
                                                           shards[0].count, type_of(input), ncclSum,
@@ -103,7 +103,7 @@ class RealNccl final : public Nccl {
     });
   }
 
-  void all_gather(Communicator communicator, const at::Tensor& whole, std::span<const Range> shards,
+  void all_gather(Communicator communicator, const at::Tensor& whole, const ComputedList<Range>& shards,
                   int rank, Stream& stream) override {
     if (are_even(shards)) {
       return check("ncclAllGather",

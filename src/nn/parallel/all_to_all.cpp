@@ -119,7 +119,7 @@ ContextAttended attend_all_to_all(ProcessGroup& group, const ops::AttentionOpera
                                   const ops::AttentionShape& whole, const at::Tensor& sinks) {
   const int64_t all_rows = std::reduce(whole.query_lengths.begin(), whole.query_lengths.end());
   const HeadExchange exchange{&group, split_heads(own.query.size(1), own.key.size(1), group.size()),
-                              split_rows(all_rows, group.size())};
+                              split_rows(all_rows, group.size()).to_vector()};
   std::vector<at::Tensor> tensors;
   tensors.reserve(exchange.runs.size());
   for (const HeadRun& run : exchange.runs) tensors.push_back(pack(own, run));

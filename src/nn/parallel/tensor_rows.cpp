@@ -26,7 +26,7 @@ bool is_sequence_parallel(const Context& context) {
 
 TensorRows::TensorRows(const Pass& pass, Rows all) : group(pass.context().tensor_group), rows(all) {
   if (!is_sequence_parallel(pass.context())) return;
-  shards = split_rows(count_of(rows), group->size());
+  shards = split_rows(count_of(rows), group->size()).to_vector();
   ring = dsl::tensor_mode(pass.context().sequence_mode) == SequenceMode::Ring;
 }
 

@@ -1,6 +1,7 @@
 #include "plan/rebalance/resplit.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "cost/step_time.hpp"
 #include "plan/resolve/split.hpp"
@@ -11,8 +12,8 @@ namespace {
 /// Within the first rank.
 double workers_per_device(const Layout& layout) {
   if (layout.devices.empty()) return layout.workers_per_rank();
-  const auto first = layout.devices.begin();
-  return static_cast<double>(std::count(first, first + layout.workers_per_rank(), *first));
+  auto own = std::views::take(std::views::all(layout.devices), layout.workers_per_rank());
+  return static_cast<double>(std::ranges::count(own, layout.devices.front()));
 }
 
 }  // namespace

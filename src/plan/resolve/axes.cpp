@@ -28,8 +28,8 @@ std::optional<Objection> object_to_axes(const Topology::Parallel& parallel,
   if (parallel.sequence_mode == Topology::SequenceMode::None) return std::nullopt;
   if (!model.architecture) {
     return Objection{"parallel.sequence",
-                     "only the built-in families can divide a sequence among workers; with your "
-                     R"(own layers, use sequence = 1 and sequence_mode = "none")"};
+                     "only the built-in families can divide a sequence among workers; with other "
+                     R"(layers, use sequence = 1 and sequence_mode = "none")"};
   }
   if (model.encoder_decoder) {
     return Objection{

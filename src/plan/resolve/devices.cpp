@@ -42,6 +42,10 @@ std::string largest_axis(const Topology& topology, int replicas) {
       .second;
 }
 
+bool lists_gpu(const Topology::Pipeline& pipeline) {
+  return std::ranges::any_of(pipeline.devices, [](const auto& device) { return device != "cpu"; });
+}
+
 }  // namespace
 
 int resolve_replicas(const Topology& topology, int ranks) {
@@ -77,7 +81,7 @@ int resolve_replicas(const Topology& topology, int ranks) {
   return replicas;
 }
 
-std::vector<std::string> resolve_devices(const Topology& topology, int replicas) {
+ComputedList<std::string> resolve_devices(const Topology& topology, int replicas) {
   const Topology::Pipeline& pipeline = topology.pipeline;
   const int pipeline_groups = replicas * topology.parallel.tensor * topology.parallel.sequence;
   const int workers = pipeline.stages * pipeline_groups;
@@ -89,7 +93,7 @@ std::vector<std::string> resolve_devices(const Topology& topology, int replicas)
                       counted(std::ssize(pipeline.devices), "device"),
                       workers_text(topology, replicas)));
     }
-    if (on_accelerators(pipeline.devices) && std::ranges::count(pipeline.devices, "cpu") > 0) {
+    if (lists_gpu(pipeline) && std::ranges::count(pipeline.devices, "cpu") > 0) {
       topology.refuse("pipeline.device_map", "it mixes the CPU and GPUs; use one kind for all");
     }
     std::vector<std::string> devices = pipeline.devices;
@@ -98,21 +102,20 @@ std::vector<std::string> resolve_devices(const Topology& topology, int replicas)
     }
     return devices;
   }
-  std::vector<std::string> devices(workers, "cpu");
-  if (!asks_for_accelerators(topology)) return devices;
+  using Devices = ComputedList<std::string>;
+  if (!asks_for_accelerators(topology)) return Devices(workers, [](int64_t) { return "cpu"; });
 
   std::vector<int> ordinals = pipeline.ordinals;
   for (int stage = 0; std::ssize(ordinals) < pipeline.stages; ++stage) ordinals.push_back(stage);
   const int64_t devices_per_group = int64_t{std::ranges::max(ordinals)} + 1;
-  for (int worker = 0; worker < workers; ++worker) {
-    devices[worker] = fmt::format("cuda:{}", ordinals[worker / pipeline_groups] +
-                                                 worker % pipeline_groups * devices_per_group);
-  }
-  return devices;
+  return Devices(workers, [=](int64_t worker) {
+    return fmt::format("cuda:{}", ordinals[worker / pipeline_groups] +
+                                      worker % pipeline_groups * devices_per_group);
+  });
 }
 
-bool on_accelerators(const std::vector<std::string>& devices) {
-  return std::ranges::any_of(devices, [](const std::string& device) { return device != "cpu"; });
+bool on_accelerators(const ComputedList<std::string>& devices) {
+  return !devices.empty() && devices.front() != "cpu";
 }
 
 void check_cpu_transport(const Topology& topology) {
@@ -130,7 +133,7 @@ std::optional<Hardware> named_hardware(const Topology& topology) {
 bool asks_for_accelerators(const Topology& topology) {
   const Topology::Pipeline& pipeline = topology.pipeline;
   if (pipeline.device != "auto" || !pipeline.devices.empty()) {
-    return pipeline.device == "cuda" || on_accelerators(pipeline.devices);
+    return pipeline.device == "cuda" || lists_gpu(pipeline);
   }
   return named_hardware(topology).value_or(Hardware()).accelerator;
 }

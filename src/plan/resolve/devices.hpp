@@ -2,9 +2,9 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "actorpp/topology.hpp"
+#include "base/computed_list.hpp"
 #include "cost/hardware.hpp"
 
 namespace actorpp {
@@ -15,9 +15,9 @@ inline constexpr int max_workers = 65536;
 int resolve_replicas(const Topology& topology, int ranks);
 
 /// "cpu" or "cuda:N" for each worker, as on one node. Throws InputError.
-std::vector<std::string> resolve_devices(const Topology& topology, int replicas);
+ComputedList<std::string> resolve_devices(const Topology& topology, int replicas);
 
-bool on_accelerators(const std::vector<std::string>& devices);
+bool on_accelerators(const ComputedList<std::string>& devices);
 
 /// For a run on the CPU: throws InputError if the topology asks for NCCL.
 void check_cpu_transport(const Topology& topology);

@@ -28,7 +28,7 @@ std::string limit_text(double bytes) {
 std::vector<std::string> assumed_devices(const Topology& topology, const Layout& layout) {
   const bool mapped = !topology.pipeline.devices.empty() || !topology.pipeline.ordinals.empty();
   if (on_accelerators(layout.devices) && (mapped || layout.workers_per_rank() == 1)) {
-    return layout.devices;
+    return layout.devices.to_vector();
   }
   std::vector<std::string> ranks(layout.workers());
   for (int worker = 0; std::string& name : ranks) {

@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "dsl/nearest.hpp"
+#include "spec/transformers_model.hpp"
 
 namespace actorpp {
 
@@ -16,7 +17,8 @@ LinearSpec lm_head(const EmbeddingSpec& embedding) {
           .tied = embedding.tied};
 }
 
-Family find_family(Config& config) {
+std::optional<Family> find_family(Config& config, Topology::Backend backend) {
+  if (backend == Topology::Backend::Transformers) return std::nullopt;
   const std::string wanted = config.text("model_type", "");
   std::vector<std::string> names;
   for (const Family& family :
@@ -27,13 +29,18 @@ Family find_family(Config& config) {
     if (family.model_type == wanted) return family;
     names.push_back(family.model_type);
   }
+  const bool native = backend == Topology::Backend::Native;
+  if (!wanted.empty() && !native && transformers_describer()) return std::nullopt;
   const std::string problem =
-      wanted.empty() ? "is missing"
-      : config.has("auto_map")
-          ? fmt::format("\"{}\" needs remote code, which never runs", excerpt(wanted))
-          : fmt::format("\"{}\" is not supported", excerpt(wanted));
+      wanted.empty()
+          ? "is missing"
+          : fmt::format(
+                "\"{}\" is not built in. {}`python -m actorpp` takes the same command, and runs "
+                "transformers' own layers{}",
+                excerpt(wanted), native ? R"(With model.backend = "auto", )" : "",
+                config.has("auto_map") ? ", but never remote code" : "");
   config.refuse("model_type",
-                fmt::format("{}; the families are {}", problem, fmt::join(names, ", ")));
+                fmt::format("{}; the built-in families are {}", problem, fmt::join(names, ", ")));
 }
 
 Nonlinearity read_nonlinearity(const Config& config, const std::string& key,

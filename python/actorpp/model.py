@@ -1,0 +1,140 @@
+"""Your own torch.nn layers and loss."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from actorpp._instance import Instance, Values, make_instance, stored_tensors
+from actorpp.errors import InputError, RunError
+
+Make = Callable[[], nn.Module] | nn.Module
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer that reads and sets named values, which start as the batch's tensors.
+
+    `forward(module, values)` changes the dict in place, and gets what `make` returned. Without
+    `make`, it is `forward(values)`.
+    """
+
+    make: Make | None = None
+    forward: Callable[..., object] | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    """Layers in order, and a loss. A parameter is named "LAYER.NAME".
+
+    A layer is a function that returns a new module each time, a module to copy, or a Layer. A
+    module replaces the value "x", unless the argument of its forward is named `values`. Every
+    worker has its own modules, so these functions are called on several threads.
+    """
+
+    layers: Mapping[str, Make | Layer] | nn.Sequential
+    #: From the last layer's values to the mean over one microbatch.
+    loss: Callable[[Values], Tensor]
+    #: What `loss` is a mean over, such as the tokens that are not padding. None: the samples.
+    count: Callable[[Values], int | Tensor] | None = None
+    #: How many of those the model gets right, for an evaluation's accuracy.
+    correct: Callable[[Values], int | Tensor] | None = None
+    #: From a parameter to the one whose weights it shares.
+    tied: Mapping[str, str] = field(default_factory=dict)
+    #: Initial parameters and buffers. The others start as they are made, from train.seed.
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
+
+
+# The library points a module's tensors at its own memory, so no two workers can have the same.
+_adopted = WeakIdKeyDictionary()
+
+
+def _replace_x(module: nn.Module, values: Values) -> None:
+    if "x" not in values:
+        raise RunError(
+            f'there is no value "x", but only {", ".join(values) or "none"}; name the input "x", '
+            "or give the layer a forward with actorpp.Layer"
+        )
+    values["x"] = module(values["x"])
+
+
+def _usual_forward(module: nn.Module) -> Callable[[nn.Module, Values], object]:
+    takes_values = list(inspect.signature(module.forward).parameters)[:1] == ["values"]
+    return nn.Module.__call__ if takes_values else _replace_x
+
+
+def _instance_of(layer: Layer) -> Instance:
+    module = nn.Module()
+    call = layer.forward
+    if layer.make is not None:
+        module = copy.deepcopy(layer.make) if isinstance(layer.make, nn.Module) else layer.make()
+        if not isinstance(module, nn.Module):
+            raise InputError(f"it gave a {type(module).__name__}; return a torch.nn.Module")
+        call = partial(layer.forward or _usual_forward(module), module)
+    if call is None:
+        raise InputError("it has neither make nor forward; give it one")
+    tensors = stored_tensors(module)
+    if shared := next((each.name for each in tensors if each.tensor in _adopted), None):
+        raise InputError(
+            f"it gave the same {shared} before, and each worker needs its own; make a new module "
+            "each time, or give the module in place of the function, and it is copied"
+        )
+    _adopted.update({each.tensor: True for each in tensors})
+
+    def forward(values: Values) -> None:
+        result = call(values)
+        if isinstance(result, Mapping):
+            values.update(result)
+        elif result is not None:
+            raise RunError(
+                f"its forward returned a {type(result).__name__}; set the result in the dict "
+                "that it was given"
+            )
+
+    return make_instance(list(module.modules()), tensors, forward)
+
+
+def _shared_parameters(layers: Mapping[str, Layer]) -> dict[str, str]:
+    """Modules that are given whole may share parameters, which their copies would not."""
+    first: dict[int, str] = {}
+    tied = {}
+    for prefix, layer in layers.items():
+        for name, each in (
+            layer.make.named_parameters() if isinstance(layer.make, nn.Module) else []
+        ):
+            if (owner := first.setdefault(id(each), f"{prefix}.{name}")) != f"{prefix}.{name}":
+                tied[f"{prefix}.{name}"] = owner
+    return tied
+
+
+def _giving_tensor(function: Callable[[Values], Any], values: Values) -> Tensor:
+    result = function(values)
+    if not isinstance(result, Tensor | int | float):
+        raise RunError(f"gave a {type(result).__name__}; return a tensor of one number")
+    return torch.as_tensor(result)
+
+
+def bind_model(model: Model) -> tuple[object, ...]:
+    if not isinstance(model, Model):
+        raise InputError(f"model: is a {type(model).__name__}; give an actorpp.Model")
+    given = model.layers._modules if isinstance(model.layers, nn.Sequential) else model.layers
+    if not hasattr(given, "items"):
+        raise InputError(f"Model.layers: is a {type(given).__name__}; give a dict, by their names")
+    layers = {
+        str(name): each if isinstance(each, Layer) else Layer(each) for name, each in given.items()
+    }
+    count = model.count
+    return (
+        [(name, partial(_instance_of, layer)) for name, layer in layers.items()],
+        model.loss and partial(_giving_tensor, model.loss),
+        count and (lambda batch: int(count(batch))),
+        model.correct and partial(_giving_tensor, model.correct),
+        _shared_parameters(layers) | dict(model.tied),
+        dict(model.weights),
+    )
