@@ -101,7 +101,8 @@ void add_model_keys(std::vector<Key>& keys) {
                  &Given::text);
   model.add("init", &Model::random_init, choice<bool>({"pretrained", "random"}));
   model.add("quantize", &Model::quantize, choice<Topology::Quantize>({"none", "nf4"}));
-  model.add("backend", &Model::backend, choice<Topology::Backend>({"auto", "native", "transformers"}));
+  model.add("backend", &Model::backend,
+            choice<Topology::Backend>({"auto", "native", "transformers"}));
 
   using Lora = Topology::Lora;
   const Table<Model> lora{keys, "model.lora", &Topology::model};

@@ -26,8 +26,8 @@ struct TopologyOptions {
   std::filesystem::path file;
   std::vector<std::string> overrides;  // "table.key=VALUE"
   int ranks = 1;
-  std::optional<std::string> hardware;  // one of gpu_names, or a file
-  std::optional<std::string> memory;    // of each device, such as "80GB"
+  std::optional<std::string> hardware;   // one of gpu_names, or a file
+  std::optional<std::string> memory;     // of each device, such as "80GB"
   std::optional<std::string> text = {};  // in place of the file's, which then only names it
 };
 

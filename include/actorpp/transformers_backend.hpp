@@ -41,11 +41,13 @@ struct CausalLm {
   std::function<Weights(uint64_t seed)> initialize;
   /// Reads only the headers of a folder's safetensors, and throws InputError if they do not fit.
   std::function<Weights(const std::vector<std::filesystem::path>& files, const Notify&)> open;
-  /// From one layer's weights to the tensors that the hub's checkpoints have. Empty: they are alike.
+  /// From one layer's weights to the tensors that the hub's checkpoints have. Empty: they are
+  /// alike.
   std::function<Batch(const Batch& weights)> publish;
 };
 
-/// From config.json with the topology's overrides. It throws InputError for a model that it refuses.
+/// From config.json with the topology's overrides. It throws InputError for a model that it
+/// refuses.
 using TransformersBackend =
     std::function<CausalLm(const Topology& topology, const std::string& config_json)>;
 

@@ -50,8 +50,7 @@ void append_limits(LimitsText& text, std::span<const ProcessLimit> limits) {
 
 }  // namespace
 
-void end_at_limit(std::string_view what, std::string_view cause,
-                               std::string_view advice) {
+void end_at_limit(std::string_view what, std::string_view cause, std::string_view advice) {
   static std::atomic_flag ending;
   while (ending.test_and_set()) pause();  // several threads may meet the limit at once
   LimitsText text;

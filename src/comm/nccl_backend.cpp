@@ -4,8 +4,8 @@
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
-#include <ranges>
 #include <cmath>
+#include <ranges>
 #include <utility>
 
 #include "comm/nccl_communicators.hpp"

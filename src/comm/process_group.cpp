@@ -74,7 +74,8 @@ Work ProcessGroup::start(TensorCall call, const DeviceEventPtr& /*ready*/) {
   if (call.kind == CollectiveKind::AllReduce && !call.in_place &&
       (size_ == 2 || call.input.nbytes() <= one_round_bytes)) {
     call.kind = CollectiveKind::ReduceScatter;  // in which every member sums everything
-    call.shards = call.shards.transformed([all = Range{0, call.input.size(0)}](Range) { return all; });
+    call.shards =
+        call.shards.transformed([all = Range{0, call.input.size(0)}](Range) { return all; });
   }
   const auto ordered =
       std::make_shared<protocol::OrderedCollective<TensorOps>>(std::move(call), rank_);

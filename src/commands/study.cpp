@@ -63,8 +63,7 @@ Topology studied_topology(const TopologyOptions& options,
 
 Study::Study(const TopologyOptions& options, const Output& output)
     : Study(studied_topology(
-                options,
-                [&](const auto& overrides) { return read_topology(options, overrides); }),
+                options, [&](const auto& overrides) { return read_topology(options, overrides); }),
             options, output) {}
 
 Study::Study(Topology given, const TopologyOptions& options, const Output& output)

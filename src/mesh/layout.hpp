@@ -24,8 +24,8 @@ struct Layout {
   int prefetch = 1;
   int expert = 1;  // it divides the replicas of a ZeRO group
   Schedule schedule;
-  std::vector<int> blocks;           // by piece
-  std::vector<int> recompute;        // by piece: how many of its first blocks are recomputed
+  std::vector<int> blocks;     // by piece
+  std::vector<int> recompute;  // by piece: how many of its first blocks are recomputed
   // By worker: "cpu" or "cuda:N". In a run, only the first rank has the ordinals of other ranks.
   ComputedList<std::string> devices;
   bool barrier = true;

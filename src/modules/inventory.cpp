@@ -104,7 +104,8 @@ void Inventory::lay_out(const std::map<std::string, std::string>& tied, ModelSpe
   for (size_t index = 0; index < entries_.size(); ++index) {
     if (owner[index] != index) continue;
     const Entry& entry = entries_[index];
-    ParameterSpec tensor{.name = entry.names.front(), .shape = entry.shape, .buffer = entry.role == Role::Buffer};
+    ParameterSpec tensor{
+        .name = entry.names.front(), .shape = entry.shape, .buffer = entry.role == Role::Buffer};
     std::set<int> layers;
     for (const Entry* use : uses[index]) {
       layers.insert(use->layer);
@@ -117,7 +118,8 @@ void Inventory::lay_out(const std::map<std::string, std::string>& tied, ModelSpe
     const Role role = entry.role == Role::Trained && group.frozen ? Role::Frozen : entry.role;
     tensor.update =
         update_settings(spec.optimizer, group,
-                        role == Role::Trained && entry.shape.size() == 2 && layers.size() == 1 && spec.layers[entry.layer].kind == LayerKind::Block);
+                        role == Role::Trained && entry.shape.size() == 2 && layers.size() == 1 &&
+                            spec.layers[entry.layer].kind == LayerKind::Block);
     const auto [found, is_new] =
         bucket_of.try_emplace({layers, role, tensor.update.muon}, spec.buckets.size());
     if (is_new) {

@@ -18,8 +18,8 @@ class Inventory {
     std::vector<std::string> names;
     std::vector<int64_t> shape;
     Role role = Role::Trained;
-    int layer = 0;       // of the ModelSpec
-    at::Tensor opening;  // its first elements, to tell whether it is made alike again
+    int layer = 0;                  // of the ModelSpec
+    at::Tensor opening;             // its first elements, to tell whether it is made alike again
     std::vector<int> later_layers;  // that have it under the same name
   };
 

@@ -7,6 +7,7 @@ runtime_sources += files(
   'initial_weights.cpp',
   'inventory.cpp',
   'layers.cpp',
+  'own_kernels.cpp',
   'parameters.cpp',
   'product_node.cpp',
   'seeded_draws.cpp',

@@ -13,6 +13,7 @@
 #include "device/failure.hpp"
 #include "modules/autocast.hpp"
 #include "modules/differentiate.hpp"
+#include "modules/own_kernels.hpp"
 #include "modules/split_backward.hpp"
 
 namespace actorpp::modules {
@@ -74,6 +75,7 @@ Values run_backward(const Traced& traced, const NamedEdges& inputs, const NamedE
 void call(const Traced& traced, Values& values) {
   std::vector<std::string> names;
   for (const Value& value : values) names.push_back(value.name);
+  const OwnKernels kernels;
   std::optional<Autocast> autocast;
   if (traced.activation_type != at::kFloat) autocast.emplace(traced.activation_type);
   try {

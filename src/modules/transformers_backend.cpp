@@ -106,7 +106,8 @@ void describe_causal_lm(CausalLm model, ModelSpec& spec) {
   modules::Inventory inventory;
   for (const CausalLm::Part& part : model.parts) {
     const auto index = static_cast<int>(spec.layers.size());
-    spec.layers.push_back({part.layer.name(), LayerKind::Block, {}, load_of(part, spec), part.twin});
+    spec.layers.push_back(
+        {part.layer.name(), LayerKind::Block, {}, load_of(part, spec), part.twin});
     const modules::MadeLayer made(part.layer, 0, "");
     for (const modules::ModuleTensor& held : made.tensors()) inventory.add_or_share(held, index);
   }

@@ -17,7 +17,7 @@ enum class ReduceOp : uint8_t { Sum, Max };
 template <class Tensor>
 struct CollectiveCall {
   CollectiveKind kind = CollectiveKind::AllReduce;
-  Tensor input;               // for an all-gather that is not in place, the member's own rows
+  Tensor input;                // for an all-gather that is not in place, the member's own rows
   ComputedList<Range> shards;  // each member's rows of the whole; one may be empty
   /// For gradients and weights. The result overwrites `input`, or its own shard.
   bool in_place = false;

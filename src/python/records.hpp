@@ -30,15 +30,15 @@ const std::vector<std::string>& field_names() {
 }
 
 // The structured binding fails to compile once the struct has a field that is not listed.
-#define ACTORPP_RECORD(Struct, ...)                   \
-  template <>                                         \
-  struct Record<Struct> {                             \
-    static constexpr const char* name = #Struct;      \
+#define ACTORPP_RECORD(Struct, ...)                    \
+  template <>                                          \
+  struct Record<Struct> {                              \
+    static constexpr const char* name = #Struct;       \
     static constexpr const char* names = #__VA_ARGS__; \
-    static auto fields(auto& record) {                \
-      auto& [__VA_ARGS__] = record;                   \
-      return std::tie(__VA_ARGS__);                   \
-    }                                                 \
+    static auto fields(auto& record) {                 \
+      auto& [__VA_ARGS__] = record;                    \
+      return std::tie(__VA_ARGS__);                    \
+    }                                                  \
   }
 
 // NOLINTBEGIN(readability-identifier-naming): `from` is a keyword in Python

@@ -162,7 +162,7 @@ struct LayerLoad {
 /// A bridge is the encoder's last norm and the decoder's embedding.
 enum class LayerKind { Embedding, Block, Bridge, Head };
 
-struct Architecture;  // spec/architecture.hpp
+struct Architecture;      // spec/architecture.hpp
 class TransformersModel;  // spec/transformers_model.hpp
 struct MoeSpec;
 struct LinearSpec;  // spec/components/components.hpp
@@ -204,7 +204,7 @@ struct ModelSpec {
   // A built-in family has the first, and a user's own layers have neither.
   std::shared_ptr<const Architecture> architecture;
   std::shared_ptr<const TransformersModel> transformers;
-  int tensor_index = 0;                              // in a part of a model: which of how many
+  int tensor_index = 0;  // in a part of a model: which of how many
   int tensor_size = 1;
   TensorLimit tensor_limit;
   int64_t attention_heads = 0;  // the greatest common divisor of the layers' counts
@@ -235,7 +235,8 @@ struct ModelSpec {
   int64_t parameters() const;
   /// Those that one token uses: of a layer's experts, only as many as its router chooses.
   int64_t active_parameters() const;
-  /// Those of an adapter's file, or of a model's with the buffers that it stores, in the buckets' order.
+  /// Those of an adapter's file, or of a model's with the buffers that it stores, in the buckets'
+  /// order.
   std::vector<const ParameterSpec*> list_parameters(bool adapters) const;
 
   /// The first layer of each piece, then the number of layers. The embedding is in the first

@@ -94,7 +94,8 @@ struct Encoding {
   }
   // 16 bits would lose an integer, or the steps of a router's bias, which the hub has in fp32 too.
   at::ScalarType type_of(const ParameterSpec& parameter) const {
-    return parameter.buffer || parameter.name.ends_with(RouterSpec().choice_bias()) ? at::kFloat : type;
+    return parameter.buffer || parameter.name.ends_with(RouterSpec().choice_bias()) ? at::kFloat
+                                                                                    : type;
   }
   int64_t bytes(const ParameterSpec& parameter) const {
     return parameter.elements() * static_cast<int64_t>(c10::elementSize(type_of(parameter)));

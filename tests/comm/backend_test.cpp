@@ -31,8 +31,8 @@ struct WatchedNccl final : Nccl {
                       const ComputedList<Range>& shards, Stream& stream) override {
     real.reduce_scatter(communicator, output, input, shards, stream);
   }
-  void all_gather(Communicator communicator, const at::Tensor& whole, const ComputedList<Range>& shards,
-                  int rank, Stream& stream) override {
+  void all_gather(Communicator communicator, const at::Tensor& whole,
+                  const ComputedList<Range>& shards, int rank, Stream& stream) override {
     real.all_gather(communicator, whole, shards, rank, stream);
   }
   void send_receive(Communicator communicator, std::span<const Transfer> sends,

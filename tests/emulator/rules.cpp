@@ -6,6 +6,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/conv2d.h>
 #include <ATen/ops/stack.h>
 #include <map>
 #include <random>
@@ -111,6 +112,13 @@ Tensors histc(Call& call) {
   return {as_on_cpu(call).front().to(type)};
 }
 
+Tensors depthwise_convolution(Call& call) {
+  const at::Tensor x = call.wide("self");
+  const at::Tensor bias = call.tensor("bias").defined() ? call.wide("bias") : at::Tensor();
+  return {at::conv2d(x, call.wide("weight"), bias, call["stride"].toIntVector(),
+                     call["padding"].toIntVector(), call["dilation"].toIntVector(), x.size(1))};
+}
+
 Tensors dropout(Call& call) {
   const at::Tensor x = call.tensor("input");
   const double keep =
@@ -134,6 +142,7 @@ Tensors as_on_cpu(Call& call) {
 
 Rule rule_for(const std::string& name) {
   static const std::map<std::string, Rule> rules = {
+      {"_conv_depthwise2d", depthwise_convolution},
       {"_efficient_attention_backward", attention_backward},
       {"_efficient_attention_forward", attention_forward},
       {"_flash_attention_backward", attention_backward},

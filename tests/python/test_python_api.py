@@ -166,6 +166,46 @@ def test_given_modules_are_copied_with_their_weights_and_ties():
         torch.testing.assert_close(runtime.parameter(name), expected)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"is_causal": True},
+        {"is_causal": True, "scale": 0.7},
+        {"attn_mask": torch.eye(5, 7) < 1},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("keys", "key_heads"), [(5, 4), (7, 2)])
+def test_attention_and_products_give_torchs_gradients(options, keys, key_heads):
+    """A worker runs some of these on the library's own kernels."""
+
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.both = nn.Linear(6, 4 * 3), nn.Linear(6, 2 * key_heads * 3, bias=False)
+
+        def forward(self, x):
+            query = self.query(x[:, :5]).unflatten(2, (4, 3)).transpose(1, 2)
+            key, value = self.both(x[:, :keys]).unflatten(2, (2, -1, 3)).permute(2, 0, 3, 1, 4)
+            given = {
+                name: each[:, :keys] if name == "attn_mask" else each
+                for name, each in options.items()
+            }
+            attend = nn.functional.scaled_dot_product_attention
+            return attend(query, key.contiguous(), value, enable_gqa=True, **given)
+
+    torch.manual_seed(0)
+    layer, batch = Attention(), {"x": torch.randn(6, 7, 6), "y": torch.randn(6, 4, 5, 3)}
+    runtime = simple(layer, pipeline={"chunks": 2})
+    runtime.backward(batch)
+    mse(batch | {"x": layer(batch["x"])}).backward()
+    for name, parameter in layer.named_parameters():
+        torch.testing.assert_close(
+            runtime.gradient(f"l0.{name}"), parameter.grad, rtol=1e-4, atol=1e-7
+        )
+
+
 def test_buffers_and_modes():
     class Counting(nn.BatchNorm1d):
         def __init__(self):
@@ -227,7 +267,9 @@ class Failing(torch.autograd.Function):
 @pytest.mark.parametrize("schedule", ["1f1b", "zb-h1"])
 def test_an_exception_in_a_backward_has_its_traceback_and_place(schedule):
     layer = actorpp.Layer(forward=lambda values: {"x": Failing.apply(values["x"])})
-    runtime = simple(nn.Linear(2, 2), layer, pipeline={"stages": 2, "schedule": schedule, "chunks": 4})
+    runtime = simple(
+        nn.Linear(2, 2), layer, pipeline={"stages": 2, "schedule": schedule, "chunks": 4}
+    )
     with pytest.raises(actorpp.RunError) as caught:
         runtime.step(ONES)
     for part in "stage 1", "microbatch 0, in the backward", __file__, "ZeroDivisionError: on pu":

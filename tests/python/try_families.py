@@ -108,6 +108,7 @@ def in_own_process(task):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if (child := os.fork()) == 0:
+            torch.set_num_threads(1)  # after a fork, before threads race to make its pool anew
             signal.alarm(TIME_LIMIT_SECONDS)
             os.dup2(os.open(folder / "log", os.O_CREAT | os.O_WRONLY), sys.stderr.fileno())
             (folder / "result").write_text(json.dumps(try_family(family, folder, overrides)))
@@ -140,7 +141,6 @@ def main():
     args = parser.parse_args()
     if unknown := set(args.families) - set(FAMILIES):
         parser.error(f"transformers has no causal language model {', '.join(unknown)}")
-    torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

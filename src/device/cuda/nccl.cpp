@@ -103,8 +103,8 @@ class RealNccl final : public Nccl {
     });
   }
 
-  void all_gather(Communicator communicator, const at::Tensor& whole, const ComputedList<Range>& shards,
-                  int rank, Stream& stream) override {
+  void all_gather(Communicator communicator, const at::Tensor& whole,
+                  const ComputedList<Range>& shards, int rank, Stream& stream) override {
     if (are_even(shards)) {
       return check("ncclAllGather",
                    ncclAllGather(element_at(whole, shards[rank].first), whole.data_ptr(),

@@ -45,8 +45,8 @@ inline double inverse_root(int64_t count) { return 1 / std::sqrt(static_cast<dou
 /// The linear that gives the logits for `embedding`'s vocabulary.
 LinearSpec lm_head(const EmbeddingSpec& embedding);
 
-/// The one that the config names, or none if transformers' own layers are to run. Throws InputError,
-/// as do the readers below.
+/// The one that the config names, or none if transformers' own layers are to run. Throws
+/// InputError, as do the readers below.
 std::optional<Family> find_family(Config& config, Topology::Backend backend);
 
 /// transformers' activation `name`, which `key` gave.
