@@ -1,10 +1,12 @@
-"""C++ in the docs is quoted from code that the tests build, so it stays true."""
+"""C++ and Python programs in the docs are quoted from code that the tests run, so they stay true."""
 
 import re
 
+import pytest
+
 from program import ROOT
 
-OMISSION = "// ..."
+OMISSION = re.compile(r"(?://|#) \.\.\.")
 
 
 def squeezed(code):
@@ -13,21 +15,22 @@ def squeezed(code):
 
 def is_quoted_from(block, source):
     position = 0
-    for part in block.split(OMISSION):
+    for part in OMISSION.split(block):
         position = source.find(squeezed(part), position)
         if position < 0:
             return False
     return True
 
 
-def test_every_cpp_block_is_in_an_example_or_a_test():
+@pytest.mark.parametrize(("language", "pattern"), [("cpp", "*.[ch]pp"), ("python", "*.py")])
+def test_every_block_is_in_an_example_or_a_test(language, pattern):
     folders = ("examples", "tests", "src/spec/families")
-    files = [file for folder in folders for file in (ROOT / folder).rglob("*.[ch]pp")]
+    files = [file for folder in folders for file in (ROOT / folder).rglob(pattern)]
     sources = [squeezed(file.read_text()) for file in files]
     blocks = [
         (page.name, block)
         for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-        for block in re.findall(r"```(?:cpp|c\+\+)\n(.*?)```", page.read_text(), re.DOTALL)
+        for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
     ]
     assert blocks
     strays = [

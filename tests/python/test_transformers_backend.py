@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 import time
 
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 actorpp = pytest.importorskip("actorpp")
 
 from oracle import DEFAULTS  # noqa: E402
+from program import ROOT  # noqa: E402
 from samples import ragged_samples  # noqa: E402
 from test_random_layouts import OFFLOADS, draw_layout, draw_sharding  # noqa: E402
 from tiny_models import edit_weights  # noqa: E402
@@ -218,6 +220,18 @@ def test_a_tied_head_that_is_stored_apart_is_kept(workspace):
     run = train_here(workspace, settings)
     assert not json.loads((run.model / "config.json").read_text())["tie_word_embeddings"]
     check(run, settings)
+
+
+def test_the_manuals_commands(workspace):
+    page = (ROOT / "docs/transformers.md").read_text()
+    topology, commands = re.findall(r"```(?:toml|sh)\n(.*?)```", page, re.DOTALL)
+    (workspace.folder / "olmo.toml").write_text(topology)
+    (workspace.folder / "examples").symlink_to(ROOT / "examples")
+    workspace.use_python()
+    check, run = (line.partition("actorpp ")[2].split() for line in commands.splitlines())
+    assert "olmo2, 4 blocks" in workspace.actorpp(*check).stdout
+    workspace.actorpp(*run, "--set", "train.steps=4", ranks=4)
+    assert load_toy(workspace.folder / "runs/olmo/model").config.model_type == "olmo2"
 
 
 def test_the_plain_program_names_the_command(workspace, toy):
