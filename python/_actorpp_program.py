@@ -52,5 +52,5 @@ def main() -> None:
     if torch.parent != PACKAGE.parent:
         append_folder("LD_LIBRARY_PATH", torch / "lib")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that
-    program = PACKAGE / "bin/actorpp"
+    program = str(PACKAGE / "bin/actorpp")
     os.execv(program, [program, *sys.argv[1:]])

@@ -31,7 +31,7 @@ def describe(error: BaseException, trace: TracebackType | None) -> str:
     """For an error that the library has caught: its traceback, from the user's own frames on."""
     if isinstance(error, InputError | RunError):
         return str(error)
-    while trace and trace.tb_next and _PACKAGE == Path(trace.tb_frame.f_code.co_filename).parent:
+    while trace and trace.tb_next and Path(trace.tb_frame.f_code.co_filename).parent == _PACKAGE:
         trace = trace.tb_next
     return "\n" + "".join(traceback.format_exception(type(error), error, trace)).rstrip()
 

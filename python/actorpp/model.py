@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from actorpp._instance import Instance, Values, make_instance, stored_tensors
 from actorpp.errors import InputError, RunError
 
-Make = Callable[[], nn.Module] | nn.Module
+Make: TypeAlias = Callable[[], nn.Module] | nn.Module
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ def bind_model(model: Model) -> tuple[object, ...]:
     count = model.count
     return (
         [(name, partial(_instance_of, layer)) for name, layer in layers.items()],
-        model.loss and partial(_giving_tensor, model.loss),
+        partial(_giving_tensor, model.loss) if callable(model.loss) else None,
         count and (lambda batch: int(count(batch))),
         model.correct and partial(_giving_tensor, model.correct),
         _shared_parameters(layers) | dict(model.tied),

@@ -64,7 +64,8 @@ class TorchOptimizer:
         if not elementwise:
             raise InputError(
                 f"optimizer: {self._name} does not treat each element alone, and a worker may hold "
-                'only part of a parameter; use another. Muon is built in, as optimizer.name = "muon"'
+                "only part of a parameter; use another. Muon is built in, as "
+                'optimizer.name = "muon"'
             )
 
     def bound(self) -> Optimizer:

@@ -1,4 +1,4 @@
-"""C++ and Python programs in the docs are quoted from code that the tests run, so they stay true."""
+"""C++ and Python programs in the docs are quoted from code that tests run, so they stay true."""
 
 import re
 

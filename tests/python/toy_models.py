@@ -27,8 +27,9 @@ SIZES = {
     "moe_shared_expert_intermediate_size o_lora_rank router_hidden_size shape_embed_dim "
     "pronunciation_embed_dim index_head_dim indexer_head_dim prompt_mid_dim mamba_d_head "
     "mamba_head_dim",
-    8: "head_dim global_head_dim d_head dim_head kv_channels qk_nope_head_dim qk_rope_head_dim v_head_dim "
-    "linear_head_dim linear_key_head_dim linear_value_head_dim swa_head_dim state_size "
+    8: "head_dim global_head_dim d_head dim_head kv_channels qk_nope_head_dim qk_rope_head_dim "
+    "v_head_dim linear_head_dim "
+    "linear_key_head_dim linear_value_head_dim swa_head_dim state_size "
     "ssm_state_size mamba_d_state chunk_size mamba_chunk_size hidden_size_per_layer_input "
     "hc_lowrank laurel_rank adapter_rank loop_gate_rank time_step_rank mamba_dt_rank",
     5: "sliding_window sliding_window_size window_size attention_window_size attention_chunk_size",

@@ -193,8 +193,8 @@ class _Replay:
         input_ids = values["input_ids"]
         if input_ids.device != self._device:
             self._device = input_ids.device
-            zeros = {each.dtype: None for each in self._absent}
-            zeros = {kind: torch.zeros((), dtype=kind, device=self._device) for kind in zeros}
+            kinds = {each.dtype for each in self._absent}
+            zeros = {kind: torch.zeros((), dtype=kind, device=self._device) for kind in kinds}
             for each in self._absent:
                 each.data = zeros[each.dtype].expand(each.shape)
         self._index, self._last, self._record = 0, last, record

@@ -26,7 +26,7 @@ class FolderWeights:
         self, skeleton: Skeleton, files: list[Path], notify: Callable[[str], None]
     ) -> None:
         self._skeleton, self._folder = skeleton, files[0].parent
-        opened = [safe_open(file, "pt") for file in files]
+        opened: list[Any] = [safe_open(file, "pt") for file in files]
         self._files = {key: each for each in opened for key in each.keys()}  # noqa: SIM118
         self._readers: dict[str, Callable[[Callable[[str], Tensor]], Tensor]] = {}
         shapes, left_out = self._match()
