@@ -162,6 +162,7 @@ TEST_CASE("to_toml keeps every key, wherever it is read again") {
        "parallel.memory_limit=1.5GiB",
        "parallel.offload=auto",
        "fp8.communication=all",
+       "model.backend=native",
        "model.quantize=nf4",
        "model.lora.rslora=true",
        "model.lora.dora=true",

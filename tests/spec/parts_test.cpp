@@ -121,7 +121,7 @@ TEST_CASE("a model that cannot be split says why") {
   CHECK_THROWS_WITH_AS(tensor_parts(whole, 5), doctest::Contains("4 attention heads"), InputError);
   whole.architecture = nullptr;
   CHECK_FALSE(tensor_obstacle(whole, 1));
-  CHECK_THROWS_WITH_AS(tensor_parts(whole, 2), doctest::Contains("your own layers"), InputError);
+  CHECK_THROWS_WITH_AS(tensor_parts(whole, 2), doctest::Contains("built-in families"), InputError);
 }
 
 }  // namespace
