@@ -4,9 +4,12 @@ import atexit
 import contextlib
 import math
 import os
+import signal
 import sys
+import threading
 import zlib
 from collections.abc import Callable
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -42,7 +45,7 @@ def handle_of(comm: Any) -> int | None:
     else:
         handle = comm.py2f()
     if handle is not None and not any(_core.has_same_ranks(handle, each) for each in _groups):
-        if not _groups:
+        if not _groups:  # the script may have set a hook of its own since the import
             sys.excepthook = _reporting_once(sys.excepthook)
         _groups.append(_core.duplicate(handle))
     return handle
@@ -74,7 +77,23 @@ def _abort() -> None:
             stream.flush()
     if _core.mpi_runs():
         _core.abort(1)
-    os._exit(1)
+    os.kill(os.getpid(), signal.SIGKILL)  # before MPI has started, mpirun overlooks a mere exit
+
+
+def _join_others(report: Callable[[], object]) -> bool:
+    """Whether there are any. They may be waiting for this rank in their first Runtime."""
+
+    def give_up() -> None:
+        report()
+        _abort()
+
+    if not _groups:
+        limit = threading.Timer(EXIT_SECONDS, give_up)
+        limit.start()
+        with contextlib.suppress(InputError):
+            handle_of(None)
+        limit.cancel()
+    return bool(_groups)
 
 
 Hook = Callable[[type[BaseException], BaseException, TracebackType | None], object]
@@ -84,7 +103,8 @@ def _reporting_once(report: Hook) -> Hook:
     """Of the ranks that end with the same error, the first prints it. None is left waiting."""
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if hasattr(sys, "ps1") or sys.flags.inspect:  # the interpreter goes on
+        goes_on = hasattr(sys, "ps1") or sys.flags.inspect
+        if goes_on or _has_left or not _join_others(partial(report, kind, error, trace)):
             report(kind, error, trace)
             return
         number = 1 + zlib.crc32(repr(error).encode(errors="replace"))
@@ -96,6 +116,9 @@ def _reporting_once(report: Hook) -> Hook:
             _abort()
 
     return hook
+
+
+sys.excepthook = _reporting_once(sys.excepthook)
 
 
 @atexit.register

@@ -15,7 +15,7 @@ from actorpp.errors import InputError
 
 @dataclass(frozen=True)
 class DataSource:
-    """A map-style dataset, or a dict of tensors whose rows are the samples.
+    """A map-style dataset, or a dict or a pair of tensors whose rows are the samples.
 
     The runtime decides the order, and which worker reads which. Every rank must have the same
     samples, and several threads read at once. A run resumes only on the same length and `version`.
@@ -43,7 +43,11 @@ def as_batch(given: Any, what: str) -> Values:
     elif isinstance(given, Sequence) and not isinstance(given, str) and len(given) in (1, 2):
         given = dict(zip("xy", given, strict=False))
     if not isinstance(given, Mapping):
-        raise InputError(f"{what}: give a dict of tensors, a pair (x, y) or a tensor")
+        count = f" of {len(given)}" if isinstance(given, list | tuple) else ""
+        raise InputError(
+            f"{what}: is a {type(given).__name__}{count}; give a dict of tensors, a pair (x, y) or "
+            "a tensor, as a DataSource's collate_fn can"
+        )
     batch = {}
     for name, value in given.items():
         try:
@@ -63,7 +67,13 @@ def bind_source(given: Any, what: str) -> _core.DataSource:
         return _core.DataSource()
     source = given if isinstance(given, DataSource) else DataSource(given)
     samples = source.samples
-    if isinstance(samples, Mapping | Tensor):
+    is_pair = isinstance(samples, tuple) and [*map(torch.is_tensor, samples)] == [True, True]
+    if is_pair or isinstance(samples, Mapping | Tensor):
+        if source.collate_fn is not default_collate or source.version:
+            raise InputError(
+                f"{what}: tensors are batched by their rows and known by their contents; leave out "
+                "collate_fn and version, or give a dataset"
+            )
         return _core.DataSource(as_batch(samples, what))
     if isinstance(samples, str | torch.utils.data.IterableDataset) or not (
         hasattr(samples, "__len__") and hasattr(samples, "__getitem__")

@@ -69,17 +69,39 @@ def _usual_forward(module: nn.Module) -> Callable[[nn.Module, Values], object]:
     return nn.Module.__call__ if takes_values else _replace_x
 
 
+def _make_module(make: Make) -> nn.Module:
+    if not isinstance(make, nn.Module):
+        try:
+            return make()
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next:  # from within it
+                raise
+            raise InputError(
+                f"{error}; a function must make a module from no arguments, and one that computes "
+                "goes in actorpp.Layer(forward=...)"
+            ) from None
+    for name, each in make.named_parameters():
+        if each._backward_hooks:
+            raise InputError(
+                f"its {name} has a hook, which a copy would lose; give a function that makes the "
+                "module and registers the hook"
+            )
+    return copy.deepcopy(make)
+
+
 def _instance_of(layer: Layer) -> Instance:
     module = nn.Module()
     call = layer.forward
     if layer.make is not None:
-        module = copy.deepcopy(layer.make) if isinstance(layer.make, nn.Module) else layer.make()
+        module = _make_module(layer.make)
         if not isinstance(module, nn.Module):
             raise InputError(f"it gave a {type(module).__name__}; return a torch.nn.Module")
         call = partial(layer.forward or _usual_forward(module), module)
     if call is None:
         raise InputError("it has neither make nor forward; give it one")
     tensors = stored_tensors(module)
+    if lazy := next((each.name for each in tensors if nn.parameter.is_lazy(each.tensor)), None):
+        raise InputError(f"its {lazy} has no shape yet; use a module that is not lazy")
     if shared := next((each.name for each in tensors if each.tensor in _adopted), None):
         raise InputError(
             f"it gave the same {shared} before, and each worker needs its own; make a new module "
@@ -113,6 +135,34 @@ def _shared_parameters(layers: Mapping[str, Layer]) -> dict[str, str]:
     return tied
 
 
+def _refuse_shared_buffers(layers: Mapping[str, Layer]) -> None:
+    first: dict[int, str] = {}
+    for prefix, layer in layers.items():
+        for each in stored_tensors(layer.make) if isinstance(layer.make, nn.Module) else []:
+            if each.buffer and (owner := first.setdefault(id(each.tensor), prefix)) != prefix:
+                raise InputError(
+                    f'Model.layers: "{owner}" and "{prefix}" share the buffer {each.name}, and '
+                    "only parameters can be tied; make them one layer, or register a constant "
+                    "with persistent=False"
+                )
+
+
+def _given_layers(model: Model) -> dict[str, Layer]:
+    given: Any = model.layers
+    if isinstance(given, nn.Sequential):
+        if type(given).forward is not nn.Sequential.forward:
+            raise InputError(
+                f"Model.layers: a {type(given).__name__} has a forward of its own, which its "
+                "layers alone would not run; make it one layer of a dict"
+            )
+        given = given._modules
+    if not hasattr(given, "items"):
+        raise InputError(f"Model.layers: is a {type(given).__name__}; give a dict, by their names")
+    return {
+        str(name): each if isinstance(each, Layer) else Layer(each) for name, each in given.items()
+    }
+
+
 def _giving_tensor(function: Callable[[Values], Any], values: Values) -> Tensor:
     result = function(values)
     if not isinstance(result, Tensor | int | float):
@@ -123,12 +173,13 @@ def _giving_tensor(function: Callable[[Values], Any], values: Values) -> Tensor:
 def bind_model(model: Model) -> tuple[object, ...]:
     if not isinstance(model, Model):
         raise InputError(f"model: is a {type(model).__name__}; give an actorpp.Model")
-    given = model.layers._modules if isinstance(model.layers, nn.Sequential) else model.layers
-    if not hasattr(given, "items"):
-        raise InputError(f"Model.layers: is a {type(given).__name__}; give a dict, by their names")
-    layers = {
-        str(name): each if isinstance(each, Layer) else Layer(each) for name, each in given.items()
-    }
+    if isinstance(model.loss, nn.modules.loss._Loss):
+        raise InputError(
+            f"Model.loss: a {type(model.loss).__name__} takes two tensors, not a dict; give "
+            '`lambda values: loss(values["x"], values["y"])`'
+        )
+    layers = _given_layers(model)
+    _refuse_shared_buffers(layers)
     count = model.count
     return (
         [(name, partial(_instance_of, layer)) for name, layer in layers.items()],
@@ -136,5 +187,5 @@ def bind_model(model: Model) -> tuple[object, ...]:
         count and (lambda batch: int(count(batch))),
         model.correct and partial(_giving_tensor, model.correct),
         _shared_parameters(layers) | dict(model.tied),
-        dict(model.weights),
+        {name: torch.as_tensor(each) for name, each in model.weights.items()},
     )

@@ -1,9 +1,9 @@
 """Your own optimizer, or one of torch.optim's."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,19 +39,35 @@ class Optimizer:
     update: Callable[[ParameterUpdate], None]
 
 
+def _leaves_out(make: MakeOptimizer, key: str) -> bool:
+    """What a plain function passes to its optimizer cannot be told from a default."""
+    if isinstance(make, partial):
+        return key not in make.keywords and _leaves_out(make.func, key)
+    return isinstance(make, type)
+
+
 class TorchOptimizer:
     """Runs a torch.optim optimizer on each shard, with the state that the library keeps for it."""
 
     def __init__(self, make: MakeOptimizer) -> None:
         self._make = make
-        weight = torch.ones(4, 6)
+        weight = torch.ones(4, 6, requires_grad=True)
         weight.grad = torch.ones(4, 6)
         example = make([weight])
         if not isinstance(example, torch.optim.Optimizer):
             raise InputError(f"optimizer: it gave a {type(example).__name__}; return torch.optim's")
         self._name = type(example).__name__
+        if len(example.param_groups) > 1:
+            raise InputError(
+                f"optimizer: {self._name} has {len(example.param_groups)} parameter groups, and it "
+                "gets one flat part at a time; give it one, and use the topology's optimizer.groups"
+            )
         self._group = example.param_groups[0]
-        self._defaults = inspect.signature(type(example)).parameters
+        if [id(each) for each in self._group["params"]] != [id(weight)]:
+            raise InputError(
+                f"optimizer: {self._name} was made for other parameters than it was given; pass "
+                "the function's argument on to it"
+            )
         try:
             example.step()
             kept = {name: each for name, each in example.state[weight].items() if each is not None}
@@ -79,19 +95,19 @@ class TorchOptimizer:
         overrides = []
         for key in "lr", "weight_decay":
             own = float(self._group.get(key, 0))
-            is_default = key in self._defaults and own == self._defaults[key].default
             if f"optimizer.{key}" not in topology.origins:
                 overrides.append(f"optimizer.{key}={own!r}")
-            elif own != stated[key] and not is_default:
+            elif own not in (0, stated[key]) and not _leaves_out(self._make, key):
                 topology.refuse(
-                    f"optimizer.{key}", f"is {stated[key]}, and {self._name} has {own}; give one"
+                    f"optimizer.{key}",
+                    f"is {stated[key]}, and {self._name} has {own}; give it to {self._name} alone",
                 )
-        if not {"optimizer.weight_decay", "optimizer.decay_vectors"} & topology.origins.keys():
+        if "optimizer.decay_vectors" not in topology.origins:
             overrides.append("optimizer.decay_vectors=true")  # as torch.optim does
         return overrides
 
     def _update(self, part: ParameterUpdate) -> None:
-        weight = part.weight.detach()
+        weight = part.weight.detach().requires_grad_()
         weight.grad = part.gradient
         optimizer = self._make([weight])
         optimizer.param_groups[0].update(lr=part.lr, weight_decay=part.weight_decay)
@@ -112,10 +128,10 @@ class TorchOptimizer:
                 each.copy_(state[name])
 
     def _shards_train_as_the_whole(self) -> bool:
-        whole = torch.arange(24.0).cos().view(4, 6)
+        whole = torch.arange(24.0).view(4, 6).cos()
         flat = whole.flatten().clone()
         state = [torch.zeros(24) for _ in self._is_scalar]
-        plain = self._make([whole])
+        plain = self._make([whole.requires_grad_()])
         rate, decay = self._group["lr"], self._group.get("weight_decay", 0)
         for number in 1, 2, 3:
             gradient = torch.arange(24.0).mul(number * math.e).sin().mul(torch.arange(1.0, 25))

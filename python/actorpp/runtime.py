@@ -55,8 +55,8 @@ class Runtime:
     if the topology names output.dir, and a checkpoint there is resumed.
 
     Args:
-        topology: a TOML file, or a dict of its tables. With `inference`, also a run's, a
-            checkpoint's or a model's folder.
+        topology: a TOML file, or a dict of its tables. With `inference` and no `model`, also a
+            run's, a checkpoint's or a model's folder.
         model: your own layers, in place of the topology's [model].
         data: samples for them: a Data, or the training's dataset.
         comm: a communicator of mpi4py's.
@@ -91,6 +91,8 @@ class Runtime:
         on_warning: Callable[[str], None] = print_warning,
         on_lost_rank: Callable[[str], None] | None = None,
     ) -> None:
+        if console is not None and not hasattr(console, "write"):
+            raise InputError(f"console: is a {type(console).__name__}; give one such as sys.stdout")
         handle = _ranks.handle_of(comm)
         overrides = _topology.as_list(overrides)
         if inference and model is None and isinstance(topology, str | os.PathLike):
@@ -151,19 +153,19 @@ class Runtime:
             self._busy.release()
 
     @contextlib.contextmanager
-    def _call(self) -> Iterator[None]:
+    def _call(self, *deferred: int) -> Iterator[None]:
         with self._alone():
             stop = self._stop = _core.StopFlag()
             if threading.current_thread() is not threading.main_thread():
                 yield
                 return
             # An impatient second Ctrl-C must not cost a notebook its variables.
-            stop.defer_interrupt(not hasattr(sys, "ps1"))
+            stop.defer_interrupt([signal.SIGINT, *deferred], not hasattr(sys, "ps1"))
             try:
                 yield
             finally:
-                if stop.end_deferring():
-                    signal.raise_signal(signal.SIGINT)
+                if received := stop.end_deferring():
+                    signal.raise_signal(received)
 
     def _tell(self, event: Event) -> None:
         for callback in self._callbacks:
@@ -179,10 +181,15 @@ class Runtime:
     def train(self, stop: threading.Event | None = None) -> EndEvent:
         """The steps up to train.steps, then `finish`.
 
-        Once `stop` is set on any rank, it saves within two steps and returns. After Ctrl-C it saves
-        likewise, and then raises KeyboardInterrupt.
+        Once `stop` is set on any rank, it saves within two steps and returns. After Ctrl-C or
+        SIGTERM it saves likewise, and then the signal has its usual effect.
         """
-        with self._call():
+        if stop is not None and not hasattr(stop, "is_set"):
+            raise InputError(
+                f"train: stop is a {type(stop).__name__}; give a threading.Event, and the number "
+                "of steps as train.steps"
+            )
+        with self._call(signal.SIGTERM):
             self._stop_event = stop
             if stop:
                 self._listen()

@@ -50,7 +50,7 @@ class ComputedList {
 
   /// Likewise computed.
   template <class Function>
-  auto transformed(Function function) const {
+  auto transformed(const Function& function) const {
     return ComputedList<std::invoke_result_t<Function, Element>>(
         size_, [at = at_, function](int64_t index) { return function(at(index)); });
   }

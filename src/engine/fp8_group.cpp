@@ -43,7 +43,7 @@ class Fp8Group final : public ProcessGroup {
 
   Work start(TensorCall call, const DeviceEventPtr& ready) override {
     if (call.input.scalar_type() == at::kDouble) return inner_.start(std::move(call), ready);
-    if (call.kind == CollectiveKind::AllGather) return gather(std::move(call), ready);
+    if (call.kind == CollectiveKind::AllGather) return gather(call, ready);
     if (call.kind == CollectiveKind::ReduceScatter)
       return ProcessGroup::start(std::move(call), ready);
     // Every member must get the same sum, so each shard has one member that sums and rounds it.
@@ -56,7 +56,7 @@ class Fp8Group final : public ProcessGroup {
 
  private:
   // In place, the own shard may be the master weights, so it stays exact.
-  Work gather(TensorCall call, const DeviceEventPtr& ready) {
+  Work gather(const TensorCall& call, const DeviceEventPtr& ready) {
     stream_.await(ready);
     const at::Tensor& input = call.input;
     const int64_t width = c10::multiply_integers(input.sizes().slice(1));

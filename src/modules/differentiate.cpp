@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "modules/own_kernels.hpp"
+#include "modules/seeded_draws.hpp"
 
 namespace actorpp::modules {
 namespace {
@@ -43,6 +44,7 @@ std::vector<at::Tensor> differentiate(Seeds seeds, const Edges& wanted) {
   state.set_multithreading_enabled(false);
 
   const OwnKernels kernels;
+  const RefusedRedraws redraws;
   const at::Tensor trigger = at::empty({0}, at::kFloat);
   const torch::autograd::Edge root(std::make_shared<SeedsNode>(std::move(seeds), trigger), 0);
   return torch::autograd::Engine::get_default_engine().execute(

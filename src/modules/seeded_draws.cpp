@@ -3,11 +3,15 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <mutex>
+#include <utility>
 #include <vector>
+
+#include "actorpp/error.hpp"
 
 namespace actorpp::modules {
 namespace {
@@ -16,9 +20,21 @@ namespace {
 constexpr c10::DispatchKey interception_key = c10::DispatchKey::DeferredInit;
 
 thread_local SeededDraws* innermost = nullptr;
+thread_local bool in_backward = false;
 
 std::optional<int> generator_argument(const c10::OperatorHandle& op) {
   return op.schema().argumentIndexWithName("generator");
+}
+
+/// Attention counts as a random operation even without dropout, and a caller's own generator is
+/// the caller's to replay.
+bool needs_stream(const c10::OperatorHandle& op, c10::Stack::const_iterator arguments) {
+  if (const auto index = generator_argument(op)) return arguments[*index].isNone();
+  for (const char* name : {"dropout_p", "dropout"}) {
+    const auto index = op.schema().argumentIndexWithName(name);
+    if (index && arguments[*index].isDouble()) return arguments[*index].toDouble() > 0;
+  }
+  return true;
 }
 
 /// A GPU's fused dropout and attention take no generator, so they borrow the device's own. They
@@ -41,6 +57,12 @@ void draw(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* s
   };
   const auto arguments = stack->end() - std::ssize(op.schema().arguments());
   const auto tensor = std::find_if(arguments, stack->end(), std::mem_fn(&c10::IValue::isTensor));
+  // Only a repeated forward records a graph within a backward.
+  if (in_backward && c10::GradMode::is_enabled() && needs_stream(op, arguments)) {
+    throw RunError(
+        "torch.utils.checkpoint would draw other random numbers than the forward did; remove it, "
+        "and set pipeline.recompute = true");
+  }
   if (innermost == nullptr || tensor == stack->end()) return proceed();
   if (const at::Device device = tensor->toTensor().device(); device.is_cuda()) {
     const uint64_t seed = innermost->generator().get<at::CPUGeneratorImpl>()->random64();
@@ -80,6 +102,11 @@ SeededDraws::SeededDraws(uint64_t key)
 }
 
 SeededDraws::~SeededDraws() { innermost = outer_; }
+
+RefusedRedraws::RefusedRedraws()
+    : outer_(std::exchange(in_backward, true)), intercept_(registered_key()) {}
+
+RefusedRedraws::~RefusedRedraws() { in_backward = outer_; }
 
 at::Generator& SeededDraws::generator() {
   if (!generator_.defined()) generator_ = at::detail::createCPUGenerator(key_);

@@ -26,4 +26,18 @@ class SeededDraws {
   c10::impl::IncludeDispatchKeyGuard intercept_;
 };
 
+/// For the time of a backward. torch.utils.checkpoint replays the global generators and not a
+/// layer's stream, so a draw in the forward that it repeats throws a RunError.
+class RefusedRedraws {
+ public:
+  RefusedRedraws();
+  RefusedRedraws(const RefusedRedraws&) = delete;
+  RefusedRedraws& operator=(const RefusedRedraws&) = delete;
+  ~RefusedRedraws();
+
+ private:
+  bool outer_;
+  c10::impl::IncludeDispatchKeyGuard intercept_;
+};
+
 }  // namespace actorpp::modules

@@ -26,6 +26,10 @@ void bind_transformers(py::module_& module);
 /// Of a communicator's Fortran handle, as mpi4py gives it. Without one, this process alone.
 Communicator communicator_of(std::optional<int> handle);
 
+/// Gives this thread a lasting Python thread state. A hook in a backward leaves its exception
+/// there, and pybind11's temporary state would lose that, or be freed twice as it is cleared.
+void keep_thread_state();
+
 /// Throws Python's InputError or RunError as the library's, and any other as a RunError.
 [[noreturn]] void throw_as_ours(const py::error_already_set& error);
 

@@ -13,14 +13,20 @@ py::module_ errors_module() { return py::module_::import("actorpp.errors"); }
 std::optional<std::string> describe_python_error(const std::exception& error) {
   const auto* from_call = dynamic_cast<const py::error_already_set*>(&error);
   const auto* from_autograd = dynamic_cast<const python_error*>(&error);
-  if (from_call == nullptr && (from_autograd == nullptr || from_autograd->value == nullptr)) {
+  if (from_call == nullptr && (from_autograd == nullptr || from_autograd->type == nullptr)) {
     return std::nullopt;
   }
   const py::gil_scoped_acquire gil;
-  const py::handle value = from_call != nullptr ? from_call->value().ptr() : from_autograd->value;
-  const py::handle trace =
-      from_call != nullptr ? from_call->trace().ptr() : from_autograd->traceback;
-  return errors_module().attr("describe")(value, trace ? trace : Py_None).cast<std::string>();
+  if (from_call == nullptr) {
+    // Its value may still be a bare message, which fetching makes an exception.
+    PyErr_Restore(Py_XNewRef(from_autograd->type), Py_XNewRef(from_autograd->value),
+                  Py_XNewRef(from_autograd->traceback));
+  }
+  const py::error_already_set fetched = from_call != nullptr ? *from_call : py::error_already_set();
+  const py::handle trace = fetched.trace();
+  return errors_module()
+      .attr("describe")(fetched.value(), trace ? trace : Py_None)
+      .cast<std::string>();
 }
 
 void raise_as(const char* name, const std::exception& error) {
@@ -31,6 +37,11 @@ void raise_as(const char* name, const std::exception& error) {
 }
 
 }  // namespace
+
+// The interpreter frees it at its end. A worker's thread may end too late to take the GIL for that.
+void keep_thread_state() {
+  if (PyGILState_GetThisThreadState() == nullptr) PyThreadState_New(PyInterpreterState_Main());
+}
 
 void throw_as_ours(const py::error_already_set& error) {
   const std::string text = error_text(error);

@@ -181,6 +181,7 @@ inline Layer layer_of(py::handle layer) {
   return Layer::from_instances(name, [make = std::move(make)] {
     auto [tensors, forward, set_training] = make();
     const auto replace = [forward = std::move(forward)](Values& values) {
+      keep_thread_state();
       Batch outputs = forward(values);
       values = {};
       for (auto& [name, tensor] : outputs) values.set(name, std::move(tensor));

@@ -103,7 +103,9 @@ void bind_inputs(py::module_& module) {
       .def(py::init<>())
       .def("set", [](StopFlag& stop) { stop.set = true; })
       .def("defer_interrupt",
-           [](StopFlag& stop, bool second_exits) { stop.interrupt.begin(stop.set, second_exits); })
+           [](StopFlag& stop, const std::vector<int>& signals, bool second_exits) {
+             stop.interrupt.begin(signals, stop.set, second_exits);
+           })
       .def("end_deferring", [](StopFlag& stop) { return stop.interrupt.end(); });
 }
 

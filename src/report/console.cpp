@@ -13,6 +13,12 @@ namespace {
 
 constexpr const char* clear_rest_of_line = "\033[K";
 
+/// A user's own samples have no tokens.
+std::string speed_text(double tokens_per_second, double step_seconds) {
+  return tokens_per_second > 0 ? figure(tokens_per_second) + " tokens/s"
+                               : figure(1 / step_seconds) + " steps/s";
+}
+
 }  // namespace
 
 Console::Console(std::ostream& stream, bool terminal, int64_t total_steps)
@@ -72,9 +78,10 @@ void Console::show_step(const StepEvent& step) {
   if (!first && seconds_ < pause && step.step != total_steps_) return;
 
   const std::string total = std::to_string(total_steps_);
-  std::string line = fmt::format("step {:>{}}/{}  loss {:.4f}  norm {}  lr {:.1e}  {} tokens/s",
-                                 step.step, total.size(), total, step.loss, figure(step.grad_norm),
-                                 step.lr, figure(static_cast<double>(input_tokens_) / seconds_));
+  std::string line =
+      fmt::format("step {:>{}}/{}  loss {:.4f}  norm {}  lr {:.1e}  {}", step.step, total.size(),
+                  total, step.loss, figure(step.grad_norm), step.lr,
+                  speed_text(static_cast<double>(input_tokens_) / seconds_, seconds_ / steps_));
   // The first step is too slow to predict from.
   if (!first && step.step < total_steps_) {
     const double left = seconds_ / steps_ * static_cast<double>(total_steps_ - step.step);
@@ -91,8 +98,9 @@ void Console::show_closing(const std::optional<Profile>& profile) {
     say("No step was timed: the first output.ignore_steps of a start are left out.");
     return;
   }
-  say(fmt::format("Steps {} to {}: {} tokens/s, {} TFLOP/s, {} a step\n", profile->first_step,
-                  profile->last_step, figure(profile->input_tokens_per_second.value()),
+  say(fmt::format("Steps {} to {}: {}, {} TFLOP/s, {} a step\n", profile->first_step,
+                  profile->last_step,
+                  speed_text(profile->input_tokens_per_second.value(), profile->step_seconds),
                   figure(profile->tflops), seconds_text(profile->step_seconds)));
   std::vector<std::vector<std::string>> rows = {
       {"stage", "blocks", "compute", "optimizer", "transfer", "wait", "busy", "peak memory"}};

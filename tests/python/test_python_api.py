@@ -10,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 actorpp = pytest.importorskip("actorpp")
 
@@ -92,12 +93,13 @@ class Pairs(torch.utils.data.Dataset):
         return DATA["x"][index].numpy(), DATA["y"][index].tolist()
 
 
-@pytest.mark.parametrize("kind", ["pairs", "dicts", "tensors", "hub"])
+@pytest.mark.parametrize("kind", ["pairs", "dicts", "tensors", "columns", "hub"])
 def test_any_map_style_dataset(kind):
     data = {
         "pairs": Pairs,
         "dicts": lambda: [{"x": x, "y": y} for x, y in zip(*DATA.values(), strict=True)],
         "tensors": lambda: torch.utils.data.TensorDataset(*DATA.values()),
+        "columns": lambda: tuple(DATA.values()),
         "hub": lambda: pytest.importorskip("datasets").Dataset.from_dict(DATA),
     }[kind]()
     with actorpp.Runtime(topology(optimizer=SGD, **SHARDED), MODEL, data) as runtime:
@@ -123,7 +125,7 @@ def test_evaluation_gradients_and_events():
     assert runtime.train() == events[-1]
     assert [event.step for event in events if isinstance(event, actorpp.StepEvent)] == [1, 2]
     assert runtime.topology()["pipeline"]["chunks"] == 8
-    assert "3 stages" in console.getvalue()
+    assert "3 stages" in console.getvalue() and " steps/s" in console.getvalue()
 
 
 def test_tensors_cross_without_a_copy():
@@ -278,6 +280,69 @@ def test_an_exception_in_a_backward_has_its_traceback_and_place(schedule):
         runtime.step(ONES)
 
 
+@pytest.mark.parametrize("kind", ["gradient", "saved tensor"])
+def test_an_exception_in_a_hook_has_its_traceback(kind):
+    def fail(tensor):
+        return tensor * (1 / 0)
+
+    def hooked(values):
+        if kind == "saved tensor":
+            with torch.autograd.graph.saved_tensors_hooks(torch.detach, fail):
+                values["x"] = values["x"].sin()
+        else:
+            values["x"].register_hook(fail)
+            values["x"] = values["x"].sin()
+
+    with pytest.raises(actorpp.RunError, match=r"(?s)in the backward.*in fail.*ZeroDivisionError"):
+        simple(nn.Linear(2, 2), actorpp.Layer(forward=hooked)).step(ONES)
+
+
+class Checkpointed(nn.Linear):
+    def __init__(self, dropout):
+        super().__init__(2, 2)
+        self.dropout = dropout
+
+    def attend(self, x):
+        heads = super().forward(x)[:, None, None]
+        return nn.functional.scaled_dot_product_attention(*[heads] * 3, None, self.dropout)[:, 0, 0]
+
+    def forward(self, x):
+        return checkpoint(self.attend, x, use_reentrant=False)
+
+
+def test_torchs_checkpoint_works_unless_it_would_draw_again():
+    layer = Checkpointed(0)
+    runtime = simple(layer)
+    runtime.backward(ONES)
+    mse(ONES | {"x": layer(ONES["x"])}).backward()
+    torch.testing.assert_close(runtime.gradient("l0.weight"), layer.weight.grad)
+    with pytest.raises(actorpp.RunError, match=r"set pipeline\.recompute"):
+        simple(Checkpointed(0.5)).step(ONES)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def hooked():
+    module = nn.Linear(2, 2)
+    module.weight.register_hook(torch.zeros_like)
+    return module
+
+
+def with_optimizer(make, **table):
+    return actorpp.Runtime(topology(optimizer=table), MODEL, DATA, optimizer=make)
+
+
+def test_the_topologys_decay_reaches_every_parameter_of_a_torch_optimizer():
+    def make(parameters, decay=0):
+        trained = (each for each in parameters if each.requires_grad)
+        return torch.optim.SGD(trained, 0.1, weight_decay=decay)
+
+    assert_trains_as_torch(with_optimizer(make, weight_decay=0.5), partial(make, decay=0.5))
+
+
 SHARED = nn.Linear(2, 2)
 
 
@@ -294,6 +359,22 @@ SHARED = nn.Linear(2, 2)
         (lambda: simple(SHARED, pipeline={"stages": object()}), "pipeline.stages: is a object"),
         (lambda: simple(SHARED, parallel={"tensor": 2}), "parallel.tensor: is only for the built"),
         (lambda: simple(SHARED).step(), "Data.train is empty"),
+        (lambda: simple(lambda: nn.LazyLinear(2)), "weight has no shape yet"),
+        (lambda: simple(SHARED, torch.relu), r"Layer\(forward="),
+        (lambda: simple(hooked()), "weight has a hook"),
+        (lambda: simple(*[nn.BatchNorm1d(2)] * 2), "share the buffer running_mean"),
+        (lambda: simple(SHARED, data=actorpp.DataSource(ONES, version="1")), "leave out"),
+        (lambda: simple(SHARED, data=[(1, 2, 3)]), "is a list of 3"),
+        (lambda: simple(SHARED).train(5), "stop is a int"),
+        (lambda: actorpp.Runtime({}, actorpp.Model(Residual(SHARED), mse)), "forward of its own"),
+        (lambda: actorpp.Runtime({}, replace(MODEL, loss=nn.MSELoss())), "takes two tensors"),
+        (lambda: actorpp.Runtime({}, MODEL, console=True), "such as sys.stdout"),
+        (lambda: with_optimizer(lambda _: torch.optim.SGD(SHARED.parameters())), "for other param"),
+        (
+            lambda: with_optimizer(lambda p: torch.optim.SGD([{"params": p}, {"params": []}])),
+            "groups",
+        ),
+        (lambda: with_optimizer(lambda p: torch.optim.Adam(p, 1e-3), lr=0.1), "Adam has 0.001"),
         (lambda: actorpp.Runtime("absent.toml"), "absent.toml"),
         (lambda: actorpp.Runtime(tiny(), data=ONES), "name files in data.train"),
         (lambda: actorpp.Runtime({}, replace(MODEL, loss=None)), "Model.loss: is empty"),

@@ -97,11 +97,27 @@ def test_a_rank_that_fails_between_runtimes_ends_the_job(workspace):
     assert outcome.stderr.count("AssertionError: on purpose") == 1
 
 
-@pytest.mark.parametrize("ranks", [None, 2])
-def test_ctrl_c_saves_and_then_raises(workspace, ranks):
+@pytest.mark.parametrize("other", ["actorpp.Runtime({}, MODEL)", "time.sleep(1000)", "1 / 0"])
+def test_a_rank_that_fails_before_its_first_runtime_ends_the_job(workspace, other):
+    code = f"""
+        import os
+        actorpp._ranks.EXIT_SECONDS = {60 if other == "1 / 0" else 1}
+        1 / int(os.environ["PMI_RANK"])
+        {other}
+    """
+    outcome = workspace.finish(start(workspace, code, ranks=2), status=None)
+    assert outcome.status != 0
+    assert outcome.stderr.count("ZeroDivisionError: ") == 1
+
+
+@pytest.mark.parametrize(
+    ("ranks", "number"), [(None, signal.SIGINT), (2, signal.SIGINT), (None, signal.SIGTERM)]
+)
+def test_a_signal_saves_and_then_reaches_its_handler(workspace, ranks, number):
     code = """
         import signal
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         stated = topology(DEVICE, train={"steps": 10**9}, output={"dir": "run"})
         runtime = actorpp.Runtime(stated, MODEL, DATA)
         runtime.on_event(lambda event: isinstance(event, actorpp.StepEvent) and open("on", "w"))
@@ -117,5 +133,5 @@ def test_ctrl_c_saves_and_then_raises(workspace, ranks):
     while not (workspace.folder / "on").exists() and time.monotonic() < deadline:
         assert process.poll() is None, workspace.finish(process)
         time.sleep(0.02)
-    process.send_signal(signal.SIGINT)
+    process.send_signal(number)
     assert workspace.finish(process).stdout.count("goes on") == (ranks or 1)

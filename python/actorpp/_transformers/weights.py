@@ -113,9 +113,11 @@ class FolderWeights:
                 raise InputError(f"{self._folder}: the weights lack {names[0]}. {CURE}")
             return
         if shapes[stored[0]] != tensor.shape:
+            grows = tensor is self._skeleton.meta.get_input_embeddings().weight
+            hint = ". A larger vocabulary takes resize_token_embeddings, and a new folder"
             raise InputError(
                 f"{self._folder}: {stored[0]} has the shape {list(shapes[stored[0]])}, but the "
-                f"model needs {list(tensor.shape)}. {CURE}"
+                f"model needs {list(tensor.shape)}. {CURE}{hint if grows else ''}"
             )
         starts = (self._readers[name](self._stored).flatten()[:1024] for name in stored)
         if len(stored) > 1 and not all(map(partial(torch.equal, next(starts)), starts)):
