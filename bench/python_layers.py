@@ -34,11 +34,12 @@ PEERS = [
     *(("interleaved", "3,2,2,1", size) for size in (1, 2)),
     *(("zbv", "2,2,3,1", size) for size in (1, 2)),
 ]
+# Each with its fastest number of chunks.
 LAYOUTS: dict[str, dict[str, Any]] = {
-    "2 stages": {"pipeline": {"stages": 2, "chunks": 8, "schedule": "auto"}},
-    "2 replicas": {"pipeline": {"stages": 1, "chunks": 4}, "parallel": {"zero": 1}},
+    "2 stages": {"pipeline": {"stages": 2, "chunks": 4, "schedule": "auto"}},
+    "2 replicas": {"pipeline": {"stages": 1, "chunks": 1}, "parallel": {"zero": 1}},
 }
-OURS = [("Model", "2 stages"), ("Model", "2 replicas"), ("backend", "2 stages")]
+OURS = [(kind, layout) for kind in ("Model", "backend") for layout in LAYOUTS]
 
 
 def own_model() -> actorpp.Model:
@@ -137,7 +138,7 @@ def spread(seconds: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=4, help="of a turn")
-    parser.add_argument("--repeats", type=int, default=3, help="turns of each side")
+    parser.add_argument("--repeats", type=int, default=5, help="turns of each side")
     parser.add_argument("--quick", action="store_true", help="no search for the peer's setting")
     parser.add_argument("--serve", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
