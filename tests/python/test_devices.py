@@ -37,13 +37,13 @@ def test_nccl_on_the_cpu_is_refused(workspace):
     [("llama-tied", layout(2, schedule="zbv")), ("t5", layout(1, 2))],
     ids=["stages", "replicas"],
 )
-def test_two_ranks(oracle, workspace, monkeypatch, transport, model, where):
+def test_two_ranks(oracle, workspace, transport, model, where):
     workspace.use_gpus(1)
     wrapper = workspace.folder / "apart"
     command = shlex.join(map(str, [ROOT / "tests/support/nccl-apart", program.ACTORPP]))
     wrapper.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
     wrapper.chmod(0o755)
-    monkeypatch.setattr(program, "ACTORPP", wrapper)
+    workspace.program = [wrapper]
     run = oracle.check(workspace, model, where | {"parallel.transport": transport}, ranks=2)
     assert ("over NCCL" if transport == "nccl" else "NCCL is not used") in run.outcome.stderr
 

@@ -74,13 +74,13 @@ def test_another_layout_goes_on_from_a_snapshot(workspace):
 
 
 @pytest.fixture
-def hosts(workspace, memory, monkeypatch):
+def hosts(workspace, memory):
     """Ranks with different folders count as being on different hosts."""
     wrapper = workspace.folder / "on-own-host"
     rank = "${PMI_RANK:-$OMPI_COMM_WORLD_RANK}"
     wrapper.write_text(f'#!/bin/sh\nACTORPP_SNAPSHOT_DIR={memory}/{rank} exec {ACTORPP} "$@"\n')
     wrapper.chmod(0o755)
-    monkeypatch.setattr("program.ACTORPP", wrapper)
+    workspace.program = [wrapper]
     return [memory / "0", memory / "1"]
 
 
