@@ -109,8 +109,10 @@ MpiJob::MpiJob(std::vector<std::string> command, Kind kind) {
   std::array<int, 2> failure{};  // a pipe that a successful exec closes
   // A socket, since writing to a pipe whose reader has died raises SIGPIPE.
   std::array<int, 2> input = {-1, -1};
+  // A probe's stays open: MPICH's mpirun can die passing its end on to ranks that have exited.
+  const bool keeps_input = kind == Kind::Spare || kind == Kind::Probe;
   const bool has_input =
-      kind != Kind::Spare || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, input.data()) == 0;
+      !keeps_input || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, input.data()) == 0;
   mpirun_ = has_input && pipe2(failure.data(), O_CLOEXEC) == 0 ? fork() : -1;
   if (mpirun_ < 0)
     throw RunError("cannot start a process: " + std::generic_category().message(errno));
@@ -120,7 +122,7 @@ MpiJob::MpiJob(std::vector<std::string> command, Kind kind) {
     _exit(::write(failure[1], &reason, sizeof reason) < 0 ? 126 : 127);
   }
   close(failure[1]);
-  if (kind == Kind::Spare) close(input[0]);
+  if (keeps_input) close(input[0]);
   input_ = input[1];
   const bool failed = read(failure[0], &reason, sizeof reason) > 0;
   close(failure[0]);

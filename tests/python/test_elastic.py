@@ -10,11 +10,13 @@ from long_runs import settings_for, start_endless, wait_until
 from program import MPIRUN
 
 # Stands in for a cluster: it runs all ranks here, and fails if a listed host has a file in down/.
+# It always loses the race that MPICH's sometimes does, between a probe and the end of its input.
 FAKE_MPIRUN = """#!/bin/sh
 if [ "$1" = -host ]; then
   for host in $(echo "$2" | tr , ' '); do [ -e "down/${host%%:*}" ] && exit 1; done
   shift 2
 fi
+case "$*" in *" true") timeout 0.1 cat && exit 141 ;; esac
 exec REAL "$@"
 """
 
