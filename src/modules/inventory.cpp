@@ -13,6 +13,22 @@
 #include "spec/parameter_groups.hpp"
 
 namespace actorpp::modules {
+namespace {
+
+/// Some CUDA operators, such as grouped_mm, refuse a weight that is not aligned to 16 bytes. With
+/// the roundest sizes first, each tensor is aligned as far as its own size is, with no padding.
+void assign_offsets(BucketSpec& bucket) {
+  constexpr int64_t aligned_elements = 8;  // of a 16-bit type
+  for (int64_t multiple = aligned_elements; multiple > 0; multiple /= 2) {
+    for (ParameterSpec& tensor : bucket.is_statistics() ? bucket.buffers : bucket.parameters) {
+      if (std::gcd(tensor.elements(), aligned_elements) != multiple) continue;
+      tensor.offset = bucket.elements;
+      bucket.elements += tensor.elements();
+    }
+  }
+}
+
+}  // namespace
 
 at::Tensor opening_of(const at::Tensor& tensor) {
   constexpr int64_t elements = 8;
@@ -129,10 +145,9 @@ void Inventory::lay_out(const std::map<std::string, std::string>& tied, ModelSpe
                               .observed = BucketSpec::Observed::PartialSums});
     }
     BucketSpec& bucket = spec.buckets[found->second];
-    tensor.offset = bucket.elements;
-    bucket.elements += tensor.elements();
     (entry.role == Role::Buffer ? bucket.buffers : bucket.parameters).push_back(std::move(tensor));
   }
+  std::ranges::for_each(spec.buckets, assign_offsets);
 }
 
 }  // namespace actorpp::modules

@@ -72,8 +72,8 @@ struct ParameterSpec {
 };
 
 /// Parameters that lie end to end in one flat buffer, and are reduced, saved and moved together:
-/// a layer's trained ones, its frozen ones, or one that several layers share. Parts of a fused
-/// linear are neighbours, and matrices come before vectors. No bucket is empty.
+/// a layer's trained ones, its frozen ones, or one that several layers share. In a built-in
+/// model, parts of a fused linear are neighbours, and matrices come before vectors. None is empty.
 ///
 /// A layer's statistics are a bucket too, with `buffers` in place of parameters. What a step
 /// observes takes the gradient's place, and is reduced as a gradient is.

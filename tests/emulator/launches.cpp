@@ -157,6 +157,8 @@ PRODUCT(cublasDgemv_v2)
 PRODUCT(cublasSdot_v2)
 PRODUCT(cublasDdot_v2)
 PRODUCT(cublasDotEx)
+PRODUCT(cublasStrsm_v2)
+PRODUCT(cublasStrsmBatched)
 
 STUB(cublasDestroy_v2)
 STUB(cublasSetWorkspace_v2)

@@ -1,8 +1,7 @@
 // Gives LibTorch's CUDA operators their values. Each call has two halves:
 //
 // 1. The real CUDA operator runs dry: all its host code, with its launches dropped. So the checks
-// of
-//    types, devices and layouts, the results' shapes and strides, and the allocations are real.
+//    of types, devices and layouts, the results' shapes and strides, and the allocations are real.
 // 2. If it launched anything, a rule is queued on the same stream, over the same memory. It keeps
 //    no tensor alive, just as a kernel does not.
 #include <ATen/Context.h>
@@ -34,7 +33,11 @@ at::Tensor on_host(const at::Tensor& x) {
   if (!x.is_cuda()) return x.unsafeGetTensorImpl()->is_wrapped_number() ? x : x.detach().clone();
   const auto options = at::TensorOptions(x.scalar_type());
   if (x.numel() == 0) return at::empty_strided(x.sizes(), x.strides(), options);
-  return at::from_blob(backing(x.const_data_ptr()), x.sizes(), x.strides(), options);
+  at::Tensor view = at::from_blob(backing(x.const_data_ptr()), x.sizes(), x.strides(), options);
+  // conj() only marks a tensor, and copy_'s kernel applies the mark.
+  view._set_conj(x.is_conj());
+  view._set_neg(x.is_neg());
+  return view;
 }
 
 c10::IValue on_host(const c10::IValue& value) {

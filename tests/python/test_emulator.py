@@ -57,6 +57,24 @@ def test_torch_trains_as_on_the_cpu(expect):
     """)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        "(torch.view_as_complex(x.view(-1, 2)) * torch.view_as_complex(y.view(-1, 2))).imag",
+        "torch.linalg.solve_triangular(x[0], y[0], upper=False, unitriangular=True)",
+        "torch.linalg.solve_triangular(x, y, upper=False, unitriangular=True)",
+    ],
+)
+def test_gradients_are_the_cpus(expect, function):
+    expect(f"""
+        given = torch.randn(2, 12, 4, 4, generator=torch.Generator().manual_seed(0))
+        def gradients(device):
+            x, y = (each.to(device).requires_grad_() for each in given)
+            return [each.cpu() for each in torch.autograd.grad({function}.sin().sum(), (x, y))]
+        torch.testing.assert_close(gradients("cuda"), gradients("cpu"))
+    """)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_draws_follow_the_cuda_generator_into_the_backward(expect, dtype):
     """Attention is linear in its values, so this sum is that of the outputs under the same mask."""

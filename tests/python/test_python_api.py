@@ -156,6 +156,28 @@ def test_tensors_cross_without_a_copy():
     assert seen["weights"] and seen["weights"] == seen["updated"]
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("zero", [0, 3])
+def test_a_weight_after_one_of_odd_size_is_aligned(precision, zero):
+    addresses = []
+
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.ones(1))
+            self.up, self.down = nn.Linear(2, 12), nn.Linear(12, 2)
+
+        def forward(self, x):
+            addresses.extend(each.weight.data_ptr() for each in (self.up, self.down))
+            return self.down(self.up(x)) * self.scale
+
+    tables = {"train": {"precision": precision}, "parallel": {"replicas": 2, "zero": zero}}
+    with simple(Scaled, **tables) as runtime:
+        runtime.step(ONES)
+        assert {each % 16 for each in addresses} == {0}
+        assert runtime.parameter_names() == [f"l0.{name}" for name in Scaled().state_dict()]
+
+
 def test_given_modules_are_copied_with_their_weights_and_ties():
     layers = nn.Sequential(nn.Linear(2, 2), nn.ReLU(inplace=True), nn.Linear(2, 2))
     layers[2].weight = layers[0].weight

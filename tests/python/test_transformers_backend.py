@@ -88,6 +88,8 @@ def test_random_layouts_with_a_resume(workspace, toy, family):
         ("gemma2", 0, {"pipeline.stages": 2, "parallel.replicas": 2, "parallel.zero": 1}),
         ("gemma2", 2, {"pipeline.stages": 2, "pipeline.schedule": "zbv"}),
         ("olmoe", 2, {"parallel.zero": 3, "pipeline.recompute": True}),
+        # Its experts come after a parameter of odd size, and grouped_mm needs them aligned.
+        ("inkling_text", 2, {"pipeline.stages": 2}),
     ],
 )
 def test_under_python_m_on_ranks(workspace, toy, family, gpus, layout):
