@@ -6,6 +6,7 @@
 #include <sanitizer/tsan_interface.h>
 
 #include <caf/blocking_actor.hpp>
+#include <caf/detail/sync_request_bouncer.hpp>
 #include <caf/scheduled_actor.hpp>
 
 namespace {
@@ -47,6 +48,13 @@ auto caf::blocking_actor::mailbox_visitor::operator()(mailbox_element& element)
   __tsan_acquire(&element);
   return original<intrusive::task_result(void*, mailbox_element&)>(
       "_ZN3caf14blocking_actor15mailbox_visitorclERNS_15mailbox_elementE")(this, element);
+}
+
+// An actor that ends passes each unread message to this, and then frees it.
+void caf::detail::sync_request_bouncer::operator()(const mailbox_element& element) const {
+  __tsan_acquire(const_cast<mailbox_element*>(&element));
+  original<void(const void*, const mailbox_element&)>(
+      "_ZNK3caf6detail20sync_request_bouncerclERKNS_15mailbox_elementE")(this, element);
 }
 
 #endif
